@@ -1,0 +1,63 @@
+"""What reductions and scans combine with. Each is associative and commutative."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tdsl.ir.algebra import apply, where
+from tdsl.ir.dtypes import INT64, DType
+from tdsl.ir.expr import Expr, constant
+
+State: TypeAlias = tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Combiner:
+    """The last part of the state is the result."""
+
+    name: str
+    identity: Callable[[DType], State]
+    combine: Callable[[State, State], State]
+
+
+def _of_scalar_op(name: str, op: str, identity: Callable[[DType], float]) -> Combiner:
+    return Combiner(
+        name,
+        lambda dtype: (constant(identity(dtype), dtype),),
+        lambda left, right: (apply(op, left[0], right[0]),),
+    )
+
+
+def _position_of(name: str, largest: bool) -> Combiner:
+    """The state is (value, position). NaN beats every number, and the first of equals wins."""
+
+    def identity(dtype: DType) -> State:
+        worst = dtype.lowest if largest else dtype.highest
+        return constant(worst, dtype), constant(INT64.highest, INT64)
+
+    def combine(left: State, right: State) -> State:
+        (old, old_position), (new, new_position) = left, right
+        better, tied = (new > old if largest else new < old), new.equals(old)
+        if old.dtype.is_float:
+            better |= new.differs(new) & old.equals(old)
+            tied |= new.differs(new)
+        take = better | (tied & (new_position < old_position))
+        return where(take, new, old), where(take, new_position, old_position)
+
+    return Combiner(name, identity, combine)
+
+
+# On bools, "max" is `any` and "min" is `all`.
+COMBINERS = {
+    combiner.name: combiner
+    for combiner in (
+        _of_scalar_op("sum", "add", lambda dtype: 0),
+        _of_scalar_op("prod", "multiply", lambda dtype: 1),
+        _of_scalar_op("max", "maximum", lambda dtype: dtype.lowest),
+        _of_scalar_op("min", "minimum", lambda dtype: dtype.highest),
+        _position_of("argmax", largest=True),
+        _position_of("argmin", largest=False),
+    )
+}

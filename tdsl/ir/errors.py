@@ -1,0 +1,25 @@
+"""The errors that users see. Each also derives from the builtin that NumPy would raise."""
+
+
+class Error(Exception):
+    """The base of every error that tdsl raises for a mistake in its input."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes do not fit the operation."""
+
+
+class DTypeError(Error, TypeError):
+    """The operation is not defined for these dtypes."""
+
+
+class TraceError(Error, TypeError):
+    """The function did something that cannot be compiled."""
+
+
+class ScheduleError(Error, ValueError):
+    """The program cannot be laid out on the device as asked."""
+
+
+class BoundsError(Error, IndexError):
+    """An index is out of range."""

@@ -1,0 +1,143 @@
+"""Loops: the last level before LLVM. No scheduling decision is left in them.
+
+Vectors are explicit: an expression that depends on `lane(8)` is 8 wide. Expressions are pure and
+are evaluated at the statement that uses them, against the variables and memory of that moment.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tdsl.ir.expr import TRUE, ZERO, Expr
+
+
+@dataclass(frozen=True)
+class For:
+    """`for position in range(start, stop, step)`, which may run no times."""
+
+    position: Expr  # an axis
+    stop: Expr
+    body: tuple[Statement, ...]
+    start: Expr = ZERO
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr  # one lane wide
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Set variables, all at once. The first assignment to one dominates all its uses."""
+
+    variables: tuple[Expr, ...]
+    values: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Store:
+    """Write the lanes where `mask` holds; of lanes with one offset, the last wins."""
+
+    buffer: Expr
+    offset: Expr  # in elements
+    value: Expr
+    mask: Expr = TRUE
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint that the element will soon be read. Any offset is safe."""
+
+    buffer: Expr
+    offset: Expr
+
+
+@dataclass(frozen=True)
+class Comment:
+    text: str
+
+
+Statement: TypeAlias = For | If | Assign | Store | Prefetch | Comment
+
+
+@dataclass(frozen=True)
+class Local:
+    """A buffer in the core's scratch, `offset` bytes from its start and aligned to 64."""
+
+    buffer: Expr
+    offset: Expr
+
+
+@dataclass(frozen=True)
+class Function:
+    """`body` does one unit of work, and units may run in any order on any thread.
+
+    It is compiled to `void name(ptr arguments, i64 first, i64 stop, ptr scratch)`, which runs the
+    units from `first` up to `stop`. Each parameter (a symbol or a global buffer) has one 8-byte
+    slot in `arguments`, with a narrower value in the slot's first bytes. Distinct buffers overlap
+    only if neither is written.
+    """
+
+    name: str
+    parameters: tuple[Expr, ...]
+    unit: Expr  # an axis
+    locals: tuple[Local, ...]
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A run of a function. The expressions are over the program's symbols and buffers."""
+
+    function: Function
+    arguments: tuple[Expr, ...]
+    units: Expr
+    scratch_bytes: Expr  # for each thread, aligned to 64
+    work: Expr  # an estimate in processor cycles, to tell whether threads would pay
+
+
+@dataclass(frozen=True)
+class Abort:
+    """Stop the call and raise `error(message)` if the one bool in `flag` is set."""
+
+    flag: Expr
+    error: type[Exception]
+    message: str
+
+
+@dataclass(frozen=True)
+class Result:
+    """An array that the call allocates and returns: dense, with its axes in any order."""
+
+    buffer: Expr
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Temporary:
+    """Memory for the length of a call, aligned to 64, that buffers use one after another."""
+
+    buffers: tuple[Expr, ...]
+    bytes: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class LoopProgram:
+    name: str
+    arguments: tuple[Expr, ...]  # a buffer for each argument of the graph, at its element 0, 0, ...
+    constants: tuple[tuple[Expr, np.ndarray[Any, Any]], ...]
+    results: tuple[Result, ...]
+    temporaries: tuple[Temporary, ...]
+    steps: tuple[Launch | Abort, ...]
+
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        """Each once; identical kernels share one."""
+        launched = (step.function for step in self.steps if isinstance(step, Launch))
+        return tuple({function.name: function for function in launched}.values())

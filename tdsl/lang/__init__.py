@@ -1,0 +1,1 @@
+"""The array language: tracing a Python function into a graph."""

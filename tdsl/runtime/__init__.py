@@ -1,0 +1,1 @@
+"""Guards, caches, allocation and launch."""

@@ -1,0 +1,1 @@
+"""Fusion, tiling and the split over cores: from a graph to loops."""
