@@ -11,7 +11,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tdsl.ir.expr import TRUE, ZERO, Expr
+from tdsl.ir.expr import TRUE, ZERO, Expr, symbol
+
+# The launcher binds this to the size of the pool. It may size tiles but never changes a result.
+THREADS = symbol("threads", lowest=1)
 
 
 @dataclass(frozen=True)
