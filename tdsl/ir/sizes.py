@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from tdsl.ir import index
 from tdsl.ir.algebra import evaluate, substitute
+from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import TRUE, Expr, Operand, constant, wrap
 
 
@@ -55,11 +57,7 @@ class Sizes:
         left, right = self.resolve(wrap(left)), self.resolve(wrap(right))
         if left is right:
             return True
-        candidates = [
-            (name, value)
-            for name, value in ((left, right), (right, left))
-            if name.op == "symbol" and name not in value.free
-        ]
+        candidates = _solutions(left, right)
         # Drop a made-up extent before a real one, and otherwise the one declared last.
         order = list(self.hints) if len(candidates) > 1 else None
         if order:
@@ -80,3 +78,21 @@ class Sizes:
     def _guard(self, condition: Expr) -> None:
         if condition is not TRUE:
             self.guards[condition] = None
+
+
+def _solutions(left: Expr, right: Expr) -> list[tuple[Expr, Expr]]:
+    """Symbols that `left == right` determines, each with its value."""
+    sides = ((left, right), (right, left))
+    found = [
+        (name, value) for name, value in sides if name.op == "symbol" and name not in value.free
+    ]
+    if found or left.dtype is not INDEX:
+        return found
+    difference = left - right
+    for name in difference.free:
+        step = index.coefficient(difference, name)
+        if step is not None and step.is_constant:
+            value = index.exact_quotient(step * name - difference, step)
+            if value is not None:
+                found.append((name, value))
+    return found
