@@ -19,6 +19,10 @@ class Processor:
     l1_cache_bytes: int = 32 << 10
     l2_cache_bytes: int = 512 << 10
 
+    def has(self, feature: str) -> bool:
+        """Whether it has a feature, by LLVM's name: "avx2", "avx512f", "neon" ..."""
+        return f"+{feature}," in self.features + ","
+
 
 @dataclass(frozen=True)
 class Device:

@@ -1,0 +1,114 @@
+"""From LLVM text to machine code in this process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tdsl.ir.device import Processor
+
+# A line that starts another module in the same text, to be linked into the first and inlined.
+LINKED_MODULE = "\n; ---- linked module ----\n"
+
+
+def compile_object(text: str, processor: Processor, optimize: bool = True) -> bytes:
+    """An object file. Without `optimize` it is made several times sooner, and runs slower."""
+    machine = _shared_machine(processor, optimize)
+    with _parsed(text, machine) as module:
+        return bytes(machine.emit_object(module))
+
+
+def assembly(text: str, processor: Processor) -> str:
+    """The code of `compile_object`, to read."""
+    machine = _shared_machine(processor, True)
+    with _parsed(text, machine) as module:
+        return str(machine.emit_assembly(module))
+
+
+class LoadedObject:
+    """Machine code, which stays in memory for as long as this handle does."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def address(self, name: str) -> int:
+        """Where a function or a global variable is."""
+        if not (address := self._engine.get_global_value_address(name)):
+            raise KeyError(f"the object does not define {name!r}")
+        return int(address)
+
+
+def load_object(code: bytes, symbols: Mapping[str, int] | None = None) -> LoadedObject:
+    """Names that the code only declares are looked up in `symbols`, then in this process."""
+    for name, address in (symbols or {}).items():
+        llvm.add_symbol(name, address)
+    machine = _new_machine(llvm.get_process_triple(), "", "", 0)
+    # llvmlite's memory manager keeps code and constants together, as relative addressing needs.
+    engine = llvm.create_mcjit_compiler(_empty_module(), machine, use_lmm=True)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return LoadedObject(engine)
+
+
+def _empty_module() -> Any:
+    return llvm.parse_assembly("", _loader_context())
+
+
+@cache
+def _loader_context() -> Any:
+    """Never freed: at exit, a context must not go before the engines whose modules are in it."""
+    context = llvm.create_context()
+    context._owned = True
+    return context
+
+
+@contextmanager
+def _parsed(text: str, machine: Any) -> Iterator[Any]:
+    """The module, in a context of its own so that its types and constants are freed with it."""
+    first, *others = text.split(LINKED_MODULE)
+    with llvm.create_context() as context, llvm.parse_assembly(first, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()  # the back end would end the process instead of raising
+        if others:
+            _link_and_inline(module, others, context, machine)
+        yield module
+
+
+def _link_and_inline(module: Any, texts: list[str], context: Any, machine: Any) -> None:
+    exported = {each.name for each in module.functions if not each.is_declaration}
+    for text in texts:
+        other = llvm.parse_assembly(text, context)
+        other.triple, other.data_layout = module.triple, module.data_layout
+        module.link_in(other)
+    for each in (*module.functions, *module.global_variables):
+        if not each.is_declaration and each.name not in exported and each.name[:5] != "llvm.":
+            each.linkage = "internal"
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    with llvm.create_pass_builder(machine, tuning) as passes:
+        passes.getModulePassManager().run(module, passes)
+
+
+@cache
+def _shared_machine(processor: Processor, optimize: bool) -> Any:
+    """Threads may share one, because llvmlite lets one call into LLVM at a time."""
+    return _new_machine(processor.triple, processor.name, processor.features, 2 if optimize else 0)
+
+
+def _new_machine(triple: str, name: str, features: str, level: int) -> Any:
+    _initialize()
+    if os.name == "nt" and "windows" in triple:
+        triple += "-elf"  # the only format that LLVM's loader takes there
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(name, features, level, reloc="pic", codemodel="small")
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
