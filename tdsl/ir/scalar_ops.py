@@ -40,8 +40,18 @@ class ScalarFunction:
     reference: Callable[..., Any] = field(repr=False, compare=False)
 
 
-def _erf(x: Any) -> Any:
-    return np.vectorize(math.erf, otypes=[np.float64])(x).astype(np.asarray(x).dtype)
+def _in_float64(function: Callable[[float], float]) -> Callable[[Any], Any]:
+    return lambda x: np.vectorize(function, otypes=[np.float64])(x).astype(np.asarray(x).dtype)
+
+
+def _sigmoid(x: float) -> float:
+    return math.exp(min(x, 0)) / (1 + math.exp(-abs(x)))
+
+
+def _gated(name: str, gate: Callable[[float], float]) -> ScalarOp:
+    """x * gate(x), which tends to -0 as x falls."""
+    reference = _in_float64(lambda x: -0.0 if x == -math.inf else x * gate(x))
+    return ScalarOp(name, 1, "f", reference, cost=35, is_exact=False)
 
 
 def _fma(a: Any, b: Any, c: Any) -> Any:
@@ -71,7 +81,14 @@ SCALAR_OPS = {
         *_from_numpy("sinh cosh asinh acosh atanh", "f", cost=40, is_exact=False),
         *_from_numpy("hypot logaddexp cbrt", "f", cost=40, is_exact=False),
         *_from_numpy("power", "iuf", cost=80, is_exact=False),
-        ScalarOp("erf", 1, "f", _erf, cost=25, is_exact=False),
+        ScalarOp("erf", 1, "f", _in_float64(math.erf), cost=25, is_exact=False),
+        # Composed of the functions above, these would lose their negative tails.
+        ScalarOp("sigmoid", 1, "f", _in_float64(_sigmoid), cost=25, is_exact=False),
+        _gated("silu", _sigmoid),
+        _gated("gelu", lambda x: math.erfc(-x / math.sqrt(2)) / 2),
+        _gated(
+            "gelu_tanh", lambda x: _sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+        ),
         ScalarOp("where", 3, "biuf", np.where),
         # a * b + c, rounded once if the processor can and twice if not.
         ScalarOp("fma", 3, "f", _fma, is_exact=False),
