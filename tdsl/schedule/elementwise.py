@@ -1,0 +1,171 @@
+"""Nests for stages that write every point: maps and scatters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tdsl.ir.algebra import load, minimum, substitute, substitute_all
+from tdsl.ir.combiners import COMBINERS
+from tdsl.ir.expr import TRUE, Expr, axis, lane
+from tdsl.ir.loops import For
+from tdsl.schedule.axes import stride
+from tdsl.schedule.contraction import swap
+from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
+from tdsl.schedule.reshaping import SHORT_AXIS
+from tdsl.schedule.stages import Stage, cost, extent
+from tdsl.schedule.vectors import (
+    TRANSPOSE_BLOCK,
+    Statements,
+    at,
+    loop,
+    loops,
+    masked_loop,
+    split_loop,
+    store,
+    transposing_copy,
+)
+
+_HEAVY = 16  # a body this costly hides the price of a mask, and needs unrolling to hide latency
+_BLOCK_ROWS, _BLOCK_COLUMNS = 16, 128
+_MOST_TRANSPOSED = 6
+
+
+def plan_elementwise(stage: Stage, site: Site) -> Nest:
+    lanes = site.lanes(stage)
+    if not stage.axes or lanes == 1:
+        return Sweep(stage, None, 1, False)
+    *outer, inner = stage.axes
+    (target,) = stage.targets
+    length = extent(inner)
+    if outer and not stage.serial and length.is_constant and length.value <= SHORT_AXIS:
+        dense = is_contiguous(target, inner) and stride(target, outer[-1]) is length
+        if dense and all(each.args[1] is TRUE for each in (target, *stage.reads)):
+            return Folded(stage, lanes)
+    if not is_contiguous(target, inner) or (length.is_constant and length.value < lanes // 2):
+        inner = site.best_axis(stage, stage.axes)
+    heavy = cost(stage.values, inner) >= _HEAVY
+    processor = site.context.processor
+    masked = heavy or (processor.has_masked_memory and processor.vector_bytes > 32)
+    sweep = Sweep(stage, inner, site.width(stage, inner, 2), masked)
+    return _transposing(sweep, inner, site) or sweep
+
+
+def _write(stage: Stage, expressions: list[Expr]) -> Statements:
+    target, value = expressions
+    if (combiner := stage.parts[0].combiner) is not None:
+        (value,) = COMBINERS[combiner].combine((target,), (value,))
+    return store(target, value)
+
+
+@dataclass(frozen=True)
+class Sweep(Nest):
+    along: Expr | None
+    width: int
+    masked: bool  # one masked loop, instead of a plain loop and a tail
+
+    @property
+    def wishes(self) -> list[Wish]:
+        return [] if self.along is None else [Wish(self.along, 1024, 64, self.width)]
+
+    def describe(self) -> str:
+        return "scalar" if self.along is None else f"{self.width} lanes along {self.along}"
+
+    def lower(self) -> Statements:
+        stage = self.stage
+        outer = [each for each in (*stage.serial, *stage.axes) if each is not self.along]
+        if self.along is None:
+            return loops(outer, _write(stage, stage.expressions))
+        vectors = masked_loop if self.masked else split_loop
+        inner = vectors(self.along, self.width, lambda v: _write(stage, v.of(stage.expressions)))
+        return loops(outer, inner)
+
+
+@dataclass(frozen=True)
+class Folded(Nest):
+    """A vector holds several whole rows, because one is too short to fill it."""
+
+    rows: int
+
+    @property
+    def wishes(self) -> list[Wish]:
+        return [Wish(self.stage.axes[-2], 256, 64, self.rows)]
+
+    def describe(self) -> str:
+        return f"{self.rows} rows of {extent(self.stage.axes[-1])} in each vector"
+
+    def lower(self) -> Statements:
+        stage = self.stage
+        *outer, row, column = stage.axes
+        lanes = lane(self.rows * extent(column).value)
+        positions = {row: row + lanes // extent(column), column: lanes % extent(column)}
+        stop = extent(row) // self.rows * self.rows
+        whole = _write(stage, at(stage.expressions, positions))
+        rest = loop(column, _write(stage, stage.expressions))
+        body: Statements = [
+            For(row, stop, tuple(whole), step=self.rows),
+            For(row, extent(row), tuple(rest), start=stop),
+        ]
+        return loops(outer, body)
+
+
+def _transposing(sweep: Sweep, columns: Expr, site: Site) -> Nest | None:
+    stage = sweep.stage
+    for rows in reversed([] if stage.serial else stage.axes):
+        crossing = [
+            each
+            for each in stage.reads
+            if rows is not columns
+            and is_contiguous(each, rows)
+            and each.args[1] is TRUE
+            and (step := stride(each, columns)) is not None
+            and not (step.is_constant and abs(step.value) <= SHORT_AXIS)
+        ]
+        short = extent(rows).is_constant and extent(rows).value < TRANSPOSE_BLOCK // 2
+        if crossing and not short:
+            scratch: dict[Expr, Expr] = {}
+            blocks = {
+                each: site.declare(scratch, each.dtype, _BLOCK_ROWS * _BLOCK_COLUMNS)
+                for each in crossing[:_MOST_TRANSPOSED]
+            }
+            return Transposing(stage, sweep, rows, columns, blocks, scratch=scratch)
+    return None
+
+
+@dataclass(frozen=True)
+class Transposing(Nest):
+    """Operands that lie across the result are turned in registers, a small block at a time."""
+
+    sweep: Sweep
+    rows: Expr
+    columns: Expr
+    blocks: dict[Expr, Expr]  # the scratch for each such load
+
+    @property
+    def wishes(self) -> list[Wish]:
+        return [
+            Wish(self.columns, 2 * _BLOCK_COLUMNS, _BLOCK_COLUMNS, _BLOCK_COLUMNS),
+            Wish(self.rows, 16 * _BLOCK_ROWS, _BLOCK_ROWS, _BLOCK_ROWS),
+        ]
+
+    def describe(self) -> str:
+        names = ", ".join(each.args[0].name for each in self.blocks)
+        return f"{self.sweep.describe()}, {names} transposed in registers"
+
+    def lower(self) -> Statements:
+        stage, rows, columns = self.stage, self.rows, self.columns
+        row = axis(f"{rows.name}_in", minimum(extent(rows) - rows, _BLOCK_ROWS))
+        column = axis(f"{columns.name}_in", minimum(extent(columns) - columns, _BLOCK_COLUMNS))
+        inside = {rows: rows + row, columns: columns + column}
+        body: Statements = []
+        turned = {}
+        for access, block in self.blocks.items():
+            source = substitute(access, inside)
+            turned[source] = load(block, row * _BLOCK_COLUMNS + column)
+            body += transposing_copy(source, row, column, extent(column), turned[source])
+        block_stage = stage.transform(
+            lambda roots: [swap(root, turned) for root in substitute_all(roots, inside)]
+        )
+        block_stage = replace(block_stage, axes=(row, column))
+        body += replace(self.sweep, stage=block_stage, along=column).lower()
+        outer = [each for each in stage.axes if each is not rows and each is not columns]
+        return loops(outer, loop(rows, loop(columns, body, _BLOCK_COLUMNS), _BLOCK_ROWS))

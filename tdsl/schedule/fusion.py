@@ -1,0 +1,181 @@
+"""Fusion by placement: stages that agree on their parallel axes share a kernel's tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tdsl.ir.algebra import all_of, minimum
+from tdsl.ir.expr import ONE, TRUE, Expr
+from tdsl.ir.graph import Graph
+from tdsl.ir.index import linear
+from tdsl.ir.infer import infer_shapes
+from tdsl.ir.simplify import expand_composites
+from tdsl.schedule import reshaping
+from tdsl.schedule.axes import stride
+from tdsl.schedule.context import SMALL_WORK, Context
+from tdsl.schedule.contraction import find_contraction
+from tdsl.schedule.stages import Stage, Storage, extent, volume
+from tdsl.schedule.staging import build_stages
+
+_MOST_STAGES = 24
+_STRIP_COLUMNS = 64  # the narrowest useful tile across the rows of an array
+_THIN = 256  # a contraction with a side this short is limited by memory, not arithmetic
+
+# For each stage of a kernel, its own axis for each axis of the kernel's grid.
+Members = dict[Stage, tuple[Expr, ...]]
+
+
+@dataclass(eq=False)
+class Group:
+    """The stages of one kernel, in order."""
+
+    members: Members
+    refusals: list[str] = field(default_factory=list)  # why it did not join its producers
+    local: set[Expr] = field(default_factory=set)  # buffers that no other kernel sees
+
+
+@dataclass(frozen=True, eq=False)
+class Fused:
+    name: str
+    groups: list[Group]
+    storage: Storage
+
+
+def fuse(graph: Graph, context: Context) -> Fused:
+    known = len(context.sizes.replacements)
+    reshaping.specialize_short_axes(graph, context)
+    if len(context.sizes.replacements) > known:
+        graph = infer_shapes(graph, context.sizes)
+    stages, storage = build_stages(expand_composites(graph, context.sizes))
+    stages = reshaping.merge_siblings(stages)
+    stages = reshaping.gather_operands(stages, storage)
+    stages = reshaping.split_long_reductions(stages, storage, context)
+    groups = _Grouping(storage, context).run(stages)
+    _place(groups, storage)
+    return Fused(graph.name, groups, storage)
+
+
+def _place(groups: list[Group], storage: Storage) -> None:
+    users: dict[Expr, set[Group]] = {}
+    for group in groups:
+        for stage in group.members:
+            for access in (*stage.reads, *stage.targets):
+                users.setdefault(access.args[0], set()).add(group)
+    visible = {*storage.arguments, *storage.checks, *dict(storage.results)}
+    for group in groups:
+        written = (each for stage in group.members for each in stage.written)
+        group.local = {each for each in written if len(users[each]) == 1 and each not in visible}
+
+
+class _Grouping:
+    def __init__(self, storage: Storage, context: Context) -> None:
+        self.storage, self.context = storage, context
+        self.order: dict[Group, int] = {}
+        self.writers: dict[Expr, Stage] = {}
+        self.groups: dict[Stage, Group] = {}
+        self.awaited: set[Group] = set()  # read by a later kernel, so unable to move past it
+        self.barrier = -1  # memory is overwritten in place here, so nothing moves across
+
+    def run(self, stages: list[Stage]) -> list[Group]:
+        for position, stage in enumerate(stages):
+            self._add(stage, position)
+            if stage.kind == "scatter":
+                self.barrier = position
+        return sorted(self.order, key=self.order.__getitem__)
+
+    def _add(self, stage: Stage, position: int) -> None:
+        writers = (self.writers.get(each.args[0]) for each in stage.reads)
+        producers = list({self.groups[each]: None for each in writers if each is not None})
+        producers.sort(key=self.order.__getitem__, reverse=True)
+        group = Group({stage: stage.axes})
+        for producer in producers:
+            joined = self._join(group, stage, producer, latest=producer is producers[0])
+            if isinstance(joined, str):
+                names = ", ".join(each.name for each in producer.members)
+                group.refusals.append(f"{stage.name} is not fused with {names}: {joined}")
+                self.awaited.add(producer)
+                continue
+            group.members, group.refusals = joined, producer.refusals + group.refusals
+            place = self.order.pop(producer)
+            if producer in self.awaited:
+                position = place
+                self.awaited.add(group)
+        self.order[group] = position
+        self.groups |= dict.fromkeys(group.members, group)
+        self.writers |= dict.fromkeys(stage.written, stage)
+
+    def _join(self, group: Group, stage: Stage, producer: Group, latest: bool) -> Members | str:
+        """The members of one kernel for both groups, or the reason why there is none."""
+        if stage.kind == "scatter" or self.order[producer] <= self.barrier:
+            return "an update in place comes between them"
+        if producer in self.awaited and not latest:
+            return "another kernel has to run between them"
+        if len(group.members) + len(producer.members) > _MOST_STAGES:
+            return "the kernel is large enough"
+        agreed = self._agreed_axes(stage, producer)
+        slots = [(k, agreed[a]) for k, a in enumerate(group.members[stage]) if a in agreed]
+        members = {
+            **{each: tuple(axes[k] for _, k in slots) for each, axes in producer.members.items()},
+            **{each: tuple(axes[k] for k, _ in slots) for each, axes in group.members.items()},
+        }
+        if all(len(slots) == len(next(iter(g.members.values()))) for g in (group, producer)):
+            return members
+        return self._objection(members, producer) or members
+
+    def _agreed_axes(self, stage: Stage, producer: Group) -> dict[Expr, int]:
+        """The axes along which `stage` reads just its own position, and their grid slots."""
+        seen: dict[int, set[Expr | None]] = {}
+        for access in stage.reads:
+            writer = self.writers.get(access.args[0])
+            if writer is None or writer not in producer.members:
+                continue
+            for slot, shared in enumerate(producer.members[writer]):
+                target = writer.targets[writer.written.index(access.args[0])]
+                at = access.args[target.args.index(shared)] if access.op == "read" else None
+                same = at in stage.axes and extent(at) is extent(shared)
+                seen.setdefault(slot, set()).add(at if same else None)
+        only = {slot: found.pop() for slot, found in seen.items() if len(found) == 1}
+        return {at: slot for slot, at in only.items() if at is not None}
+
+    def _objection(self, members: Members, producer: Group) -> str | None:
+        """Why it would not pay to share so few axes."""
+        sizes = self.context.sizes
+        work = linear((1, stage.points) for stage in members)
+        grid = volume(next(iter(members.values())))
+        needs = {"they share too little to keep the cores busy": grid >= reshaping.FEWEST_UNITS}
+        for stage, shared in members.items():
+            if (efficient := self._keeps_reuse(stage, shared)) is not None:
+                needs[f"the tiles of {stage.name} would lose too much reuse"] = efficient
+            elif self._cuts_rows(stage, shared):
+                # The tile is a strip of columns. That only pays if it stays in the cache.
+                strip = stage.points * _STRIP_COLUMNS * stage.values[0].dtype.bytes
+                saved = linear((1, each.points) for each in producer.members)
+                needs[f"a strip of {stage.name} would be too long or save too little"] = (
+                    (strip <= grid * self.context.device.l1_bytes)
+                    & (grid >= reshaping.FEWEST_UNITS * _STRIP_COLUMNS)
+                    & (4 * saved >= stage.points)
+                )
+        if sizes.decide((work < 16 * SMALL_WORK) | all_of(needs.values())):
+            return None
+        return next(reason for reason, holds in needs.items() if not sizes.hint(holds))
+
+    def _cuts_rows(self, stage: Stage, shared: tuple[Expr, ...]) -> bool:
+        """Whether a tile would hold pieces of many rows of what the stage streams through."""
+        private = [each for each in (*stage.axes, *stage.serial) if each not in shared]
+        whole = [a for a in (*stage.reads, *stage.targets) if not a.free.isdisjoint(private)]
+        return any(stride(a, each) is ONE for a in self.storage.flatten(whole) for each in shared)
+
+    def _keeps_reuse(self, stage: Stage, shared: tuple[Expr, ...]) -> Expr | None:
+        """For a contraction, the condition under which its tiles stay efficient."""
+        found = find_contraction(stage)
+        if found is None:
+            return None
+        cut = [not set(side).isdisjoint(shared) for side in (found.rows, found.columns)]
+        if cut[0] == cut[1]:
+            return TRUE
+        tiled, whole = (found.rows, found.columns) if cut[0] else (found.columns, found.rows)
+        depth, width = volume(stage.serial), volume(whole)
+        # Every tile streams all of the other operand.
+        cached = depth * width * stage.values[0].dtype.bytes <= self.context.device.l1_bytes // 8
+        short = minimum(depth, width)
+        return cached | ((short <= _THIN) & (volume(tiled) >= short))

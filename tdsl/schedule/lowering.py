@@ -1,0 +1,155 @@
+"""From a plan to loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import reduce
+
+from tdsl.ir.algebra import maximum, minimum, substitute, substitute_all
+from tdsl.ir.expr import ZERO, Expr, axis, buffer, postorder, symbol
+from tdsl.ir.loops import (
+    Abort,
+    Assign,
+    Comment,
+    For,
+    Function,
+    If,
+    Launch,
+    Local,
+    LoopProgram,
+    Prefetch,
+    Result,
+    Statement,
+    Store,
+    Temporary,
+)
+from tdsl.schedule.context import Context
+from tdsl.schedule.plan import Kernel, Plan
+from tdsl.schedule.stages import Layout, Storage
+
+
+def lower(plan: Plan, context: Context) -> LoopProgram:
+    storage = plan.storage
+    steps: list[Launch | Abort] = []
+    functions: dict[tuple[object, ...], tuple[Function, list[Expr]]] = {}
+    for kernel in plan.kernels:
+        buffers, key = _signature(kernel)
+        if key not in functions:
+            functions[key] = _lower_kernel(kernel), buffers
+        function, first_buffers = functions[key]
+        given = dict(zip(first_buffers, buffers, strict=True)) | _tile_arguments(kernel)
+        arguments = tuple(given.get(each, each) for each in function.parameters)
+        steps.append(
+            Launch(function, arguments, kernel.units, scratch_bytes(kernel), kernel.cycles)
+        )
+        for flag in (each for stage in kernel.group.members for each in stage.written):
+            if check := storage.checks.get(flag):
+                steps.append(Abort(flag, check.error, check.message))
+    return LoopProgram(
+        plan.name,
+        tuple(storage.arguments),
+        tuple(storage.constants.items()),
+        tuple(Result(each, shape, Layout.dense(shape).strides) for each, shape in storage.results),
+        _share_temporaries(steps, storage),
+        tuple(steps),
+    )
+
+
+def scratch_bytes(kernel: Kernel) -> Expr:
+    return substitute(reduce(maximum, kernel.scratch_offsets()[1], ZERO), _tile_arguments(kernel))
+
+
+def _tile_count(slot: int) -> Expr:
+    return symbol(f"tiles{slot}", lowest=1)
+
+
+def _tile_arguments(kernel: Kernel) -> dict[Expr, Expr]:
+    tiles = {each.tile: tile for each, tile in zip(kernel.grid, kernel.tiles, strict=True)}
+    return tiles | {_tile_count(slot): count for slot, count in enumerate(kernel.counts)}
+
+
+def _signature(kernel: Kernel) -> tuple[list[Expr], tuple[object, ...]]:
+    """A kernel's buffers, and a key that is equal for kernels that differ only in those."""
+    roots = [each for nest in kernel.nests for each in nest.stage.expressions]
+    buffers = [expr for expr in postorder(roots) if expr.op == "buffer"]
+    neutral = {each: buffer(f"${k}", each.dtype, each.value[1]) for k, each in enumerate(buffers)}
+    shapes = [
+        (
+            nest.stage.kind,
+            nest.stage.axes,
+            nest.stage.serial,
+            *(p.combiner for p in nest.stage.parts),
+        )
+        for nest in kernel.nests
+    ]
+    return buffers, (kernel.grid, *kernel.local.values(), *shapes, *substitute_all(roots, neutral))
+
+
+def _lower_kernel(kernel: Kernel) -> Function:
+    unit = axis("unit", symbol("units", lowest=1))
+    body: list[Statement] = []
+    rest = unit
+    for slot, each in reversed(list(enumerate(kernel.grid))):
+        number, rest = (
+            (rest % _tile_count(slot), rest // _tile_count(slot)) if slot else (rest, rest)
+        )
+        body.append(Assign((each.start,), (number * each.tile,)))
+        body.append(Assign((each.count,), (minimum(each.tile, each.extent - each.start),)))
+    for nest in kernel.nests:
+        body += [Comment(f"{nest.stage.name}: {nest.describe()}"), *nest.lower()]
+    local = tuple(Local(*pair) for pair in kernel.scratch_offsets()[0].items())
+    roots = [*_expressions(body), *(each.offset for each in local)]
+    parameters = [
+        expr
+        for expr in postorder(roots, lambda expr: expr is unit)
+        if expr.op == "symbol" or (expr.op == "buffer" and expr.value[1] == "global")
+    ]
+    parameters.sort(key=lambda each: (each.op, each.name))
+    return Function(kernel.name, tuple(parameters), unit, local, tuple(body))
+
+
+def _expressions(body: Iterable[Statement]) -> Iterator[Expr]:
+    for statement in body:
+        match statement:
+            case For(_, stop, inner, start):
+                yield from (start, stop, *_expressions(inner))
+            case If(condition, inner):
+                yield from (condition, *_expressions(inner))
+            case Assign(_, values):
+                yield from values
+            case Store(target, offset, value, mask):
+                yield from (target, offset, value, mask)
+            case Prefetch(source, offset):
+                yield from (source, offset)
+
+
+def _share_temporaries(steps: list[Launch | Abort], storage: Storage) -> tuple[Temporary, ...]:
+    """Let a buffer take over the memory of one that is dead, of the same size if there is one."""
+    permanent = {*storage.arguments, *storage.constants, *dict(storage.results)}
+    uses = [
+        [
+            a
+            for a in (step.arguments if isinstance(step, Launch) else [step.flag])
+            if a.op == "buffer" and a not in permanent
+        ]
+        for step in steps
+    ]
+    last_use = {each: number for number, used in enumerate(uses) for each in used}
+    blocks: list[dict[Expr, Expr]] = []  # the bytes of each buffer that takes a turn in it
+    homes: dict[Expr, dict[Expr, Expr]] = {}
+    free: list[dict[Expr, Expr]] = []
+    for number, used in enumerate(uses):
+        for each in used:
+            if each in homes:
+                continue
+            size = storage.layouts[each].size * each.dtype.bytes
+            if not free:
+                blocks.append({})
+                free.append(blocks[-1])
+            best = max(range(len(free)), key=lambda k: (size in free[k].values(), k))
+            homes[each] = free.pop(best)
+            homes[each][each] = size
+        free += [homes[each] for each in used if last_use[each] == number]
+    return tuple(
+        Temporary(tuple(block), reduce(maximum, dict.fromkeys(block.values()))) for block in blocks
+    )

@@ -1,0 +1,112 @@
+"""What all loop nests have in common. A nest computes one stage over one tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tdsl.ir.algebra import substitute
+from tdsl.ir.dtypes import DType
+from tdsl.ir.expr import ONE, ZERO, Expr, buffer, wrap
+from tdsl.schedule.axes import stride
+from tdsl.schedule.context import SMALL_WORK, Context
+from tdsl.schedule.reshaping import SHORT_AXIS
+from tdsl.schedule.stages import Stage, calls_user_code, cost, extent
+from tdsl.schedule.vectors import Statements, widest_element
+
+
+@dataclass(frozen=True)
+class Wish:
+    """How long a nest would like one of its axes to be, should that axis be tiled."""
+
+    axis: Expr
+    best: int
+    least: int
+    multiple: int = 1
+
+
+@dataclass(frozen=True)
+class Nest:
+    stage: Stage  # with flat loads, over axes that count from the tile's corner
+    scratch: dict[Expr, Expr] = field(default_factory=dict, kw_only=True)  # elements by buffer
+
+    @property
+    def wishes(self) -> list[Wish]:
+        return []
+
+    def cycles(self, lanes: int) -> float:
+        """An estimate for one point of the stage."""
+        return (cost(self.stage.expressions) + 2) / lanes
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def lower(self) -> Statements:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a nest is planned: in a tile whose size is not chosen yet."""
+
+    context: Context
+    untiled: dict[Expr, Expr]  # the tile's names, were there just one tile
+    name: str
+
+    def whole(self, expr: Expr) -> Expr:
+        first = {name: ZERO for name in expr.free if name.op == "axis"}
+        return substitute(expr, first | self.untiled)
+
+    def hint(self, expr: Expr) -> int:
+        return int(self.context.sizes.hint(self.whole(expr)))
+
+    def matters(self, condition: Expr, stage: Stage) -> bool:
+        """Whether `condition` holds of a stage that is large enough to deserve its own code."""
+        return self.context.sizes.decide(self.whole(condition & (stage.points >= SMALL_WORK)))
+
+    def lanes(self, stage: Stage) -> int:
+        if calls_user_code(stage.values):
+            return 1
+        return self.context.processor.vector_bytes // widest_element(stage.values)
+
+    def width(self, stage: Stage, along: Expr, vectors: int) -> int:
+        """Lanes for a loop that is unrolled `vectors` times, unless its axis is too short."""
+        lanes = self.lanes(stage)
+        if lanes == 1 or vectors == 1:
+            return lanes
+        length = self.whole(extent(along))
+        if length.is_constant:
+            while vectors > 1 and length.value % (lanes * vectors) and length.value < 6 * lanes:
+                vectors //= 2
+            return lanes * vectors
+        return lanes if self.matters(length < 6 * lanes, stage) else lanes * vectors
+
+    def declare(self, scratch: dict[Expr, Expr], dtype: DType, elements: Expr | int) -> Expr:
+        declared = buffer(f"{self.name}_{len(scratch)}", dtype, "local")
+        scratch[declared] = wrap(elements)
+        return declared
+
+    def best_axis(self, stage: Stage, candidates: Sequence[Expr]) -> Expr:
+        """The axis along which vectors load and store most cheaply; of equals, the last."""
+        lanes = self.lanes(stage)
+        arithmetic = cost(stage.values)
+
+        def price(along: Expr) -> float:
+            total = float(arithmetic)
+            for access in (*stage.reads, *stage.targets):
+                step = stride(access, along)
+                if step is not None and step.is_constant and abs(step.value) <= SHORT_AXIS:
+                    total += abs(step.value)
+                elif step is not None or along in access.args[2].free:
+                    total += 2 * lanes
+            length = self.whole(extent(along))
+            used = min(length.value, lanes) if length.is_constant else lanes
+            if along in stage.serial and length.is_constant:
+                total += 16 * lanes / max(length.value, lanes)  # for combining the lanes
+            return total / used
+
+        return min(reversed(candidates), key=price)
+
+
+def is_contiguous(access: Expr, along: Expr) -> bool:
+    return stride(access, along) is ONE

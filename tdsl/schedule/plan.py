@@ -1,0 +1,172 @@
+"""The plan: for each kernel its grid of tiles, its scratch, and how each stage is looped over."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tdsl.ir import index
+from tdsl.ir.algebra import ceil_divide, load, rewrite, substitute, substitute_all
+from tdsl.ir.dtypes import INDEX
+from tdsl.ir.expr import ZERO, Expr, axis, buffer, symbol, variable
+from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride
+from tdsl.schedule.blocked import plan_contraction
+from tdsl.schedule.context import Context
+from tdsl.schedule.contraction import find_contraction
+from tdsl.schedule.elementwise import plan_elementwise
+from tdsl.schedule.fusion import Fused, Group
+from tdsl.schedule.nest import Nest, Site
+from tdsl.schedule.reduction import plan_reduction, plan_scan
+from tdsl.schedule.stages import Layout, Stage, Storage, extent
+from tdsl.schedule.tiles import GridAxis, choose_tiles
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A unit of work is one tile of the grid: every nest in turn, over that tile."""
+
+    name: str
+    group: Group
+    grid: tuple[GridAxis, ...]
+    tiles: tuple[Expr, ...]  # the tile's length along each axis of the grid
+    counts: tuple[Expr, ...]  # and the number of tiles
+    nests: tuple[Nest, ...]
+    local: dict[Expr, Expr]  # elements of each buffer that passes from one nest to the next
+    cycles: Expr  # an estimate, for all the tiles
+
+    @property
+    def units(self) -> Expr:
+        return index.product(self.counts)
+
+    def scratch_offsets(self) -> tuple[dict[Expr, Expr], list[Expr]]:
+        """Where each local buffer starts, and where each nest's scratch ends.
+
+        The nests run one after another, so their own buffers share the same bytes.
+        """
+        offsets: dict[Expr, Expr] = {}
+        full = {each.count: each.tile for each in self.grid}
+
+        def place(buffers: dict[Expr, Expr], start: Expr) -> Expr:
+            for each, elements in buffers.items():
+                offsets[each] = start
+                size = substitute(elements, full) * each.dtype.bytes
+                start += ceil_divide(size, _ALIGNMENT) * _ALIGNMENT
+            return start
+
+        shared = place(self.local, ZERO)
+        return offsets, [place(nest.scratch, shared) for nest in self.nests]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    name: str
+    kernels: list[Kernel]
+    storage: Storage
+
+
+def plan_kernels(fused: Fused, context: Context) -> Plan:
+    kernels = [
+        _plan_kernel(f"kernel{number}", group, fused.storage, context)
+        for number, group in enumerate(fused.groups)
+    ]
+    return Plan(fused.name, kernels, fused.storage)
+
+
+def _plan_kernel(name: str, group: Group, storage: Storage, context: Context) -> Kernel:
+    stages, shared = _onto_grid(group, storage, context)
+    grid = tuple(
+        GridAxis(
+            extent(each),
+            symbol(f"tile{number}", lowest=1),
+            variable(f"start{number}", INDEX),
+            variable(f"count{number}", INDEX),
+        )
+        for number, each in enumerate(shared)
+    )
+    stages, local = _into_tile(stages, dict(zip(shared, grid, strict=True)))
+    untiled: dict[Expr, Expr] = {}
+    for each in grid:
+        untiled |= {each.tile: each.extent, each.count: each.extent, each.start: ZERO}
+    sites = [Site(context, untiled, f"{stage.written[0].name}_scratch") for stage in stages]
+    nests = tuple(map(_plan_nest, stages, sites))
+    cycles = index.linear(
+        (1, stage.points * round(16 * nest.cycles(site.lanes(nest.stage)) + 0.5))
+        for stage, nest, site in zip(group.members, nests, sites, strict=True)
+    )
+    tiles, counts = choose_tiles(grid, nests, local, cycles // 16, context)
+    return Kernel(name, group, grid, tiles, counts, nests, local, cycles // 16)
+
+
+def _onto_grid(group: Group, storage: Storage, context: Context) -> tuple[list[Stage], list[Expr]]:
+    """The stages over one set of shared axes, ordered and collapsed, with global reads flat."""
+    shared = [
+        axis(f"g{k}", extent(each)) for k, each in enumerate(next(iter(group.members.values())))
+    ]
+    local = {each: buffer(each.name, each.dtype, "local") for each in group.local}
+    stages = [
+        _rename(stage, dict(zip(own, shared, strict=True)) | local).transform(storage.flatten)
+        for stage, own in group.members.items()
+    ]
+    if not any(map(find_contraction, stages)):
+        loads = [
+            a for stage in stages[::-1] for a in (*stage.targets, *stage.reads) if a.op == "load"
+        ]
+        shared = list(order_by_stride(shared, loads, Site(context, {}, "").hint))
+    if len(shared) > 1:
+        roots = [
+            each for stage in stages for each in (*stage.expressions, *map(extent, stage.serial))
+        ]
+        merged, values = collapse(shared, index_roots(roots, shared))
+        stages, shared = [_rename(stage, values) for stage in stages], list(merged)
+    return stages, shared
+
+
+def _rename(stage: Stage, values: dict[Expr, Expr]) -> Stage:
+    if not values:
+        return stage
+    axes = tuple(each for each in substitute_all(stage.axes, values) if each is not ZERO)
+    return stage.substitute(values, axes=axes, serial=tuple(substitute_all(stage.serial, values)))
+
+
+def _into_tile(
+    stages: list[Stage], grid: dict[Expr, GridAxis]
+) -> tuple[list[Stage], dict[Expr, Expr]]:
+    """The stages over one tile, and the size of each local buffer."""
+    inside = {each: axis(each.name, tiled.count) for each, tiled in grid.items()}
+    positions = {each: tiled.start + inside[each] for each, tiled in grid.items()}
+    layouts, corners = {}, {}
+    for target in (each for stage in stages for each in stage.targets if each.op == "read"):
+        source, _, *indices = target.args
+        layouts[source] = Layout.dense([grid[a].tile if a in grid else extent(a) for a in indices])
+        corners[source] = [grid[each].start if each in grid else ZERO for each in indices]
+
+    def rule(expr: Expr) -> Expr:
+        if expr.op != "read":
+            return positions.get(expr, expr)
+        source, mask, *indices = expr.args
+        relative = [at - corner for at, corner in zip(indices, corners[source], strict=True)]
+        return load(source, layouts[source].offset(relative), mask)
+
+    tiled = [
+        replace(
+            stage.transform(lambda roots: rewrite(roots, rule, lambda expr: not expr.args)),
+            axes=tuple(inside.get(each, each) for each in stage.axes),
+            serial=tuple(substitute_all(stage.serial, positions)),
+        )
+        for stage in stages
+    ]
+    return tiled, {source: layout.size for source, layout in layouts.items()}
+
+
+def _plan_nest(stage: Stage, site: Site) -> Nest:
+    if stage.kind == "reduce":
+        stage = collapse_stage(stage)
+        if (blocked := plan_contraction(stage, site)) is not None:
+            return blocked
+        serial = order_by_stride(stage.serial, stage.reads, site.hint)
+        axes = order_by_stride(stage.axes, stage.reads, site.hint)
+        return plan_reduction(collapse_stage(replace(stage, axes=axes, serial=serial)), site)
+    axes = order_by_stride(stage.axes, stage.targets, site.hint)
+    stage = collapse_stage(replace(stage, axes=axes))
+    return (plan_scan if stage.kind == "scan" else plan_elementwise)(stage, site)

@@ -1,0 +1,278 @@
+"""Nests for reductions and scans.
+
+A float sum adds at most `_BLOCK` terms in a row. Those partial sums are then added with their
+rounding errors carried along, which is at least as accurate as pairwise summation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tdsl.ir.algebra import ceil_divide, load, minimum, shuffle, substitute, where
+from tdsl.ir.combiners import COMBINERS, State
+from tdsl.ir.expr import TRUE, ZERO, Expr, axis, constant, lane, variable
+from tdsl.ir.loops import Assign, For, If, Store
+from tdsl.schedule.nest import Nest, Site, Wish
+from tdsl.schedule.stages import Part, Stage, cost, extent, volume
+from tdsl.schedule.vectors import (
+    Lanes,
+    Statements,
+    accumulate,
+    across_lanes,
+    loop,
+    loops,
+    masked_loop,
+    store,
+    tail,
+)
+
+_BLOCK = 16
+_ROWS_AT_ONCE = 8  # as many streams as a hardware prefetcher follows well
+_FEW_TERMS = 32
+
+
+def plan_reduction(stage: Stage, site: Site) -> Nest:
+    along = site.best_axis(stage, [*stage.axes, *stage.serial])
+    # Accumulators hide the latency of a light body; a heavy one needs the registers.
+    light = len(stage.values) < 3 and cost(stage.values, along) < 16
+    width = site.width(stage, along, 4 if light and len(stage.values) < 2 else 2)
+    if along in stage.serial:
+        return RowReduction(stage, along, width)
+    terms = volume(stage.serial)
+    if terms.is_constant and terms.value <= _FEW_TERMS:
+        return ColumnReduction(stage, along, width, ())
+    scratch: dict[Expr, Expr] = {}
+    padded = ceil_divide(extent(along), width) * width
+    totals = tuple(
+        tuple(site.declare(scratch, each.dtype, padded) for each in _empty_total(part))
+        for part in stage.parts
+    )
+    return ColumnReduction(stage, along, width, totals, scratch=scratch)
+
+
+def _identity(part: Part) -> State:
+    return COMBINERS[str(part.combiner)].identity(part.values[0].dtype)
+
+
+def _rounds(part: Part) -> bool:
+    return part.combiner == "sum" and part.values[0].dtype.is_float
+
+
+def _empty_total(part: Part) -> State:
+    """The state that gathers whole blocks: for a float sum, the total and its error."""
+    return _identity(part) * (2 if _rounds(part) else 1)
+
+
+def _add_block(part: Part, total: State, block: State) -> State:
+    if not _rounds(part):
+        return COMBINERS[str(part.combiner)].combine(total, block)
+    (high, low), (term,) = total, block
+    rounded = high + term
+    counted = rounded - high
+    error = (high - (rounded - counted)) + (term - counted)
+    # Once the sum is infinite its error is NaN, which must not reach the result.
+    return rounded, low + where(error.equals(error), error, 0)
+
+
+def _variables(name: str, like: Sequence[State], width: int) -> list[State]:
+    return [
+        tuple(
+            variable(f"{name}{number}{'abc'[k]}", each.dtype, width) for k, each in enumerate(state)
+        )
+        for number, state in enumerate(like)
+    ]
+
+
+def _assign(variables: Sequence[State], values: Sequence[State]) -> Statements:
+    flat = [tuple(each for state in states for each in state) for states in (variables, values)]
+    return [Assign(*flat)] if flat[0] else []
+
+
+def _store_state(targets: Sequence[Expr], state: State) -> Statements:
+    pairs = zip(targets, state[-len(targets) :], strict=True)
+    return [statement for target, value in pairs for statement in store(target, value)]
+
+
+@dataclass(frozen=True)
+class _Reduction(Nest):
+    along: Expr
+    width: int
+
+    @property
+    def identities(self) -> list[State]:
+        return [_identity(part) for part in self.stage.parts]
+
+    @property
+    def accumulators(self) -> list[State]:
+        return _variables(self.stage.written[0].name + "_part", self.identities, self.width)
+
+    def _step(self, values: Sequence[Expr], mask: Expr = TRUE) -> Statements:
+        """Add one value to each accumulator. Lanes outside `mask` keep what they have."""
+        remaining, states = iter(values), []
+        for part, state in zip(self.stage.parts, self.accumulators, strict=True):
+            new = accumulate(str(part.combiner), state, [next(remaining) for _ in part.values])
+            states.append(tuple(where(mask, *pair) for pair in zip(new, state, strict=True)))
+        return _assign(self.accumulators, states)
+
+
+@dataclass(frozen=True)
+class RowReduction(_Reduction):
+    """The lanes run along a reduced axis, and are combined at the end."""
+
+    def describe(self) -> str:
+        return f"{self.width} lanes along {self.along}, then across them"
+
+    def lower(self) -> Statements:
+        stage, along, width = self.stage, self.along, self.width
+        outer = [each for each in stage.serial if each is not along]
+        stop = extent(along) // width * width
+
+        def step(lanes: Lanes) -> Statements:
+            return self._step(lanes.of(stage.values), lanes.mask)
+
+        whole = tuple(step(Lanes(along, along, width)))
+        body: Statements = [] if stop is ZERO else [For(along, stop, whole, step=width)]
+        start, states = _assign(self.accumulators, self.identities), self.accumulators
+        terms = volume(outer) * ceil_divide(extent(along), width)
+        sums = [k for k, part in enumerate(stage.parts) if _rounds(part)]
+        if sums and not (terms.is_constant and terms.value <= _BLOCK):
+            empty = [_empty_total(stage.parts[k]) for k in sums]
+            totals = _variables(stage.written[0].name + "_total", empty, width)
+            added = [
+                _add_block(stage.parts[k], t, states[k]) for k, t in zip(sums, totals, strict=True)
+            ]
+            flush = _assign(
+                [*totals, *(states[k] for k in sums)], [*added, *(self.identities[k] for k in sums)]
+            )
+            block, size = axis(f"{along.name}_block", extent(along)), _BLOCK * width
+            run = For(along, minimum(block + size, stop), whole, start=block, step=width)
+            body = loop(block, [*(flush if outer else [If(block > 0, tuple(flush))]), run], size)
+            start += _assign(totals, empty)
+            for k, (high, low) in zip(sums, totals, strict=True):
+                states[k] = (high + (low + states[k][0]),)
+        body = [*start, *loops(outer, body + tail(along, width, step))]
+        for part, state in zip(stage.parts, states, strict=True):
+            body += _store_state(part.targets, across_lanes(str(part.combiner), state))
+        return loops(stage.axes, body)
+
+
+@dataclass(frozen=True)
+class ColumnReduction(_Reduction):
+    """Each lane has a result of its own. Long columns keep their totals in scratch."""
+
+    totals: tuple[tuple[Expr, ...], ...]
+
+    @property
+    def wishes(self) -> list[Wish]:
+        return [Wish(self.along, 2048, 256, self.width)]
+
+    def describe(self) -> str:
+        return f"{self.width} results at a time along {self.along}"
+
+    def lower(self) -> Statements:
+        stage = self.stage
+        outer = [each for each in stage.axes if each is not self.along]
+        return loops(outer, self._through_scratch() if self.totals else self._in_registers())
+
+    def _finish(self, lanes: Lanes, states: Sequence[State]) -> Statements:
+        pairs = zip(self.stage.parts, states, strict=True)
+        return [
+            each for part, state in pairs for each in _store_state(lanes.of(part.targets), state)
+        ]
+
+    def _in_registers(self) -> Statements:
+        def body(lanes: Lanes) -> Statements:
+            return [
+                *_assign(self.accumulators, self.identities),
+                *loops(self.stage.serial, self._step(lanes.of(self.stage.values))),
+                *self._finish(lanes, self.accumulators),
+            ]
+
+        return masked_loop(self.along, self.width, body)
+
+    def _through_scratch(self) -> Statements:
+        stage, along, width = self.stage, self.along, self.width
+        *outer, rows = stage.serial
+        row = axis(f"{rows.name}_in", minimum(extent(rows) - rows, _ROWS_AT_ONCE))
+        place = along + lane(width)
+        totals = [tuple(load(each, place) for each in buffers) for buffers in self.totals]
+
+        def save(states: Sequence[State]) -> Statements:
+            # Through variables, since a store changes what the later loads would give.
+            held = _variables(stage.written[0].name + "_total", states, width)
+            pairs = zip(sum(self.totals, ()), sum(held, ()), strict=True)
+            return [*_assign(held, states), *(Store(each, place, value) for each, value in pairs)]
+
+        def add_rows(lanes: Lanes) -> Statements:
+            return [
+                *_assign(self.accumulators, self.identities),
+                *loop(row, self._step(lanes.of(stage.values, {rows: rows + row}))),
+                *save(list(map(_add_block, stage.parts, totals, self.accumulators))),
+            ]
+
+        pairs = zip(stage.parts, totals, strict=True)
+        results = [(total[0] + total[1],) if _rounds(part) else total for part, total in pairs]
+        return [
+            *loop(along, save([_empty_total(part) for part in stage.parts]), width),
+            *loops(outer, loop(rows, masked_loop(along, width, add_rows), _ROWS_AT_ONCE)),
+            *masked_loop(along, width, lambda lanes: self._finish(lanes, results)),
+        ]
+
+
+def plan_scan(stage: Stage, site: Site) -> Nest:
+    along = site.best_axis(stage, [*stage.axes, *stage.serial])
+    (part,) = stage.parts
+    # A float product taken in another order can overflow where the running one does not.
+    ordered = part.combiner == "prod" and part.values[0].dtype.is_float
+    return Scan(stage, along, 1 if ordered and along in stage.serial else site.lanes(stage))
+
+
+@dataclass(frozen=True)
+class Scan(Nest):
+    along: Expr
+    width: int
+
+    @property
+    def wishes(self) -> list[Wish]:
+        return [Wish(self.along, 2048, 256, self.width)]
+
+    def describe(self) -> str:
+        return f"{self.width} lanes along {self.along}"
+
+    def _combine(self, earlier: Expr, later: Expr) -> Expr:
+        return COMBINERS[str(self.stage.parts[0].combiner)].combine((earlier,), (later,))[0]
+
+    def lower(self) -> Statements:
+        stage, along = self.stage, self.along
+        if along in stage.serial:
+            return loops(stage.axes, self._within_vectors())
+        (scanned,), (target, value) = stage.serial, stage.expressions
+        previous = load(
+            target.args[0], substitute(target.args[2], {scanned: scanned - 1}), scanned > 0
+        )
+        running = where(scanned > 0, self._combine(previous, value), value)
+        body = masked_loop(along, self.width, lambda lanes: store(*lanes.of([target, running])))
+        return loops([*(each for each in stage.axes if each is not along), scanned], body)
+
+    def _within_vectors(self) -> Statements:
+        (part,), width = self.stage.parts, self.width
+        dtype = part.values[0].dtype
+        nothing = constant(-0.0, dtype) if _rounds(part) else _identity(part)[0]
+        carry = variable(self.stage.name + "_carry", dtype, width)
+        lanes = Lanes.clipped(self.along, width)
+        target, value = lanes.of(self.stage.expressions)
+        # Through a variable, which is a whole vector even if the terms are all alike.
+        held = variable(self.stage.name + "_terms", dtype, width)
+        first, value, distance = Assign((held,), (value,)), held, 1
+        while distance < width:
+            earlier = shuffle(range(width - distance, 2 * width - distance), nothing, value)
+            value, distance = self._combine(earlier, value), 2 * distance
+        total = self._combine(carry, shuffle([width - 1] * width, value))
+        running = variable(self.stage.name + "_running", dtype, width)
+        body = [
+            first,
+            Assign((running, carry), (self._combine(carry, value), total)),
+            *store(target, running),
+        ]
+        return [Assign((carry,), (nothing,)), *loop(self.along, body, width)]

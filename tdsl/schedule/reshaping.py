@@ -1,0 +1,150 @@
+"""Rewrites of reductions that come before fusion, and decide what there is to fuse."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tdsl.ir.algebra import ceil_divide, maximum, minimum, read
+from tdsl.ir.expr import ONE, Expr, axis
+from tdsl.ir.graph import Argument, Graph
+from tdsl.ir.index import product
+from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride, stride
+from tdsl.schedule.context import SMALL_WORK, Context
+from tdsl.schedule.contraction import Contraction, find_contraction
+from tdsl.schedule.stages import Part, Stage, Storage, extent, volume
+
+SHORT_AXIS = 8
+# With fewer independent pieces of work than this, it is better to cut a kernel another way.
+# It is not the thread count, which may never change a result.
+FEWEST_UNITS = 4
+_COLUMNS_PER_UNIT = 1024
+_MOST_CHUNKS = 64
+_MOST_SIBLINGS = 4
+
+
+def specialize_short_axes(graph: Graph, context: Context) -> None:
+    """Fix the extent of a very short innermost axis of a large array, such as colour channels."""
+    for argument in graph.arguments:
+        for length in _innermost(argument):
+            large = product(argument.shape) >= SMALL_WORK
+            if context.sizes.decide((length <= SHORT_AXIS) & large):
+                context.sizes.specialize(length)
+
+
+def _innermost(argument: Argument) -> list[Expr]:
+    pairs = zip(argument.shape, argument.strides, strict=True)
+    return [length for length, step in pairs if step is ONE and not length.is_constant]
+
+
+def merge_siblings(stages: list[Stage]) -> list[Stage]:
+    """Let independent reductions over the same elements share one pass."""
+    merged: list[Stage] = []
+    written_at: dict[Expr, int] = {}
+    reductions: dict[tuple[tuple[Expr, ...], tuple[Expr, ...], Expr], int] = {}
+    for stage in stages:
+        place = len(merged)
+        if stage.kind == "scatter":
+            reductions.clear()
+        elif stage.kind == "reduce" and find_contraction(stage) is None:
+            ready = max((written_at.get(each.args[0], -1) for each in stage.reads), default=-1)
+            whole = [
+                each for each in stage.reads if each.free.issuperset(stage.axes + stage.serial)
+            ]
+            keys = [(stage.axes, stage.serial, each) for each in whole]
+            for earlier in (reductions.get(key, -1) for key in keys):
+                if earlier > ready and len(merged[earlier].parts) < _MOST_SIBLINGS:
+                    place = earlier
+            reductions |= dict.fromkeys(keys, place)
+        if place < len(merged):
+            first = merged[place]
+            sources = tuple(dict.fromkeys(first.sources + stage.sources))
+            merged[place] = replace(first, parts=first.parts + stage.parts, sources=sources)
+        else:
+            merged.append(stage)
+        written_at |= dict.fromkeys(stage.written, place)
+    return merged
+
+
+def gather_operands(stages: list[Stage], storage: Storage) -> list[Stage]:
+    """Give a stage of its own to each operand of a contraction that is not yet a matrix.
+
+    The windows of a convolution are the usual case. Fusion can then make them local to a tile.
+    """
+    result = []
+    for stage in stages:
+        if (found := find_contraction(stage)) is not None:
+            copies = {}
+            for value, inner in _operands_with_axes(stage, found):
+                indices = index_roots(storage.flatten([value]))
+                if all(len(collapse(group, indices)[0]) < 2 for group in inner):
+                    continue
+                ordered = [each for each in stage.axes if each not in inner[0] + inner[1]]
+                axes = [each for each in (*ordered, *inner[0], *inner[1]) if each in value.free]
+                copies[value] = read(storage.declare_over(value.dtype, axes), axes)
+                part = Part((copies[value],), (value,))
+                result.append(Stage("map", tuple(axes), (), (part,), stage.sources))
+            stage = found.with_operands(stage, copies)
+        result.append(stage)
+    return result
+
+
+def _operands_with_axes(
+    stage: Stage, found: Contraction
+) -> list[tuple[Expr, tuple[tuple[Expr, ...], tuple[Expr, ...]]]]:
+    return [
+        *((value, (found.rows, stage.serial)) for value in found.left),
+        *((value, (stage.serial, found.columns)) for value in found.right),
+    ]
+
+
+def split_long_reductions(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:
+    """Cut a reduction with few results into chunks that cores can share, and a final stage."""
+    result = []
+    for stage in stages:
+        if stage.kind == "reduce" and context.sizes.decide(_needs_chunks(stage, storage)):
+            result += _in_chunks(stage, storage, context)
+        else:
+            result.append(stage)
+    return result
+
+
+def independent_units(axes: tuple[Expr, ...], loads: list[Expr], columns: int) -> Expr:
+    """How many pieces `axes` can be cut into, if a piece of a row is at least `columns` long."""
+    along_rows = any(stride(each, along) is ONE for each in loads for along in axes)
+    return volume(axes) // columns if along_rows else volume(axes)
+
+
+def _needs_chunks(stage: Stage, storage: Storage) -> Expr:
+    streamed = [each for each in stage.reads if not each.free.isdisjoint(stage.serial)]
+    units = independent_units(stage.axes, storage.flatten(streamed), _COLUMNS_PER_UNIT)
+    return (
+        (units < FEWEST_UNITS) & (volume(stage.serial) >= 1024) & (stage.points >= 4 * SMALL_WORK)
+    )
+
+
+def _in_chunks(stage: Stage, storage: Storage, context: Context) -> list[Stage]:
+    hint = context.sizes.hint
+    flat = stage.transform(storage.flatten)
+    serial = order_by_stride(flat.serial, flat.reads, hint)
+    # Only the reduced axes collapse here: the parallel ones index the partial results.
+    merged = collapse_stage(Stage("reduce", (), serial, flat.parts))
+    cut = max(merged.serial, key=lambda each: min(hint(extent(each)), _MOST_CHUNKS))
+    length = extent(cut)
+    others = volume([each for each in (*stage.axes, *merged.serial) if each is not cut])
+    size = maximum(ceil_divide(length, _MOST_CHUNKS), ceil_divide(SMALL_WORK, others))
+    if cut is merged.serial[-1]:
+        size = ceil_divide(size, 256) * 256  # whole vectors and whole blocks
+    chunk = axis("chunk", ceil_divide(length, size))
+    within = axis(cut.name, minimum(size, length - chunk * size))
+    chunked = merged.substitute({cut: chunk * size + within})
+    axes = (chunk, *stage.axes)
+    partial, final = [], []
+    for part, original in zip(chunked.parts, stage.parts, strict=True):
+        state = tuple(read(storage.declare_over(value.dtype, axes), axes) for value in part.values)
+        partial.append(replace(part, targets=state))
+        final.append(replace(original, values=state))
+    reduced = tuple(within if each is cut else each for each in merged.serial)
+    return [
+        Stage("reduce", axes, reduced, tuple(partial), stage.sources),
+        Stage("reduce", stage.axes, (chunk,), tuple(final), stage.sources),
+    ]

@@ -1,0 +1,341 @@
+"""From a graph to stages: which tensors are stored, and which are inlined into their readers."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+
+from tdsl.ir import index
+from tdsl.ir.algebra import apply, bitcast, cast, read, rewrite, substitute, substitute_all, where
+from tdsl.ir.combiners import COMBINERS
+from tdsl.ir.dtypes import INDEX
+from tdsl.ir.expr import FALSE, TRUE, ZERO, Expr, constant, make, postorder
+from tdsl.ir.graph import (
+    Argument,
+    Constant,
+    Graph,
+    Iota,
+    Map,
+    Node,
+    Reduce,
+    Reindex,
+    Scan,
+    Scatter,
+    Source,
+    axes_of,
+    operand,
+)
+from tdsl.ir.scalar_ops import ScalarFunction
+from tdsl.schedule.axes import positions_in, split_divided
+from tdsl.schedule.stages import Layout, Part, Stage, Storage, accesses, cost
+
+# A value that costs more than this is stored instead of being computed again.
+_RECOMPUTE_COST = 5
+# LLVM's time grows faster than the size of a block, so long chains are cut.
+_LARGEST_EXPRESSION = 160
+
+
+def build_stages(graph: Graph) -> tuple[list[Stage], Storage]:
+    builder = _Builder(graph)
+    return builder.stages, builder.storage
+
+
+def _live_axes(node: Node) -> list[Expr]:
+    return [each for each in axes_of(node.shape) if each is not ZERO]
+
+
+def _ancestors(roots: Iterable[Node]) -> set[Node]:
+    found, stack = set(), list(roots)
+    while stack:
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack.extend(node.inputs)
+    return found
+
+
+def _used_in_several_places(nodes: Sequence[Node], stored: set[Node]) -> set[Node]:
+    """Nodes that, if inlined, would be computed by several stages or at several positions."""
+    places: dict[Node, set[Hashable]] = {node: set() for node in nodes}
+    several = set()
+    for node in reversed(nodes):
+        if len(places[node]) > 1:
+            several.add(node)
+        inlined = isinstance(node, Map) and len(places[node]) == 1 and node not in stored
+        for each in node.inputs:
+            places[each] |= places[node] if inlined else {node}
+    return several
+
+
+class _Builder:
+    def __init__(self, graph: Graph) -> None:
+        self.storage = Storage()
+        self.stages: list[Stage] = []
+        self.values: dict[Node, Expr] = {}  # each over the node's own axes
+        self.sources: dict[Node, dict[Source, None]] = {}
+        self.size_bounds: dict[Node, int] = {}
+        self.owners: set[Node] = set()  # nodes whose value is a whole buffer of their own
+
+        # Checks come first, so that a call that fails one has written nothing.
+        checked = _ancestors(check.failed for check in graph.checks)
+        nodes = sorted(graph.nodes, key=lambda n: not (n in checked or isinstance(n, Argument)))
+        self.in_place: set[Node] = set()
+        for update in graph.updates:
+            chain = [update.value]
+            while isinstance(chain[-1], Scatter):
+                chain.append(chain[-1].inputs[0])
+            if chain[-1] is update.argument and checked.isdisjoint(chain[:-1]):
+                self.in_place.update(chain[:-1])
+        copied_back = [update for update in graph.updates if update.value not in self.in_place]
+
+        stored = {*graph.results, *(update.value for update in copied_back)}
+        flags = {check.failed: check for check in reversed(graph.checks)}
+        several = _used_in_several_places(nodes, stored)
+        self.uses = dict.fromkeys(nodes, 0)
+        for used in [*stored, *(each for node in nodes for each in node.inputs)]:
+            self.uses[used] += 1
+        homes = {}
+        for node in nodes:
+            self._add(node)
+            if isinstance(node, Argument):
+                homes[node] = self.values[node]
+            if node in flags:
+                self._store(node)
+                self.storage.checks[self.values[node].args[0]] = flags[node]
+            elif isinstance(node, Map) and self._worth_storing(node, node in stored, several):
+                self._store(node)
+            for each in node.inputs:
+                self._release(each)
+        for node in graph.results:
+            self._add_result(node)
+        for update in copied_back:
+            self._store(update.value)
+        for update in copied_back:
+            part = Part((homes[update.argument],), (self.values[update.value],))
+            if ZERO not in update.value.shape:
+                self.stages.append(Stage("scatter", tuple(_live_axes(update.value)), (), (part,)))
+
+    def _release(self, node: Node) -> None:
+        self.uses[node] -= 1
+        if not self.uses[node]:
+            del self.values[node], self.sources[node]
+
+    def _add(self, node: Node) -> None:
+        if isinstance(node, Reindex) and self._worth_storing_before(node):
+            self._store(node.inputs[0])
+        sources = {source: None for each in node.inputs for source in self.sources[each]}
+        self.sources[node] = sources | ({node.source: None} if node.source else {})
+        self.size_bounds[node] = 1 + sum(self.size_bounds[each] for each in node.inputs)
+        inputs = [self.values[each] for each in node.inputs]
+        if isinstance(node, Argument):
+            source = self.storage.declare(node.dtype, Layout(node.shape, node.strides), node.name)
+            self.storage.arguments.append(source)
+            self.values[node] = read(source, axes_of(node.shape))
+        elif ZERO in node.shape:
+            self.values[node] = constant(0, node.dtype)
+        elif isinstance(node, Constant):
+            name = f"constant{len(self.storage.constants)}"
+            source = self.storage.declare(node.dtype, Layout.dense(node.shape), name)
+            self.storage.constants[source] = node.array
+            self.values[node] = read(source, axes_of(node.shape))
+        elif isinstance(node, Iota):
+            self.values[node] = cast(node.value, node.dtype)
+        elif isinstance(node, Map):
+            self.values[node] = _apply_map(node, inputs)
+        elif isinstance(node, Reindex):
+            self.values[node] = _reindex(node, inputs)
+        elif isinstance(node, Reduce):
+            self._add_reduction(node, inputs)
+        elif isinstance(node, Scan):
+            scanned = axes_of(node.shape)[node.axis]
+            if scanned is ZERO:
+                self.values[node] = inputs[0]
+            else:
+                self._add_stage(node, "scan", inputs, _live_axes(node), [scanned], node.combiner)
+        else:
+            assert isinstance(node, Scatter), f"{type(node).__name__} was not expanded"
+            self._add_scatter(node)
+
+    def _worth_storing(self, node: Map, is_result: bool, several: set[Node]) -> bool:
+        if ZERO in node.shape:
+            return False
+        if is_result or isinstance(node.op, ScalarFunction):
+            return True
+        value, axes = self.values[node], _live_axes(node)
+        if self.size_bounds[node] > _LARGEST_EXPRESSION:
+            self.size_bounds[node] = sum(1 for _ in postorder([value]))
+            if self.size_bounds[node] > _LARGEST_EXPRESSION:
+                return True
+        return node in several and bool(axes) and cost([value], axes[-1]) > _RECOMPUTE_COST
+
+    def _worth_storing_before(self, node: Reindex) -> bool:
+        """Whether a reindex would compute each element of a costly input many times."""
+        source, axes = node.inputs[0], _live_axes(node)
+        if not axes or ZERO in node.shape or self.values[source].op == "read":
+            return False
+        used = [any(each in position.free for position in node.indices) for each in axes]
+        overlapping = sum(used) > len(_live_axes(source)) and (
+            index.product(node.shape) is not index.product(source.shape)
+        )
+        # Repeats along the last axes alone are free: the value is hoisted out of those loops.
+        if len(node.inputs) == 1 and used == sorted(used, reverse=True) and not overlapping:
+            return False
+        inner = _live_axes(source)
+        flat = self.storage.flatten([self.values[source]])
+        return bool(inner) and len(node.inputs) == 1 and cost(flat) > _RECOMPUTE_COST
+
+    def _store(self, node: Node) -> None:
+        self._add_stage(node, "map", [self.values[node]], _live_axes(node))
+
+    def _add_stage(
+        self,
+        node: Node,
+        kind: str,
+        values: Sequence[Expr],
+        axes: Sequence[Expr],
+        serial: Sequence[Expr] = (),
+        combiner: str | None = None,
+    ) -> None:
+        """Store `node`, whose axes are `axes`, and make its value a read of that."""
+        whole = serial if kind == "scan" else ()
+        values, pieces = split_divided(values, [a for a in (*axes, *serial) if a not in whole])
+        pieces |= {each: [each] for each in whole}
+        kept = [piece for each in axes for piece in pieces[each]]
+        combined = tuple(piece for each in serial for piece in pieces[each])
+        target = self.storage.declare_over(node.dtype, kept)
+        part = Part((read(target, kept),), tuple(values), combiner)
+        parallel = tuple(each for each in kept if each not in combined)
+        self.stages.append(Stage(kind, parallel, combined, (part,), tuple(self.sources[node])))
+        pairs = zip(_live_axes(node), axes, strict=True)
+        indices = [at for own, each in pairs for at in positions_in(own, pieces[each])]
+        self.values[node] = read(target, indices)
+        self.sources[node], self.size_bounds[node] = {}, 1
+        self.owners.add(node)
+
+    def _add_reduction(self, node: Reduce, inputs: list[Expr]) -> None:
+        shape = node.inputs[0].shape
+        axes = axes_of(shape)
+        kept = [each for k, each in enumerate(axes) if k not in node.axes and each is not ZERO]
+        serial = [axes[k] for k in node.axes if axes[k] is not ZERO]
+        if ZERO in shape:
+            self.values[node] = COMBINERS[node.combiner].identity(inputs[0].dtype)[-1]
+        elif serial:
+            self._add_stage(node, "reduce", inputs, kept, serial, node.combiner)
+        else:
+            identity = COMBINERS[node.combiner].identity(inputs[0].dtype)
+            value = COMBINERS[node.combiner].combine(identity, tuple(inputs))[-1]
+            self.values[node] = substitute(value, dict(zip(kept, _live_axes(node), strict=True)))
+
+    def _add_scatter(self, node: Scatter) -> None:
+        """Write into the base's own buffer if nothing else needs it: only the update costs."""
+        base, update = node.inputs[:2]
+        self.values[node] = self.values[base]
+        self.owners.add(node)
+        still_needed = self.uses[base] > node.inputs.count(base)
+        if node not in self.in_place and (
+            still_needed or base not in self.owners or base in self.in_place
+        ):
+            self._store(node)
+        if ZERO in update.shape:
+            return
+        home = self.values[node].args[0]
+        for other, value in list(self.values.items()):
+            outlives = other is not node and self.uses[other] > node.inputs.count(other)
+            if outlives and home in value.free and ZERO not in other.shape:
+                self._store(other)
+        target, value = self._scatter_target(node), self.values[update]
+        repeats = len(node.inputs) > 2 or node.combiner is not None
+        if any(
+            each.args[0] is home and not _never_conflicts(each, target, repeats)
+            for each in accesses([value, *target.args])
+        ):
+            for each in node.inputs[1:]:
+                if home in self.values[each].free:
+                    self._store(each)
+            target, value = self._scatter_target(node), self.values[update]
+        if target.op != "read":
+            return  # its mask never holds
+        axes = _live_axes(update)
+        if not repeats:
+            (target, value), pieces = split_divided([target, value], axes)
+            axes = [piece for each in axes for piece in pieces[each]]
+        # Only an axis that has an index to itself is sure to keep its writes apart.
+        parallel = [each for each in axes if not repeats or each in target.args[2:]]
+        serial = [each for each in axes if each not in parallel]
+        part = Part((target,), (value,), node.combiner)
+        sources = tuple({**self.sources[node], **({node.source: None} if node.source else {})})
+        self.stages.append(Stage("scatter", tuple(parallel), tuple(serial), (part,), sources))
+        self.sources[node], self.size_bounds[node] = {}, 1
+
+    def _scatter_target(self, node: Scatter) -> Expr:
+        tensors = [self.values[each] for each in node.inputs[2:]]
+        return _element(self.values[node], node.shape, node.indices, node.mask, tensors)[0]
+
+    def _add_result(self, node: Node) -> None:
+        storage, value = self.storage, self.values[node]
+        if ZERO in node.shape:
+            result = storage.declare(node.dtype, Layout.dense(node.shape))
+        else:
+            if not self._is_whole_temporary(value, node):
+                self._store(node)
+            result = self.values[node].args[0]
+        storage.results.append((result, node.shape))
+
+    def _is_whole_temporary(self, value: Expr, node: Node) -> bool:
+        """Whether `value` is a buffer of the program's own under another shape."""
+        if value.op != "read" or value.args[1] is not TRUE:
+            return False
+        storage, source, dense = self.storage, value.args[0], Layout.dense(node.shape)
+        taken = [*storage.arguments, *storage.constants, *storage.checks, *dict(storage.results)]
+        layout = storage.layouts[source]
+        return (
+            source not in taken
+            and layout.size is dense.size
+            and layout.offset(value.args[2:]) is dense.offset(axes_of(node.shape))
+        )
+
+
+def _never_conflicts(access: Expr, target: Expr, repeats: bool) -> bool:
+    """Whether a scatter can read `access` while it writes `target`, at all its points at once."""
+    if access.args[2:] == target.args[2:]:
+        return not repeats
+    return any(
+        all(name.op == "symbol" for name in here.free | there.free) and here.equals(there) is FALSE
+        for here, there in zip(access.args[2:], target.args[2:], strict=True)
+    )
+
+
+def _apply_map(node: Map, inputs: list[Expr]) -> Expr:
+    if isinstance(node.op, ScalarFunction):
+        return make("call", node.op.result, tuple(inputs), node.op)
+    if node.op in ("cast", "bitcast"):
+        return (cast if node.op == "cast" else bitcast)(inputs[0], node.dtype)
+    return apply(node.op, *inputs)
+
+
+def _reindex(node: Reindex, inputs: list[Expr]) -> Expr:
+    shape = node.inputs[0].shape
+    if ZERO in shape:
+        return constant(0, node.dtype) if node.fill is None else node.fill
+    value, mask = _element(inputs[0], shape, node.indices, node.mask, inputs[1:])
+    return value if node.fill is None else where(mask, value, node.fill)
+
+
+def _element(
+    value: Expr, shape: Sequence[Expr], indices: Sequence[Expr], mask: Expr, tensors: list[Expr]
+) -> tuple[Expr, Expr]:
+    """`value` at `indices`, touching no memory unless the mask holds; and that mask."""
+    operands = {operand(number): cast(each, INDEX) for number, each in enumerate(tensors)}
+    mask, *indices = substitute_all([mask, *indices], operands)
+    positions = {
+        own: at for own, at in zip(axes_of(shape), indices, strict=True) if own is not ZERO
+    }
+    if mask is TRUE:
+        return substitute(value, positions), mask
+    # The mask is in terms of the new axes, so it goes in only once the old ones are gone.
+    placeholder = make("symbol", mask.dtype, (), ("$mask", None))
+
+    def guard(expr: Expr) -> Expr:
+        if expr.op != "read":
+            return expr
+        return read(expr.args[0], expr.args[2:], expr.args[1] & placeholder)
+
+    return substitute(rewrite([value], guard)[0], positions | {placeholder: mask}), mask

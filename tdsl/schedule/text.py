@@ -1,0 +1,125 @@
+"""The fused stages and the plan as text, and the summary of each kernel that users get."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from tdsl.ir.algebra import substitute
+from tdsl.ir.dtypes import INDEX
+from tdsl.ir.expr import Expr, postorder
+from tdsl.ir.expr_text import format_expr
+from tdsl.ir.graph import Source
+from tdsl.schedule.context import Context
+from tdsl.schedule.fusion import Fused, Group
+from tdsl.schedule.lowering import scratch_bytes
+from tdsl.schedule.plan import Kernel, Plan
+from tdsl.schedule.stages import ACCESSES, Stage, Storage, extent
+from tdsl.schedule.tiles import split_work
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """One launch, at the sizes that the program was compiled for."""
+
+    name: str
+    shape: tuple[int, ...]  # of the axes that its stages share
+    tile: tuple[int, ...]
+    work: dict[tuple[int, int], range]  # the tiles of each busy core
+    local_bytes: int  # the scratch of each core
+    sources: tuple[Source, ...]
+    refusals: tuple[str, ...]  # why it was not fused with the kernels that it reads
+
+
+def describe_kernels(plan: Plan, context: Context) -> tuple[KernelInfo, ...]:
+    return tuple(_describe(kernel, context) for kernel in plan.kernels)
+
+
+def _describe(kernel: Kernel, context: Context) -> KernelInfo:
+    hint = context.sizes.hint
+    shape = tuple(hint(each.extent) for each in kernel.grid)
+    return KernelInfo(
+        kernel.name,
+        shape,
+        tuple(map(min, shape, map(hint, kernel.tiles))),
+        split_work(context.device.grid, hint(kernel.units)),
+        hint(scratch_bytes(kernel)),
+        tuple({source: None for stage in kernel.group.members for source in stage.sources}),
+        tuple(kernel.group.refusals),
+    )
+
+
+def format_fused(fused: Fused, context: Context) -> str:
+    lines = []
+    for number, group in enumerate(fused.groups):
+        shared = ", ".join(str(extent(each)) for each in next(iter(group.members.values())))
+        lines.append(f"kernel{number}, over [{shared}]:")
+        lines += [f"  # {refusal}" for refusal in group.refusals]
+        for stage in group.members:
+            lines += [f"  {line}" for line in _format_stage(stage, group, fused.storage)]
+        lines.append("")
+    lines.append("return " + ", ".join(each.name for each, _ in fused.storage.results))
+    return "\n".join(lines) + "\n"
+
+
+def _format_stage(stage: Stage, group: Group, storage: Storage) -> list[str]:
+    places = {f"{PurePath(each.file).name}:{each.line}": None for each in stage.sources}
+    declared = [
+        f"{'local' if each in group.local else 'global'} {each.name}: "
+        f"{each.dtype}[{', '.join(map(str, storage.layouts[each].shape))}]"
+        for each in stage.written
+    ]
+    lines = ["; ".join(declared) + (f"  # {', '.join(places)}" if places else "")]
+    uses = Counter(arg for expr in postorder(stage.values) for arg in expr.args)
+    uses.update(stage.values)
+    names: dict[Expr, str] = {}
+    for expr in postorder(stage.values):
+        if uses[expr] > 1 and expr.args and expr.dtype is not INDEX and expr.op not in ACCESSES:
+            lines.append(f"  v{len(names)} = {format_expr(expr, names)}")
+            names[expr] = f"v{len(names)}"
+    over = ", ".join(f"{each} < {extent(each)}" for each in stage.serial)
+    for part in stage.parts:
+        value = ", ".join(format_expr(each, names) for each in part.values)
+        if part.combiner:
+            running = "" if stage.kind == "reduce" else "running "
+            value = f"{running}{part.combiner}({value}{' for ' + over if over else ''})"
+        lines.append(f"  {', '.join(map(str, part.targets))} = {value}")
+    return lines
+
+
+def format_plan(plan: Plan, context: Context) -> str:
+    device = context.device
+    lines = [f"device {device.name}: {_by(device.grid)} cores"]
+    for kernel in plan.kernels:
+        info = _describe(kernel, context)
+        whole = {each.tile: tile for each, tile in zip(kernel.grid, kernel.tiles, strict=True)}
+        whole |= {each.count: whole[each.tile] for each in kernel.grid}
+
+        def value(expr: Expr, whole: dict[Expr, Expr] = whole) -> int:
+            return int(context.sizes.hint(substitute(expr, whole)))
+
+        lines += [
+            "",
+            f"{kernel.name}:",
+            f"  tiles    {_by(info.shape)} in tiles of {_by(info.tile)}",
+            f"  cores    {_format_work(info.work)}",
+            f"  scratch  {info.local_bytes:,} bytes a core{_format_buffers(kernel, value)}",
+        ]
+        lines += [f"  {n.stage.kind:8} {n.stage.name}: {n.describe()}" for n in kernel.nests]
+    return "\n".join(lines) + "\n"
+
+
+def _by(numbers: Sequence[int]) -> str:
+    return " x ".join(map(str, numbers)) or "1"
+
+
+def _format_work(work: dict[tuple[int, int], range]) -> str:
+    shares = Counter(map(len, work.values()))
+    return ", ".join(f"{cores} with {units} each" for units, cores in shares.items())
+
+
+def _format_buffers(kernel: Kernel, value: Callable[[Expr], int]) -> str:
+    sizes = [f"{a.name} {value(size) * a.dtype.bytes:,}" for a, size in kernel.local.items()]
+    return f" ({', '.join(sizes)})" if sizes else ""

@@ -1,0 +1,147 @@
+"""Tile sizes, and the split of tiles over cores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add, mul
+
+from tdsl.ir.algebra import cast, ceil_divide, maximum, minimum, substitute, where
+from tdsl.ir.dtypes import INDEX, INT64
+from tdsl.ir.expr import ONE, ZERO, Expr, constant
+from tdsl.ir.loops import THREADS
+from tdsl.schedule.context import Context
+from tdsl.schedule.nest import Nest, Wish
+from tdsl.schedule.stages import extent
+
+_UNIT_CYCLES = 1 << 13  # enough to hide what a unit costs to start
+_DEVICE_TILE = 32
+
+
+@dataclass(frozen=True)
+class GridAxis:
+    """An axis that a kernel's stages share, and the names that its nests know its tiles by."""
+
+    extent: Expr
+    tile: Expr  # the length of a whole tile
+    start: Expr  # where this tile begins
+    count: Expr  # and its length, which is less at the far edge
+
+
+def split_work(
+    grid: tuple[int, int], units: int, row_wise: bool = False
+) -> dict[tuple[int, int], range]:
+    """Share `units` evenly among the cores of an x by y grid: {(x, y): range of units}.
+
+    The first cores take one more if they must. Cores are counted down each column, or along each
+    row if `row_wise`; those left without work are not listed.
+    """
+    across, down = grid
+    cores = min(units, across * down)
+    work, start = {}, 0
+    for core in range(cores):
+        stop = start + units // cores + (core < units % cores)
+        place = (core % across, core // across) if row_wise else divmod(core, down)
+        work[place], start = range(start, stop), stop
+    return work
+
+
+def choose_tiles(
+    grid: Sequence[GridAxis],
+    nests: Sequence[Nest],
+    local: dict[Expr, Expr],
+    cycles: Expr,
+    context: Context,
+) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
+    """The length and number of tiles along each axis. No choice here changes a result."""
+    if context.device.kind == "host":
+        tiles = _HostTiles(grid, nests, local, cycles, context.device.l1_bytes).choose()
+    else:
+        tiles = [minimum(each.extent, _DEVICE_TILE) for each in grid[-2:]]
+        tiles = [ONE] * (len(grid) - len(tiles)) + tiles
+    counts = [ceil_divide(each.extent, tile) for each, tile in zip(grid, tiles, strict=True)]
+    return tuple(tiles), tuple(counts)
+
+
+def _plain(value: Expr | int) -> Expr:
+    """As an ordinary integer, which the index simplifier does not spend time on."""
+    return cast(value, INT64) if isinstance(value, Expr) else constant(value, INT64)
+
+
+def _product(factors: Sequence[Expr]) -> Expr:
+    return reduce(mul, factors) if factors else _plain(1)
+
+
+class _HostTiles:
+    """Sizes are expressions that each call evaluates, so one kernel serves every shape."""
+
+    def __init__(
+        self,
+        grid: Sequence[GridAxis],
+        nests: Sequence[Nest],
+        local: dict[Expr, Expr],
+        cycles: Expr,
+        cache_bytes: int,
+    ) -> None:
+        self.grid, self.local, self.cache_bytes = grid, local, cache_bytes
+        self.cycles = _plain(cycles)
+        self.extents = [_plain(each.extent) for each in grid]
+        # The strongest wish for each axis, and how much of the nest's axis one position covers.
+        self.wishes: dict[int, tuple[Wish, Expr]] = {}
+        for nest in sorted(nests, key=lambda nest: -len(nest.wishes)):
+            for wish in nest.wishes:
+                length = extent(wish.axis)
+                for slot, each in enumerate(grid):
+                    if each.count in length.free and wish.axis in nest.stage.axes:
+                        ones = {other.count: ONE for other in grid}
+                        self.wishes.setdefault(slot, (wish, substitute(length, ones)))
+                        break
+
+    def _wished(self, slot: int, amount: str) -> Expr:
+        if slot not in self.wishes:
+            return _plain(1)
+        wish, covered = self.wishes[slot]
+        return minimum(_plain(ceil_divide(getattr(wish, amount), covered)), self.extents[slot])
+
+    def choose(self) -> list[Expr]:
+        tiles = [self._wished(slot, "best") for slot in range(len(self.grid))]
+        self._grow(tiles)
+        self._fit_cache(tiles)
+        return self._balance(tiles)
+
+    def _grow(self, tiles: list[Expr]) -> None:
+        """Take in more, from the innermost axis outwards, until a tile is worth a unit."""
+        points = _product(self.extents) * _UNIT_CYCLES // (self.cycles + 1)
+        for slot in reversed(range(len(tiles))):
+            room = points // _product(tiles[:slot] + tiles[slot + 1 :])
+            tiles[slot] = maximum(tiles[slot], minimum(room, self.extents[slot]))
+
+    def _fit_cache(self, tiles: list[Expr]) -> None:
+        """Shrink from the outermost axis inwards until the local buffers stay in the cache."""
+        if not self.local:
+            return
+        ones = {each.tile: ONE for each in self.grid}
+        sizes = [substitute(size, ones) * each.dtype.bytes for each, size in self.local.items()]
+        points = self.cache_bytes // 2 // _plain(reduce(add, sizes, ZERO))
+        for slot in range(len(tiles)):
+            room = points // _product(tiles[:slot] + tiles[slot + 1 :])
+            tiles[slot] = minimum(tiles[slot], maximum(room, self._wished(slot, "least")))
+
+    def _balance(self, tiles: list[Expr]) -> list[Expr]:
+        """Make the tiles equal, and when there are few, a multiple of the threads."""
+        counts = [ceil_divide(*pair) for pair in zip(self.extents, tiles, strict=True)]
+        threads = where(self.cycles > 4 * _UNIT_CYCLES, _plain(THREADS), 1)
+        for slot in self.wishes:
+            others = _product(counts[:slot] + counts[slot + 1 :])
+            wanted = ceil_divide(ceil_divide(counts[slot] * others, threads) * threads, others)
+            most = self.extents[slot] // self._wished(slot, "least")
+            counts[slot] = maximum(counts[slot], minimum(wanted, most))
+        balanced = []
+        for slot, (length, count) in enumerate(zip(self.extents, counts, strict=True)):
+            tile = ceil_divide(length, count)
+            if slot in self.wishes and self.wishes[slot][1] is ONE:
+                multiple = self.wishes[slot][0].multiple
+                tile = ceil_divide(tile, multiple) * multiple
+            balanced.append(cast(tile, INDEX))
+        return balanced
