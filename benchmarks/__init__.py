@@ -1,0 +1,1 @@
+"""Benchmarks and demonstrations. Run each with `python -m benchmarks.<name>`."""
