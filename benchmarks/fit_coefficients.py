@@ -1,5 +1,6 @@
 """Fit the math functions' polynomials and write tdsl/codegen/math/coefficients.py.
 
+Each is a minimax fit, against mpmath, whose weight makes it the whole function's relative error.
 Run `python benchmarks/fit_coefficients.py`; it prints each fit's error in units of 2**-precision.
 """
 
@@ -36,23 +37,22 @@ def fits(single: bool) -> dict[str, Fit]:
     def pick(if_single: Any, if_double: Any) -> Any:
         return if_single if single else if_double
 
-    def mills(x: Any) -> Any:
-        return mp.npdf(x) / mp.ncdf(-x) * mp.sqrt(2 * mp.pi)
+    def hazard(x: Any) -> Any:
+        return mp.exp(-x * x / 2) / mp.ncdf(-x)
 
     half = 0.3467  # a little over log(2) / 2
     table = {
         "exp": Fit(lambda r: mp.expm1(r) / r, lambda r, f: r / mp.exp(r), -half, half, pick(5, 11)),
         "expm1": Fit(lambda r: (mp.expm1(r) - r) / r**2, lambda r, f: r, -half, half, pick(5, 11)),
         "tanh": odd(mp.tanh, half / 2, pick(2, 6)),
-        "atanh": odd(mp.atanh, 0.2, pick(5, 7)),
         "sin": odd(mp.sin, 1.575, pick(4, 8)),
         "tan": odd(mp.tan, 0.79, pick(2, 3))._replace(divisor_terms=pick(2, 4)),
         "asin": odd(mp.asin, 0.5, pick(5, 12)),
         "atan": odd(mp.atan, 1, pick(8, 20)),
         "cbrt": Fit(mp.cbrt, lambda x, f: 1 / f, 0.375, 3, 6),
         "gelu": Fit(
-            lambda x: mills(x) - x * mp.mpf(float(pick(np.float32, float)(mp.sqrt(2 * mp.pi)))),
-            lambda x, f: 1 / mills(x),
+            lambda x: (hazard(x) - 2) / x - float(pick(np.float32, float)(mp.sqrt(2 * mp.pi))),
+            lambda x, f: x / hazard(x),
             0,
             pick(14.6, 38.8),
             *pick((4, 5), (10, 11)),
@@ -61,9 +61,10 @@ def fits(single: bool) -> dict[str, Fit]:
     if single:
         table["log"] = Fit(lambda f: (mp.log1p(f) - f) / f**2, lambda f, _: f, -0.25, 0.5, 8)
         table["erf"] = Fit(
-            lambda x: x * mp.erfc(x) / mp.erf(x), lambda x, f: 1 / (x + f), 0, 4, 6, 7
+            lambda x: x * mp.erfc(x) / mp.erf(x), lambda x, f: 1 / (x + f), 0, 4, 7, 7
         )
     else:
+        table["atanh"] = odd(mp.atanh, 0.2, 7)
         table["atanh_tail"] = Fit(
             lambda z: (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1 - z / 3) / z**2,
             lambda z, f: z * z,
@@ -71,9 +72,7 @@ def fits(single: bool) -> dict[str, Fit]:
             0.04,
             8,
         )
-        table["erf"] = odd(lambda x: mp.erf(x) - (2 / mp.sqrt(mp.pi) - 1) * x, 1, 11)._replace(
-            function=lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, weight=lambda z, f: 1, terms=12
-        )
+        table["erf"] = Fit(lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, lambda z, f: 1, 0, 1, 12)
         table["erfc"] = Fit(
             lambda x: mp.erfc(x) * mp.exp(x * x), lambda x, f: mp.exp(-x * x), 1, 6, 6, 7
         )

@@ -3,8 +3,8 @@
 Each is within 4 ULP on its whole domain, with or without FMA. A lane's result depends on neither
 its neighbours nor the vector's width. Two operations appear only in these expansions:
 
-    rarely     args: (condition, rare, usual); a `where` that skips `rare` if no lane needs it
-    avx512     value: (instruction, immediate or None); an AVX-512 instruction on floats
+    fold_angle  value: quarter turns to add; reduces a huge angle, out of line
+    avx512      value: (instruction, immediate or None); an AVX-512 instruction on floats
 """
 
 from __future__ import annotations

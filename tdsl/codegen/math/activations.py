@@ -6,7 +6,6 @@ rounding error along, and scale by the power of two last, when only one rounding
 
 from __future__ import annotations
 
-import math
 from fractions import Fraction
 
 from tdsl.codegen.math.exponentials import exp, reduce, saturation, small_expm1
@@ -14,6 +13,7 @@ from tdsl.codegen.math.floats import Floats, at_least, at_most, copysign, fma, s
 from tdsl.ir.algebra import where
 from tdsl.ir.expr import Expr
 
+ROOT_2_PI = 2.506628274631000502
 ROOT_8_OVER_PI = Fraction("1.595769121605730711759784239737527473903")
 
 
@@ -72,8 +72,9 @@ def gelu(floats: Floats, x: Expr) -> Expr:
     """max(x, 0) less |x| times the normal distribution's tail beyond |x|."""
     a = at_most(abs(x), floats.pick(14.6, 38.8))
     n, r = reduce(floats, *floats.exact_product(a, a * -0.5))
-    # Without its exponential, the product is a / (sqrt(2 pi) * a + g(a)), with g a falling ratio.
-    top = a * floats.polynomial("gelu_divisor", a)
-    ratio = top / fma(top, math.sqrt(2 * math.pi), floats.polynomial("gelu", a))
+    # The tail is exp(-a**2 / 2) / divisor, and the divisor goes from 2 towards sqrt(2 pi) * a.
+    # Fitting only what those two leave out keeps the fit's rounding errors small in the sum.
+    rest = floats.polynomial("gelu", a) / floats.polynomial("gelu_divisor", a)
+    ratio = a / fma(a, ROOT_2_PI, fma(a, rest, 2))
     tail = floats.scale(fma(ratio, small_expm1(floats, r), ratio), n)
     return copysign(at_least(x, 0) - tail, x)

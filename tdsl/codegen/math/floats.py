@@ -41,10 +41,6 @@ def clamp(x: Expr, limit: float) -> Expr:
     return at_most(at_least(x, -limit), limit)
 
 
-def rarely(condition: Expr, rare: Expr, usual: Expr) -> Expr:
-    return make("rarely", usual.dtype, (condition, rare, usual))
-
-
 def split(value: Fraction, *widths: int) -> list[float]:
     """Positive floats that add up to `value`: one of each width in bits, and then the rest."""
     pieces = []
@@ -84,7 +80,7 @@ class Floats:
         self.unsigned = UINT32 if self.is_single else UINT64
         self.fraction_bits, self.bias = (23, 127) if self.is_single else (52, 1023)
         self.has_fma = processor.has_fma
-        self.has_avx512 = "+avx512vl" in processor.features
+        self.has_avx512 = processor.has("avx512vl")
 
     def pick(self, if_single: float, if_double: float) -> float:
         return if_single if self.is_single else if_double

@@ -1,4 +1,4 @@
-"""Payne and Hanek's reduction of a huge angle, as one small scalar function.
+"""Payne and Hanek's reduction of a huge angle, as one small function that loops over the lanes.
 
 Write x = m * 2**e with m a whole number. In x / (2 pi), the leading bits of 1 / (2 pi) only add
 whole turns and the trailing bits are too small to matter, so 192 bits chosen by e are enough.
@@ -6,23 +6,28 @@ whole turns and the trailing bits are too small to matter, so 192 bits chosen by
 
 from __future__ import annotations
 
-import math
 from fractions import Fraction
 from functools import cache
 
+from tdsl.codegen.builder import Module, Value
 from tdsl.codegen.math.floats import PI
-from tdsl.ir.dtypes import FLOAT64, INT32
-from tdsl.ir.scalar_ops import ScalarFunction
 
 # The table is 1 / (2 pi) with this many bits after the point, least significant byte first. The
 # largest exponent reads from its first byte; zeros at its end serve every exponent down to 0.
 _POINT = 192 + 2047 - 1075 - 7
 _TABLE_BYTES = 2048 // 8 + 24
 
-_LLVM = """
-@tdsl.turns = private constant [{size} x i8] c"{table}"
-
-define double @tdsl.fold_angle(double %x, i32 %quarters) noinline nounwind {{
+_FUNCTION = """\
+define internal {vector} @{name}({vector} %angles, i32 %quarters) cold noinline nounwind {{
+entry:
+  %lanes = alloca {vector}
+  store {vector} %angles, ptr %lanes
+  br label %step
+step:
+  %lane = phi i64 [0, %entry], [%next, %step]
+  %slot = getelementptr {element}, ptr %lanes, i64 %lane
+  %given = load {element}, ptr %slot
+  %x = {widen} {element} %given to double
   %bits = bitcast double %x to i64
   %top = lshr i64 %bits, 52
   %exponent = and i64 %top, 2047
@@ -64,17 +69,23 @@ define double @tdsl.fold_angle(double %x, i32 %quarters) noinline nounwind {{
   %high_float = sitofp i64 %high_word to double
   %middle_float = sitofp i64 %middle_bits to double
   %low_float = sitofp i64 %low_bits to double
-  %high_part = fmul double %high_float, {high_unit:.17e}
-  %middle_part = fmul double %middle_float, {middle_unit:.17e}
-  %low_part = fmul double %low_float, {low_unit:.17e}
+  %high_part = fmul double %high_float, {units[0]}
+  %middle_part = fmul double %middle_float, {units[1]}
+  %low_part = fmul double %low_float, {units[2]}
   %most = fadd double %high_part, %middle_part
   %all = fadd double %most, %low_part
   %signed = fmul double %all, %unit
   %nan_if_infinite = fsub double %x, %x
   %result = fadd double %signed, %nan_if_infinite
-  ret double %result
-}}
-"""
+  %folded = {narrow} double %result to {element}
+  store {element} %folded, ptr %slot
+  %next = add i64 %lane, 1
+  %more = icmp ult i64 %next, {lanes}
+  br i1 %more, label %step, label %done
+done:
+  %results = load {vector}, ptr %lanes
+  ret {vector} %results
+}}"""
 
 
 def _pi(bits: int) -> Fraction:
@@ -89,28 +100,28 @@ def _pi(bits: int) -> Fraction:
 
 
 @cache
-def fold_angle() -> ScalarFunction:
-    """Of `x` and `quarters`, the angle within pi / 2 that has the sine of x + quarters * pi / 2."""
-    pi = _pi(_POINT + 64)
-    table = (2**_POINT // (2 * pi)).to_bytes(_TABLE_BYTES, "little")
-    llvm = _LLVM.format(
-        size=_TABLE_BYTES,
-        table="\\" + table.hex("\\"),
-        fraction_mask=2**52 - 1,
-        implicit_bit=2**52,
-        pi=round(PI * 2**62),
-        high_unit=2.0**-50,
-        middle_unit=2.0**-102,
-        low_unit=2.0**-154,
-    )
+def _table() -> str:
+    turns = (2**_POINT // (2 * _pi(_POINT + 64))).to_bytes(_TABLE_BYTES, "little")
+    escaped = "".join(f"\\{byte:02x}" for byte in turns)
+    return f'@tdsl.turns = private constant [{_TABLE_BYTES} x i8] c"{escaped}"'
 
-    def reference(x: float, quarters: int) -> float:
-        if not math.isfinite(x):
-            return math.nan
-        angle = Fraction(x) + int(quarters) * pi / 2
-        halves = round(angle / pi)
-        return float(angle - halves * pi) * (-1) ** (halves % 2)
 
-    return ScalarFunction(
-        "fold_angle", "tdsl.fold_angle", (FLOAT64, INT32), FLOAT64, llvm, reference
+def declare_fold_angle(module: Module, x: Value) -> str:
+    """Add the function for vectors like `x` to the module, and return its name."""
+    name, is_single = f"tdsl.fold_angle.{x.lanes}x{x.element}", x.element == "float"
+    module.declare(_table())
+    module.declare(
+        _FUNCTION.format(
+            name=name,
+            vector=x.type,
+            element=x.element,
+            lanes=x.lanes,
+            widen="fpext" if is_single else "bitcast",
+            narrow="fptrunc" if is_single else "bitcast",
+            fraction_mask=2**52 - 1,
+            implicit_bit=2**52,
+            pi=round(PI * 2**62),
+            units=[f"{2.0**power:.17e}" for power in (-50, -102, -154)],
+        )
     )
+    return name

@@ -6,11 +6,11 @@ import math
 from fractions import Fraction
 from functools import cache
 
-from tdsl.codegen.math.floats import PI, Floats, copysign, fma, rarely, split, sqrt
-from tdsl.codegen.math.huge_angles import fold_angle
+from tdsl.codegen.math.floats import PI, Floats, copysign, fma, split, sqrt
+from tdsl.codegen.primitives import rarely
 from tdsl.ir.algebra import apply, cast, where
-from tdsl.ir.dtypes import FLOAT64, INT32
-from tdsl.ir.expr import Expr, constant, make
+from tdsl.ir.dtypes import FLOAT64
+from tdsl.ir.expr import Expr, make
 
 
 @cache
@@ -36,8 +36,8 @@ def _is_huge(floats: Floats, x: Expr) -> Expr:
 
 
 def _fold(x: Expr, quarters: int) -> Expr:
-    args = (cast(x, FLOAT64), constant(quarters, INT32))
-    return cast(make("call", FLOAT64, args, fold_angle()), x.dtype)
+    """The angle within pi / 2 that has the sine of x + quarters * pi / 2, for |x| > 1."""
+    return make("fold_angle", x.dtype, (x,), quarters)
 
 
 def _sine(floats: Floats, x: Expr, quarters: int) -> Expr:
