@@ -37,10 +37,9 @@ def arity(name: str) -> int:
     return 1 if name == "rsqrt" else SCALAR_OPS[name].arity
 
 
-def compiled(name: str, dtype: str, processor: Processor, width: int = 0) -> Callable[..., Any]:
-    """The function as a loop over vectors of `width` lanes, by default a full register."""
+def llvm_text(name: str, dtype: str, processor: Processor, width: int) -> str:
+    """A loop that applies the function to vectors of `width` lanes."""
     element = FROM_NUMPY[np.dtype(dtype)]
-    width = width or processor.vector_bytes // element.bytes
     output, *inputs = (expr.buffer(f"b{i}", element) for i in range(arity(name) + 1))
     count = expr.symbol("count")
     position = expr.axis("position", count)
@@ -51,7 +50,13 @@ def compiled(name: str, dtype: str, processor: Processor, width: int = 0) -> Cal
     function = loops.Function(
         "measured", (count, output, *inputs), expr.axis("unit", 1), (), (loop,)
     )
-    code = load_object(compile_object(emit_functions([function], processor), processor))
+    return emit_functions([function], processor)
+
+
+def compiled(name: str, dtype: str, processor: Processor, width: int = 0) -> Callable[..., Any]:
+    """The function on 1-D arrays. By default a vector is a full register."""
+    width = width or processor.vector_bytes // np.dtype(dtype).itemsize
+    code = load_object(compile_object(llvm_text(name, dtype, processor, width), processor))
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 2, ctypes.c_void_p)
 
     def run(*arrays: Any) -> np.ndarray:
@@ -178,7 +183,7 @@ def worst_errors(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("functions", nargs="*", default=FUNCTIONS)
-    parser.add_argument("--samples", type=int, default=200_000, help="of each kind")
+    parser.add_argument("--samples", type=int, default=400_000, help="of each kind")
     parser.add_argument("--processors", nargs="+", default=["host", "x86-64"], help="LLVM's names")
     parser.add_argument("--where", action="store_true", help="show the worst arguments too")
     options = parser.parse_args()

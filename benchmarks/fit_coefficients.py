@@ -45,8 +45,9 @@ def fits(single: bool) -> dict[str, Fit]:
         "exp": Fit(lambda r: mp.expm1(r) / r, lambda r, f: r / mp.exp(r), -half, half, pick(5, 11)),
         "expm1": Fit(lambda r: (mp.expm1(r) - r) / r**2, lambda r, f: r, -half, half, pick(5, 11)),
         "tanh": odd(mp.tanh, half / 2, pick(2, 6)),
-        "sin": odd(mp.sin, 1.575, pick(4, 8)),
-        "tan": odd(mp.tan, 0.79, pick(2, 3))._replace(divisor_terms=pick(2, 4)),
+        # Past pi / 2 and pi / 4, because a large angle's multiple of pi is found roughly.
+        "sin": odd(mp.sin, 1.585, pick(4, 8)),
+        "tan": odd(mp.tan, 0.795, pick(2, 3))._replace(divisor_terms=pick(2, 4)),
         "asin": odd(mp.asin, 0.5, pick(5, 12)),
         "atan": odd(mp.atan, 1, pick(8, 20)),
         "cbrt": Fit(mp.cbrt, lambda x, f: 1 / f, 0.375, 3, 6),
@@ -60,8 +61,14 @@ def fits(single: bool) -> dict[str, Fit]:
     }
     if single:
         table["log"] = Fit(lambda f: (mp.log1p(f) - f) / f**2, lambda f, _: f, -0.25, 0.5, 8)
+        # Weighted towards the far end, where erf must come out as exactly 1.
         table["erf"] = Fit(
-            lambda x: x * mp.erfc(x) / mp.erf(x), lambda x, f: 1 / (x + f), 0, 4, 7, 7
+            lambda x: x * mp.erfc(x) / mp.erf(x),
+            lambda x, f: (1 + (x / 3) ** 6) / (x + f),
+            0,
+            4,
+            6,
+            9,
         )
     else:
         table["atanh"] = odd(mp.atanh, 0.2, 7)
@@ -133,7 +140,7 @@ def solve(fit: Fit, scalar_type: type) -> tuple[list[float], list[float], float]
 
 def main() -> None:
     lines = [
-        '"""Minimax coefficients, lowest power first. Written by benchmarks/fit_coefficients.py."""',
+        '"""Minimax coefficients, lowest power first, from benchmarks/fit_coefficients.py."""',
         "",
         "# fmt: off",
         "COEFFICIENTS: dict[tuple[str, int], tuple[float, ...]] = {",

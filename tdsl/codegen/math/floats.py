@@ -54,7 +54,7 @@ def split(value: Fraction, *widths: int) -> list[float]:
 def horner(x: Expr, coefficients: Sequence[Operand]) -> Expr:
     """A polynomial, lowest power first."""
     terms = list(coefficients)
-    if len(terms) > 8:
+    if len(terms) > 9:
         # Two chains halve the latency. The first terms decide the error, so they stay in one.
         square = x * x
         terms[2:] = [fma(horner(square, terms[3::2]), x, horner(square, terms[2::2]))]

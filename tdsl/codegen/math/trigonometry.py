@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from fractions import Fraction
 from functools import cache
 
-from tdsl.codegen.math.floats import PI, Floats, copysign, fma, split, sqrt
+from tdsl.codegen.math.floats import PI, Floats, clamp, copysign, fma, split, sqrt
 from tdsl.codegen.primitives import rarely
 from tdsl.ir.algebra import apply, cast, where
 from tdsl.ir.dtypes import FLOAT64
@@ -15,16 +14,15 @@ from tdsl.ir.expr import Expr, make
 
 @cache
 def _pi_pieces(divisor: int, *widths: int) -> list[float]:
-    return split(PI / Fraction(divisor), *widths)
+    return split(PI / divisor, *widths)
 
 
 def _subtract_multiple(floats: Floats, x: Expr, n: Expr, divisor: int) -> Expr:
     """x - n * pi / divisor, to full relative accuracy unless `_is_huge`."""
-    if floats.has_fma:
-        widths = (floats.fraction_bits + 1,) * 2
-    else:
+    widths = [floats.fraction_bits + 1] * 2
+    if not floats.has_fma:
         # Each product is rounded, so the pieces must be short enough to make it exact.
-        widths = (32,) if floats.is_single else (32, 32, 32)
+        widths = [32] if floats.is_single else [32, 32, 32]
         x, n = cast(x, FLOAT64), cast(n, FLOAT64)
     for piece in _pi_pieces(divisor, *widths):
         x = fma(n, -piece, x)
@@ -32,7 +30,7 @@ def _subtract_multiple(floats: Floats, x: Expr, n: Expr, divisor: int) -> Expr:
 
 
 def _is_huge(floats: Floats, x: Expr) -> Expr:
-    return abs(x) > floats.pick(2.0**15, 2.0**36 if floats.has_fma else 2.0**20)
+    return abs(x) > floats.pick(2.0**17, 2.0**36 if floats.has_fma else 2.0**20)
 
 
 def _fold(x: Expr, quarters: int) -> Expr:
@@ -52,7 +50,8 @@ def _sine(floats: Floats, x: Expr, quarters: int) -> Expr:
     r = rarely(_is_huge(floats, x), _fold(x, quarters), r)
     square = r * r
     # Adding zero makes the cube of -0 positive, and so its term negative: sin(-0) is -0.
-    return fma(fma(r, square, 0), floats.polynomial("sin", square), r)
+    sine = fma(fma(r, square, 0), floats.polynomial("sin", square), r)
+    return clamp(sine, 1)  # rounding may overshoot a peak, and asin would then give NaN
 
 
 def sin(floats: Floats, x: Expr) -> Expr:
