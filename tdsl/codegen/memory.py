@@ -1,0 +1,254 @@
+"""Loads and stores: scalar, contiguous or scattered, with masks on every processor."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tdsl.codegen.accesses import contiguous_base, expand_store
+from tdsl.codegen.builder import Builder, Parts, Value, vector_type
+from tdsl.codegen.instructions import binary, conversion, select
+from tdsl.codegen.lanes import all_on, fits_32_bits, split, terms_of
+from tdsl.codegen.vectors import assemble, lanes_of, memory_type, part_lanes, resize, splat
+from tdsl.ir.algebra import cast
+from tdsl.ir.device import Processor
+from tdsl.ir.dtypes import BOOL, INT32, DType
+from tdsl.ir.expr import FALSE, TRUE, Expr, constant
+from tdsl.ir.loops import Store
+
+if TYPE_CHECKING:
+    from tdsl.codegen.expressions import ExpressionEmitter
+
+_ZERO_BYTES = 1024
+
+
+def address(emitter: ExpressionEmitter, source: Expr, offset: Expr) -> tuple[Value, int]:
+    """A pointer, and the constant that is left to add. Terms are added from the outermost loop
+    inwards, so that each loop adds only its own."""
+    left, terms = terms_of(offset)
+    pointer = emitter.scalar(source)
+    steps = [emitter.scaled(scale, term)[0] for scale, term in terms]
+    for step in sorted(steps, key=lambda step: step.depth):
+        pointer = advance(emitter.builder, pointer, memory_type(source.dtype), step)
+    return pointer, left
+
+
+def advance(builder: Builder, pointer: Value, element: str, step: Value | int) -> Value:
+    if isinstance(step, int):
+        if not step:
+            return pointer
+        step = Value("i64", str(step))
+    text = f"getelementptr {element}, {pointer}, {step}"
+    return builder.compute("ptr", step.lanes, text, pointer, step)
+
+
+def emit_load(emitter: ExpressionEmitter, expr: Expr) -> Parts:
+    source, mask, offset = expr.args
+    access = Access(emitter, source.dtype, expr.width)
+    base = contiguous_base(offset)
+    if base is None:
+        parts = access.gather(source, offset, mask)
+    else:
+        parts = access.load(*address(emitter, source, base), mask)
+    return access.from_memory(parts)
+
+
+def emit_store(emitter: ExpressionEmitter, store: Store) -> None:
+    if store.mask is FALSE:
+        return
+    store = expand_store(store, emitter.builder.processor)
+    width = max(store.offset.width, store.value.width, store.mask.width)
+    access = Access(emitter, store.buffer.dtype, width)
+    values = access.to_memory(store.value)
+    base = contiguous_base(store.offset) if store.offset.width == width else None
+
+    def write(mask: Expr) -> None:
+        if base is None:
+            access.scatter(store.buffer, store.offset, values, mask)
+        else:
+            access.store(*address(emitter, store.buffer, base), values, mask)
+
+    if store.mask is TRUE or store.mask.width > 1:
+        write(store.mask)
+    else:
+        with emitter.builder.branch(emitter.scalar(store.mask)):
+            write(TRUE)
+
+
+def _has_masks(processor: Processor, dtype: DType) -> bool:
+    return processor.has_masked_memory and (dtype.bytes >= 4 or processor.has("avx512bw"))
+
+
+class Access:
+    """Moves `width` elements of one dtype. Its parts have no spare lanes."""
+
+    def __init__(self, emitter: ExpressionEmitter, dtype: DType, width: int) -> None:
+        self.emitter, self.builder = emitter, emitter.builder
+        self.processor = emitter.builder.processor
+        self.dtype, self.width, self.element = dtype, width, memory_type(dtype)
+        self.lanes = part_lanes(self.builder, width, dtype.bytes)
+        self.starts = range(0, width, self.lanes)
+
+    def exact(self, expr: Expr) -> Parts:
+        *whole, last = self.emitter.parts(expr, self.width, self.lanes)
+        return [*whole, resize(self.builder, last, self.width - self.starts[-1])]
+
+    def to_memory(self, expr: Expr) -> Parts:
+        return [conversion(self.builder, "zext", part, self.element) for part in self.exact(expr)]
+
+    def from_memory(self, parts: Parts) -> Parts:
+        parts = [resize(self.builder, part, self.lanes) for part in parts]
+        if self.dtype is not BOOL:
+            return parts
+        zero = splat(self.builder, Value("i8", "0"), self.lanes)
+        return [binary(self.builder, "icmp ne", part, zero) for part in parts]
+
+    def slot(self) -> Value:
+        return self.builder.stack_slot(self.width * self.dtype.bytes)
+
+    def spill(self, parts: Parts) -> Value:
+        slot = self.slot()
+        self.store(slot, 0, parts, TRUE)
+        return slot
+
+    def load(self, pointer: Value, offset: int, mask: Expr) -> Parts:
+        builder = self.builder
+        if mask is TRUE:
+            return [self._plain_load(pointer, offset, start) for start in self.starts]
+        if mask.width == 1 and self.width * self.dtype.bytes <= _ZERO_BYTES:
+            first = self._at(pointer, offset)
+            source = select(builder, self.emitter.scalar(mask), first, self._zeros())
+            return self.load(source, 0, TRUE)
+        if _has_masks(self.processor, self.dtype):
+            pointers = [self._at(pointer, offset + start) for start in self.starts]
+            return self._masked_reads("load", pointers, self.exact(mask))
+        first, slot = self._at(pointer, offset), self.slot()
+        with builder.branch(self.emitter.scalar(~all_on(mask)), is_rare=True) as branch:
+            self.store(slot, 0, self.to_memory(constant(0, self.dtype)), TRUE)
+            self._copy_lanes(slot, first, mask)
+        return self.load(builder.merge(branch, first, slot), 0, TRUE)
+
+    def store(self, pointer: Value, offset: int, values: Parts, mask: Expr) -> None:
+        builder = self.builder
+        if mask is TRUE:
+            for start, value in zip(self.starts, values, strict=True):
+                target = self._at(pointer, offset + start)
+                builder.line(f"store {value}, {target}, align {self.dtype.bytes}")
+            return
+        if self.processor.has("avx512bw"):
+            self._masked_store(pointer, offset, values, mask)
+            return
+        # Masked stores are slow or missing here, so they are left to the vectors that need them.
+        first, slot, is_whole = self._at(pointer, offset), self.slot(), all_on(mask)
+        self.store(select(builder, self.emitter.scalar(is_whole), first, slot), 0, values, TRUE)
+        with builder.branch(self.emitter.scalar(~is_whole), is_rare=True):
+            if _has_masks(self.processor, self.dtype):
+                self._masked_store(pointer, offset, values, mask)
+            else:
+                self._copy_lanes(first, slot, mask)
+
+    def gather(self, source: Expr, offset: Expr, mask: Expr) -> Parts:
+        pointers = self._pointers(source, offset)
+        if mask is not TRUE and not (self.processor.has("avx2") and self.dtype.bytes >= 4):
+            pointers, mask = self._redirect(pointers, mask, self._zeros()), TRUE
+        return self._masked_reads("gather", pointers, self.exact(mask))
+
+    def scatter(self, target: Expr, offset: Expr, values: Parts, mask: Expr) -> None:
+        pointers = self._pointers(target, offset)
+        if mask is not TRUE and not (self.processor.has("avx512f") and self.dtype.bytes >= 4):
+            pointers, mask = self._redirect(pointers, mask, self.builder.stack_slot(8)), TRUE
+        self._masked_writes("scatter", values, pointers, self.exact(mask))
+
+    def _at(self, pointer: Value, offset: int) -> Value:
+        return advance(self.builder, pointer, self.element, offset)
+
+    def _zeros(self) -> Value:
+        text = f"@tdsl.zeros = private constant [{_ZERO_BYTES} x i8] zeroinitializer, align 64"
+        self.builder.module.declare(text)
+        return Value("ptr", "@tdsl.zeros")
+
+    def _plain_load(self, pointer: Value, offset: int, start: int) -> Value:
+        # A short last part is read as a whole one that ends where it does.
+        lanes = min(self.lanes, self.width)
+        overlap = max(start + lanes - self.width, 0)
+        source = self._at(pointer, offset + start - overlap)
+        text = f"load {vector_type(self.element, lanes)}, {source}, align {self.dtype.bytes}"
+        part = self.builder.instruction(self.element, lanes, text)
+        return assemble(self.builder, lanes_of([part])[overlap:], lanes)[0] if overlap else part
+
+    def _masked_store(self, pointer: Value, offset: int, values: Parts, mask: Expr) -> None:
+        pointers = [self._at(pointer, offset + start) for start in self.starts]
+        self._masked_writes("store", values, pointers, self.exact(mask))
+
+    def _masked_reads(self, how: str, pointers: Parts, masks: Parts) -> Parts:
+        parts = []
+        for pointer, mask in zip(pointers, masks, strict=True):
+            if mask.lanes == 1:  # LLVM's masked accesses are only for vectors
+                parts.append(self._plain_scalar(select(self.builder, mask, pointer, self._zeros())))
+                continue
+            kind = vector_type(self.element, mask.lanes)
+            args = f"{self._aligned(pointer)}, {mask}, {kind} zeroinitializer"
+            text = f"call {kind} @llvm.masked.{how}({args})"
+            parts.append(self.builder.instruction(self.element, mask.lanes, text))
+        return parts
+
+    def _plain_scalar(self, pointer: Value) -> Value:
+        return self.builder.instruction(self.element, 1, f"load {self.element}, {pointer}")
+
+    def _masked_writes(self, how: str, values: Parts, pointers: Parts, masks: Parts) -> None:
+        for value, pointer, mask in zip(values, pointers, masks, strict=True):
+            if mask.lanes == 1:
+                target = select(self.builder, mask, pointer, self.builder.stack_slot(8))
+                self.builder.line(f"store {value}, {target}")
+            else:
+                args = f"{value}, {self._aligned(pointer)}, {mask}"
+                self.builder.line(f"call void @llvm.masked.{how}({args})")
+
+    def _aligned(self, pointer: Value) -> str:
+        return f"{pointer.type} align {self.dtype.bytes} {pointer.text}"
+
+    def _pointers(self, source: Expr, offset: Expr) -> Parts:
+        base = split(offset).base
+        pointer = self._at(*address(self.emitter, source, base))
+        rest = offset - base
+        steps = self.exact(cast(rest, INT32) if fits_32_bits(rest) else rest)
+        return [advance(self.builder, pointer, self.element, step) for step in steps]
+
+    def _redirect(self, pointers: Parts, mask: Expr, harmless: Value) -> Parts:
+        """Point the lanes that are off somewhere harmless, which saves a branch for each."""
+        return [
+            select(self.builder, on, pointer, splat(self.builder, harmless, on.lanes))
+            for pointer, on in zip(pointers, self.exact(mask), strict=True)
+        ]
+
+    def _copy_lanes(self, target: Value, source: Value, mask: Expr) -> None:
+        """Copy the lanes that are on in a shared loop, which keeps the rare case small."""
+        kind = f"i{self.dtype.bits}"
+        self.builder.module.declare(_COPY_LANES.replace("TYPE", kind))
+        flags = self.spill([conversion(self.builder, "sext", on, kind) for on in self.exact(mask)])
+        args = f"{target}, {source}, {flags}, i64 {self.width}"
+        self.builder.line(f"call void @tdsl.copy_lanes.{kind}({args})")
+
+
+_COPY_LANES = """\
+define internal void @tdsl.copy_lanes.TYPE(ptr %to, ptr %from, ptr %flags, i64 %count) nounwind {
+entry:
+  br label %test
+test:
+  %lane = phi i64 [0, %entry], [%next, %step]
+  %flag.at = getelementptr TYPE, ptr %flags, i64 %lane
+  %flag = load TYPE, ptr %flag.at
+  %on = icmp ne TYPE %flag, 0
+  br i1 %on, label %copy, label %step
+copy:
+  %from.at = getelementptr TYPE, ptr %from, i64 %lane
+  %to.at = getelementptr TYPE, ptr %to, i64 %lane
+  %element = load TYPE, ptr %from.at
+  store TYPE %element, ptr %to.at
+  br label %step
+step:
+  %next = add i64 %lane, 1
+  %more = icmp ult i64 %next, %count
+  br i1 %more, label %test, label %done
+done:
+  ret void
+}"""

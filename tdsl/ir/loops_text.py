@@ -1,0 +1,172 @@
+"""Loop programs as text that reads like Python."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import count
+
+from tdsl.ir.dtypes import INDEX
+from tdsl.ir.expr import NAMES, TRUE, ZERO, Expr, postorder
+from tdsl.ir.expr_text import format_expr
+from tdsl.ir.loops import (
+    Assign,
+    Comment,
+    For,
+    Function,
+    If,
+    Launch,
+    LoopProgram,
+    Prefetch,
+    Statement,
+    Store,
+)
+
+_INDENT = "    "
+_SHORT, _LONG = 24, 64  # shared text this short is repeated, and any this long gets a name
+
+
+def format_loops(program: LoopProgram) -> str:
+    """Each function, and then the steps of a call."""
+    return "\n\n\n".join([*map(format_function, program.functions), _format_call(program)]) + "\n"
+
+
+def format_function(function: Function) -> str:
+    printer = _Printer()
+    printer.lines.append(f"def {function.name}({_signature(function.parameters)}):")
+    for local in function.locals:
+        where = format_expr(local.offset)
+        printer.lines.append(f"{_INDENT}{_declaration(local.buffer)} = scratch(at={where})")
+    printer.lines.append(f"{_INDENT}for {function.unit.name} in units:")
+    printer.block(function.body, 2, {})
+    return "\n".join(printer.lines)
+
+
+def _format_call(program: LoopProgram) -> str:
+    lines = [
+        f"{_declaration(buffer)} = constant(shape={array.shape})"
+        for buffer, array in program.constants
+    ]
+    for result in program.results:
+        layout = f"shape=[{_listed(result.shape)}], strides=[{_listed(result.strides)}]"
+        lines.append(f"{_declaration(result.buffer)} = result({layout})")
+    for temporary in program.temporaries:
+        names = " = ".join(buffer.name for buffer in temporary.buffers)
+        lines.append(f"{names} = temporary(bytes={format_expr(temporary.bytes)})")
+    for step in program.steps:
+        if isinstance(step, Launch):
+            sizes = f"units={format_expr(step.units)}"
+            if step.scratch_bytes is not ZERO:
+                sizes += f", scratch={format_expr(step.scratch_bytes)}"
+            lines.append(f"launch({step.function.name}, {sizes})({_listed(step.arguments)})")
+        else:
+            lines.append(f"if {step.flag.name}[0]:")
+            lines.append(f"{_INDENT}raise {step.error.__name__}({step.message!r})")
+    lines.append(f"return {_listed(result.buffer for result in program.results)}".rstrip())
+    head = f"def {program.name}({_signature(program.arguments)}):"
+    return f"\n{_INDENT}".join([head, *lines])
+
+
+def _listed(exprs: Iterable[Expr]) -> str:
+    return ", ".join(map(format_expr, exprs))
+
+
+def _signature(names: Iterable[Expr]) -> str:
+    return ", ".join(map(_declaration, names))
+
+
+def _declaration(name: Expr) -> str:
+    if name.op == "buffer":
+        return f"{name.name}: {name.dtype.name}[:]"
+    if name.width > 1:
+        return f"{name.name}: {name.dtype.name}x{name.width}"
+    return name.name if name.dtype is INDEX else f"{name.name}: {name.dtype.name}"
+
+
+def _operands(statement: Statement) -> list[Expr]:
+    match statement:
+        case For():
+            return [statement.start, statement.stop]
+        case If():
+            return [statement.condition]
+        case Assign():
+            return list(statement.values)
+        case Store():
+            return [statement.offset, statement.value, statement.mask]
+        case Prefetch():
+            return [statement.offset]
+    return []
+
+
+def _changes(statement: Statement) -> set[Expr]:
+    match statement:
+        case For() | If():
+            return set().union(*map(_changes, statement.body))
+        case Assign():
+            return set(statement.variables)
+        case Store():
+            return {statement.buffer}
+    return set()
+
+
+def _is_leaf(expr: Expr) -> bool:
+    return expr.op in NAMES or expr.is_constant
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._numbers = count()
+        self._declared: set[Expr] = set()
+
+    def block(self, body: Sequence[Statement], depth: int, names: dict[Expr, str]) -> None:
+        """`names` has the subexpressions that are bound, and still have the value they had."""
+        roots = [root for statement in body for root in _operands(statement)]
+        uses = Counter(roots + [arg for expr in postorder(roots, _is_leaf) for arg in expr.args])
+        indent = _INDENT * depth
+        if not body:
+            self.lines.append(indent + "pass")
+        for statement in body:
+            for expr in postorder(_operands(statement), lambda e: _is_leaf(e) or e in names):
+                text = format_expr(expr, names)
+                is_shared = uses[expr] > 1
+                if len(text) > (_SHORT if is_shared else _LONG) and (
+                    is_shared or expr not in _operands(statement)
+                ):
+                    names[expr] = f"t{next(self._numbers)}"
+                    self.lines.append(f"{indent}{names[expr]} = {text}")
+            self.lines += [indent + line for line in self._head(statement, names)]
+            changed = _changes(statement)
+            for stale in [expr for expr in names if not changed.isdisjoint(expr.free)]:
+                del names[stale]
+            if isinstance(statement, For | If):
+                self.block(statement.body, depth + 1, dict(names))
+
+    def _head(self, statement: Statement, names: dict[Expr, str]) -> list[str]:
+        texts = [format_expr(operand, names) for operand in _operands(statement)]
+        match statement:
+            case For(position, step=step):
+                limits = texts[1:] if statement.start is ZERO and step == 1 else texts
+                limits += [] if step == 1 else [str(step)]
+                return [f"for {position.name} in range({', '.join(limits)}):"]
+            case If():
+                return [f"if {texts[0]}:"]
+            case Assign():
+                return self._assignments(statement, texts)
+            case Store(buffer, mask=mask):
+                condition = "" if mask is TRUE else f" if {texts[2]}"
+                return [f"{buffer.name}[{texts[0]}{condition}] = {texts[1]}"]
+            case Prefetch(buffer):
+                return [f"prefetch({buffer.name}[{texts[0]}])"]
+            case Comment(text):
+                return [f"# {line}" for line in text.splitlines()]
+
+    def _assignments(self, statement: Assign, texts: list[str]) -> list[str]:
+        """One a line, unless a value reads a variable that an earlier line would have changed."""
+        variables = statement.variables
+        new = [each for each in variables if each not in self._declared]
+        self._declared.update(new)
+        if any(not v.free.isdisjoint(variables[:at]) for at, v in enumerate(statement.values)):
+            return [f"{_listed(variables)} = {', '.join(texts)}"]
+        targets = [_declaration(each) if each in new else each.name for each in variables]
+        return [f"{target} = {text}" for target, text in zip(targets, texts, strict=True)]
