@@ -1,0 +1,113 @@
+"""Running a Python function on tensors, to record its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tdsl.ir.errors import Error, TraceError
+from tdsl.ir.expr import Expr
+from tdsl.ir.graph import Argument, Graph, Node, Scatter, Update, axes_of
+from tdsl.ir.sizes import Sizes
+from tdsl.lang import nested
+from tdsl.lang.context import Trace, active, emit, located
+from tdsl.lang.primitives import as_tensor
+from tdsl.lang.promotion import TABLES
+from tdsl.lang.symbolic import is_number, number
+from tdsl.lang.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for `graph.results[position]` in what a function returned."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Traced:
+    graph: Graph
+    structure: Any
+
+
+def is_tracing() -> bool:
+    return active.trace is not None
+
+
+def trace(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    sizes: Sizes,
+    *,
+    name: str,
+    promotion: str = "numpy",
+) -> Traced:
+    """Record `function`. Among the arguments, nodes become tensors and expressions numbers."""
+    if promotion not in TABLES:
+        raise TraceError(f"promotion must be one of {', '.join(TABLES)}, not {promotion!r}")
+    outer = active.trace
+    recording = active.trace = Trace(sizes, promotion)
+    try:
+        return _record(recording, function, (tuple(args), dict(kwargs)), name)
+    except Error as error:
+        located(error)
+        raise
+    finally:
+        active.trace = outer
+
+
+def _record(recording: Trace, function: Callable[..., Any], inputs: Any, name: str) -> Traced:
+    arguments: dict[Argument, Tensor] = {}
+    results: list[Node] = []
+
+    def enter(leaf: Any) -> Any:
+        if isinstance(leaf, Argument):
+            tensor = arguments.setdefault(leaf, Tensor(leaf))
+            tensor.is_argument = True
+            return tensor
+        return number(leaf) if isinstance(leaf, Expr) else leaf
+
+    def leave(leaf: Any) -> Any:
+        if leaf is None or isinstance(leaf, str):
+            return leaf
+        if not (
+            is_number(leaf) or hasattr(leaf, "__array_ufunc__") or isinstance(leaf, np.generic)
+        ):
+            raise TraceError(
+                f"{name} returned a {type(leaf).__name__}; an op returns arrays and numbers, or "
+                "tuples, lists and dicts of them"
+            )
+        results.append(as_tensor(leaf).node)
+        return Slot(len(results) - 1)
+
+    args, kwargs = nested.map_leaves(enter, inputs)
+    structure = nested.map_leaves(leave, function(*args, **kwargs))
+    updates = [_update(node, x.node) for node, x in arguments.items() if x.node is not node]
+    graph = Graph(
+        name,
+        tuple(arguments),
+        (*arguments, *recording.nodes),
+        tuple(results),
+        tuple(updates),
+        tuple(recording.checks),
+    )
+    return Traced(graph, structure)
+
+
+def _update(argument: Argument, value: Node) -> Update:
+    start = value
+    while isinstance(start, Scatter):
+        start = start.inputs[0]
+    if start is not argument:
+        value = emit(
+            Scatter,
+            shape=argument.shape,
+            dtype=argument.dtype,
+            inputs=(argument, value),
+            indices=axes_of(value.shape),
+        )
+    return Update(argument, value)
