@@ -72,9 +72,9 @@ def _widen(value: Expr, processor: Processor) -> Expr:
 
 
 def _narrow(value: Expr, dtype: DType, processor: Processor) -> Expr:
-    if value.dtype is FLOAT64 and dtype is FLOAT16:
-        # NumPy rounds once. Folding the bits that float32 lacks into its last one has that effect.
-        bits, lost = bitcast(value, INT64), (1 << 29) - 1
+    if value.dtype is FLOAT64:
+        # NumPy rounds once. So does float32, if the low bits are first folded into a sticky one.
+        bits, lost = bitcast(value, INT64), (1 << 40) - 1
         value = bitcast((bits | (bits & lost) + lost) & ~lost, FLOAT64)
     value = cast(value, FLOAT32)
     if dtype is FLOAT16 and _has_float16(processor):

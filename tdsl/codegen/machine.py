@@ -14,12 +14,19 @@ from tdsl.ir.device import Processor
 
 # A line that starts another module in the same text, to be linked into the first and inlined.
 LINKED_MODULE = "\n; ---- linked module ----\n"
+# The loader reserves memory for every section, but forgets the table that calls into other
+# libraries jump through. This section is never used or loaded, so the table takes its room.
+_ROOM_FOR_CALLS = """\
+@tdsl.room = private global [4096 x i8] zeroinitializer, section ".bss.room"
+@llvm.compiler.used = appending global [1 x ptr] [ptr @tdsl.room], section "llvm.metadata"
+"""
 
 
 def compile_object(text: str, processor: Processor, optimize: bool = True) -> bytes:
     """An object file. Without `optimize` it is made several times sooner, and runs slower."""
     machine = _shared_machine(processor, optimize)
-    with _parsed(text, machine) as module:
+    is_elf = llvm.get_object_format(machine.triple) == "ELF"
+    with _parsed(_ROOM_FOR_CALLS * is_elf + text, machine) as module:
         return bytes(machine.emit_object(module))
 
 
@@ -80,7 +87,8 @@ def _parsed(text: str, machine: Any) -> Iterator[Any]:
 
 
 def _link_and_inline(module: Any, texts: list[str], context: Any, machine: Any) -> None:
-    exported = {each.name for each in module.functions if not each.is_declaration}
+    own = (*module.functions, *module.global_variables)
+    exported = {each.name for each in own if not each.is_declaration}
     for text in texts:
         other = llvm.parse_assembly(text, context)
         other.triple, other.data_layout = module.triple, module.data_layout
