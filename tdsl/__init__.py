@@ -22,8 +22,42 @@ from numpy import (
     uint64,
 )
 
+from tdsl import linalg
 from tdsl.ir.errors import BoundsError, DTypeError, Error, ScheduleError, ShapeError, TraceError
+from tdsl.lang.convolution import (
+    avg_pool,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    conv,
+    conv1d,
+    conv2d,
+    conv3d,
+    convolve,
+    correlate,
+    max_pool,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+from tdsl.lang.creation import (
+    arange,
+    empty,
+    empty_like,
+    eye,
+    full,
+    full_like,
+    identity,
+    linspace,
+    meshgrid,
+    ones,
+    ones_like,
+    tri,
+    zeros,
+    zeros_like,
+)
 from tdsl.lang.dispatch import can_cast, result_type
+from tdsl.lang.einsum import einsum
 from tdsl.lang.elementwise import (
     abs,
     acos,
@@ -117,7 +151,41 @@ from tdsl.lang.elementwise import (
     where,
 )
 from tdsl.lang.indexing import fill_diagonal, put_along_axis, take, take_along_axis
+from tdsl.lang.joining import (
+    append,
+    array_split,
+    column_stack,
+    concat,
+    dstack,
+    hsplit,
+    hstack,
+    split,
+    stack,
+    unstack,
+    vsplit,
+    vstack,
+)
+from tdsl.lang.linalg import cross, dot, inner, kron, matvec, outer, tensordot, vdot, vecdot, vecmat
 from tdsl.lang.matmul import matmul
+from tdsl.lang.movement import (
+    diag,
+    diagonal,
+    diff,
+    flip,
+    fliplr,
+    flipud,
+    repeat,
+    roll,
+    rot90,
+    sliding_window_view,
+    tile,
+    trace,
+    tril,
+    triu,
+)
+from tdsl.lang.normalization import layer_norm, log_softmax, softmax
+from tdsl.lang.notation import compute, reduce_axis
+from tdsl.lang.padding import pad
 from tdsl.lang.reductions import (
     all,
     allclose,
@@ -146,6 +214,7 @@ from tdsl.lang.reductions import (
     var,
     var_mean,
 )
+from tdsl.lang.scalar import scalar
 from tdsl.lang.scans import cumprod, cumsum, cumulative_prod, cumulative_sum
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.views import (
@@ -177,6 +246,7 @@ arctan, arctan2, arctanh = atan, atan2, atanh
 bitwise_invert, bitwise_left_shift, bitwise_right_shift = invert, left_shift, right_shift
 bitwise_not, degrees, radians = invert, rad2deg, deg2rad
 mod, permute_dims, power, true_divide = remainder, transpose, pow, divide
+concatenate = concat
 
 __all__ = sorted(
     name for name, value in vars().items() if name[0] != "_" and not isinstance(value, _Module)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
@@ -42,6 +43,7 @@ class Trace:
         self.nodes: list[Node] = []
         self.checks: list[Check] = []
         self.source: Source | None = None  # set while a library function runs
+        self.interpret: Callable[..., Any] | None = None  # set by index notation, to see each call
         self.constants: dict[int, Node] = {}  # by the id of the captured array
         self.synonyms: dict[Expr, Expr] = {}  # extents, such as 4 * (n // 4), that equal a symbol
         self.needs_tensors = False  # NumPy was asked to put a tensor into an array of its own

@@ -56,8 +56,11 @@ def _prepare(parameter: str, value: Any) -> Any:
     return value
 
 
-def library(*names: str) -> Callable[[Function], Function]:
-    """Register a function under `names`, or under its own name if none is given."""
+def library(*names: str, listed: bool = True) -> Callable[[Function], Function]:
+    """Register a function under `names`, or under its own name if none is given.
+
+    One that is not `listed` behaves the same, but `np.*` and methods do not find it.
+    """
 
     def register(function: Function) -> Function:
         name = names[0] if names else function.__name__
@@ -111,6 +114,8 @@ def library(*names: str) -> Callable[[Function], Function]:
                 return run(args, kwargs)
             trace.source = user_source(name)
             try:
+                if trace.interpret is not None:
+                    return trace.interpret(name, function, run, args, kwargs)
                 return run(args, kwargs)
             except Error as error:
                 located(error, trace.source)
@@ -118,7 +123,8 @@ def library(*names: str) -> Callable[[Function], Function]:
             finally:
                 trace.source = None
 
-        FUNCTIONS.update(dict.fromkeys(names or (name,), call))
+        if listed:
+            FUNCTIONS.update(dict.fromkeys(names or (name,), call))
         return cast(Function, call)
 
     return register

@@ -1,0 +1,27 @@
+"""The functions of `numpy.linalg` that need no factorization."""
+
+from tdsl.lang.linalg import (
+    cross,
+    matrix_norm,
+    multi_dot,
+    norm,
+    outer,
+    tensordot,
+    vecdot,
+    vector_norm,
+)
+from tdsl.lang.matmul import matmul
+from tdsl.lang.views import matrix_transpose
+
+__all__ = [
+    "cross",
+    "matmul",
+    "matrix_norm",
+    "matrix_transpose",
+    "multi_dot",
+    "norm",
+    "outer",
+    "tensordot",
+    "vecdot",
+    "vector_norm",
+]

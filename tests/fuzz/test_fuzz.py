@@ -1,0 +1,21 @@
+"""A quick slice of the random programs. `python -m tests.fuzz` runs as many as you like."""
+
+import numpy as np
+import pytest
+
+from tests.fuzz.generator import generate
+from tests.fuzz.runner import check, compare
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_random_program_agrees_with_numpy(seed):
+    check(generate(seed), "wormhole_n150" if seed % 5 == 4 else "cpu", seed)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [(0.0, -0.0), (np.nan, 1.0), (1.0, np.nextafter(1, 2)), (np.float32(1), 1.0), ([1], 1)],
+)
+def test_the_comparison_is_strict(actual, expected):
+    with pytest.raises(AssertionError):
+        compare(actual, expected, None)
