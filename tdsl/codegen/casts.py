@@ -11,6 +11,7 @@ from tdsl.ir.dtypes import (
     FLOAT16,
     FLOAT32,
     FLOAT64,
+    INDEX,
     INT32,
     INT64,
     UINT16,
@@ -72,10 +73,15 @@ def _widen(value: Expr, processor: Processor) -> Expr:
 
 
 def _narrow(value: Expr, dtype: DType, processor: Processor) -> Expr:
+    # NumPy rounds once, so nothing may be rounded to nearest on the way through float32.
+    if dtype is BFLOAT16 and value.dtype.is_integer and value.dtype.bits > 16:
+        if value.dtype.bits == 64:
+            value = cast(value, INT64) if value.dtype is INDEX else value
+            is_exact = abs(cast(value, FLOAT64)) < 2.0**53
+            value = where(is_exact, value, _round_to_odd(value, 11))
+        value = cast(value, FLOAT64)
     if value.dtype is FLOAT64:
-        # NumPy rounds once. So does float32, if the low bits are first folded into a sticky one.
-        bits, lost = bitcast(value, INT64), (1 << 40) - 1
-        value = bitcast((bits | (bits & lost) + lost) & ~lost, FLOAT64)
+        value = bitcast(_round_to_odd(bitcast(value, INT64), 40), FLOAT64)
     value = cast(value, FLOAT32)
     if dtype is FLOAT16 and _has_float16(processor):
         return convert("fptrunc", value, dtype)
@@ -94,3 +100,9 @@ def _narrow(value: Expr, dtype: DType, processor: Processor) -> Expr:
 def _round_off(bits: Expr, count: int) -> Expr:
     """Drop the last `count` bits, rounding to even."""
     return bits + ((1 << count - 1) - 1) + (bits >> count & 1) >> count
+
+
+def _round_to_odd(bits: Expr, count: int) -> Expr:
+    """Clear the last `count` bits, and set the next if any was set."""
+    lost = (1 << count) - 1
+    return (bits | (bits & lost) + lost) & ~lost

@@ -168,6 +168,11 @@ def test_casts(processor, source, width):
         grid = np.concatenate([each.astype(source.numpy) for each in grids])
         ties = grid[1:] / 2 + grid[:-1] / 2
         values = np.concatenate([values, ties, np.nextafter(ties, 0), -np.nextafter(ties, np.inf)])
+    elif source.bits > 16:
+        ties = [(257 << shift) + nudge for shift in range(source.bits - 9) for nudge in (-1, 0, 1)]
+        values = np.concatenate(
+            [values, *[f(np.array(ties, source.numpy)) for f in (abs, np.negative)]]
+        )
     formulas = [lambda x, dtype=dtype: cast(x, dtype) for dtype in TENSOR_DTYPES]
     results = compute(processor, formulas, source, [values], width)
     for dtype, got in zip(TENSOR_DTYPES, results, strict=True):
