@@ -65,7 +65,7 @@ def _extreme(builder: Builder, expr: Expr, left: Value, right: Value) -> Value:
     result = select(builder, binary(builder, f"fcmp {order}{wins}", left, right), left, right)
     if left_is_number or right_is_number:
         return result
-    return select(builder, binary(builder, "fcmp uno", left, left), left, result)
+    return select(builder, binary(builder, "fcmp ord", left, left), result, left)
 
 
 def _negative(builder: Builder, expr: Expr, value: Value) -> Value:
