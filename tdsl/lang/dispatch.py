@@ -27,7 +27,7 @@ _REDUCTIONS = _COMBINERS | {name: pair[0] for name, pair in _LOGICAL.items()}
 _REDUCTIONS |= {"logaddexp": "logsumexp", "fmax": "nanmax", "fmin": "nanmin"}
 # These read only shapes and dtypes, so NumPy's own code answers.
 _INSPECTING = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
-_MEASURING: dict[Any, Callable[..., Any]] = {
+_MEASURING: dict[Any, Any] = {
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],

@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 
 from tdsl.ir.dtypes import BOOL, FLOAT64, INT16, UINT64
-from tdsl.ir.errors import DTypeError, ShapeError
+from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.scalar_ops import SCALAR_OPS
 from tdsl.lang import primitives
 from tdsl.lang.context import DomainError, add_check, current
@@ -38,7 +38,7 @@ def _direct(op: str, *aliases: str) -> Elementwise:
 def _rounding(op: str, *aliases: str) -> Elementwise:
     def function(x: Operand, /) -> Tensor:
         (x,) = promoted(op, x)
-        return scalar_op(op, x) if x.element.is_float else x  # type: ignore[no-any-return]
+        return scalar_op(op, x) if x.element.is_float else x
 
     return _define(function, (op, *aliases), f"Elementwise `{op}`; integers are unchanged.")
 
@@ -336,7 +336,7 @@ def _where(condition: Operand, x: Operand, y: Operand, /) -> Tensor:
 def where(condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /) -> Tensor:
     """`x` where `condition` holds, and `y` elsewhere."""
     if x is None or y is None:
-        raise ShapeError("with one argument the shape depends on data; pass both x and y")
+        raise TraceError("with one argument the shape depends on data; pass both x and y")
     return _where(condition, x, y)
 
 

@@ -74,7 +74,8 @@ def _parse(x: Tensor, key: Any) -> list[Any]:
     # The ellipsis stays: even when it stands for no axis, it separates index arrays.
     place = ellipses[0] if ellipses else len(items)
     items[place:place] = [_EVERYTHING] * (x.ndim - used)
-    parsed, axis = [], 0
+    parsed: list[Any] = []
+    axis = 0
     for item in items:
         if _is_mask(item):
             covered = x.extents[axis : axis + item.ndim]
@@ -95,8 +96,9 @@ def _axes_used(item: Any) -> int:
 
 
 def _position(position: Expr, length: Expr, axis: int) -> Expr:
+    is_huge = position.is_constant and abs(position.value) > INT64.highest
     wrapped = position + length if decide(position < 0) else position
-    if not (decide(wrapped >= 0) and decide(wrapped < length)):
+    if is_huge or decide(wrapped < 0) or not decide(wrapped < length):
         raise BoundsError(
             f"index {hint(position)} is out of bounds for axis {axis} with size {hint(length)}"
         )
@@ -306,7 +308,7 @@ def _along_axis(x: Tensor, indices: ArrayLike, axis: int) -> _Region:
     indices, axis = _integers(indices), normalize_axis(axis, x.ndim)
     if indices.ndim != x.ndim:
         raise ShapeError(
-            f"indices of shape {describe(indices.extents)} need as many axes as {describe(x.extents)}"
+            f"indices of shape {describe(indices.extents)} need the rank of {describe(x.extents)}"
         )
     others = primitives.iota((*x.extents[:axis], ONE, *x.extents[axis + 1 :]), lambda *_: ZERO)
     shape, length = _joint_shape([indices, others]), x.extents[axis]

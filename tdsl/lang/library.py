@@ -28,9 +28,11 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "where": (True,),
 }
 # Parameters whose lists and NumPy integers describe the operation, and so are not data.
-_DESCRIPTIVE = frozenset(
-    ["axes", "axis", "axis1", "axis2", "destination", "dilation", "indices_or_sections", "k", "kernel_size", "n", "normalized_shape", "num", "offset", "pad_width", "padding", "repeats", "reps", "shape", "shift", "source", "stride", "window_shape"]
-)
+_DESCRIPTIVE = {
+    *("axes", "axis", "axis1", "axis2", "source", "destination", "k", "n", "offset", "shift"),
+    *("shape", "normalized_shape", "window_shape", "num", "reps", "repeats", "decimals"),
+    *("indices_or_sections", "pad_width", "kernel_size", "stride", "padding", "dilation"),
+}
 
 
 class Eager:
@@ -71,10 +73,10 @@ def library(*names: str, listed: bool = True) -> Callable[[Function], Function]:
 
         @functools.cache
         def compiled() -> Callable[..., Any]:
-            def traced(*args: Any, destination: Any = None, **kwargs: Any) -> Any:
-                if destination is None:
+            def traced(*args: Any, into: Any = None, **kwargs: Any) -> Any:
+                if into is None:
                     return call(*args, **kwargs)
-                call(*args, out=destination, **kwargs)
+                call(*args, out=into, **kwargs)
                 return None
 
             traced.__name__ = traced.__qualname__ = name.replace(".", "_")
@@ -90,13 +92,13 @@ def library(*names: str, listed: bool = True) -> Callable[[Function], Function]:
             kwargs = {key: _prepare(key, value) for key, value in kwargs.items()}
             if out is None:
                 return compiled()(*args, **kwargs)
-            compiled()(*args, destination=out, **kwargs)
+            compiled()(*args, into=out, **kwargs)
             return out
 
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             out = None
             for keyword, value in list(kwargs.items()):
-                if value is np._NoValue:  # type: ignore[attr-defined]
+                if value is np._NoValue:
                     del kwargs[keyword]
                 elif keyword == "out" and keyword not in keywords:
                     out = kwargs.pop(keyword)

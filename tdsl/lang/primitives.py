@@ -93,7 +93,7 @@ def _from_sequence(items: Any, dtype: DType | None) -> Tensor:
         stacked: Tensor = FUNCTIONS["stack"]([as_tensor(item, dtype) for item in items])
         return stacked
     try:
-        return Tensor(_capture(np.array(items, dtype and dtype.numpy)).node)
+        return Tensor(_capture(np.array(items, dtype.numpy if dtype else None)).node)
     except ValueError as error:
         raise ShapeError(str(error)) from None
 
@@ -103,7 +103,7 @@ def _capture(array: np.ndarray[Any, Any]) -> Tensor:
     if array.size <= 1:
         value = constant(array.item() if array.size else 0, dtype)
         return Tensor(iota(shape, lambda *_: value).node, read_only=_CAPTURED if shape else None)
-    values = np.require(array, dtype.numpy, "CA")
+    values = np.require(array, dtype.numpy, ["C", "A"])
     constants, bits = current().constants, f"u{dtype.bytes}"
     node = constants.get(id(array))
     if not (

@@ -98,7 +98,8 @@ class Elementwise(Rule):
     def types(self, operands: Sequence[Operand]) -> tuple[DType, DType]:
         """The dtype that the operands are converted to, and that of the result."""
         common = self.convert(result_type(*operands))
-        if self.integers is _smallest_float and all(isinstance(x, Tensor) for x in operands):
+        integral = all(isinstance(x, Tensor) and not x.element.is_float for x in operands)
+        if self.integers is _smallest_float and integral:
             # NumPy takes the first loop that every operand fits: int8 with uint8 is float16.
             common = functools.reduce(_join_numpy, [self.convert(x.element) for x in operands])
         return common, self.result_for(common)

@@ -407,10 +407,10 @@ def _skipping_nan(function: Any) -> Any:
     def reduction(a: ArrayLike, axis: Any = None, *args: Any, **options: Any) -> Tensor:
         a = as_tensor(a)
         if not a.element.is_float:
-            return function(a, axis, *args, **options)  # type: ignore[no-any-return]
+            return function(a, axis, *args, **options)
         present = elementwise.logical_and(a == a, options.pop("where", True))
         if name not in ("max", "min") or "initial" in options:
-            return function(a, axis, *args, where=present, **options)  # type: ignore[no-any-return]
+            return function(a, axis, *args, where=present, **options)
         _domain(a, axis, False).require_elements()
         worst = -math.inf if name == "max" else math.inf
         best = function(a, axis, *args, where=present, initial=worst, **options)

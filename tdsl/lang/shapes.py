@@ -39,7 +39,8 @@ def extent(value: Any) -> Expr:
 
 def as_sequence(value: Any) -> tuple[Any, ...]:
     """One integer or several, as a tuple."""
-    return tuple(value) if isinstance(value, Sequence) or getattr(value, "ndim", 0) else (value,)
+    several = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+    return tuple(value) if several else (value,)
 
 
 def as_shape(shape: Any) -> Shape:
@@ -78,7 +79,7 @@ def equate(left: Expr, right: Expr) -> bool:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    result = list(max(shapes, key=len, default=()))
+    result = [ONE] * max(map(len, shapes), default=0)
     for shape in shapes:
         for position, length in enumerate(shape, len(result) - len(shape)):
             if result[position] is ONE:

@@ -61,8 +61,9 @@ def fits(value: Any, lowest: float, highest: float) -> bool:
     """Whether an integer, symbolic or not, lies between two others, inclusive."""
     if not isinstance(value, Symbolic):
         return bool(lowest <= value <= highest)
-    return (lowest <= INT64.lowest or decide(value.expr >= int(lowest))) and (
-        highest >= INT64.highest or decide(value.expr <= int(highest))
+    # Only `<`: the simplifier writes `a <= b` as `a < b + 1`, which overflows for the largest b.
+    return (lowest <= INT64.lowest or not decide(value.expr < int(lowest))) and (
+        highest >= INT64.highest or decide(value.expr < int(highest) + 1)
     )
 
 
@@ -101,6 +102,8 @@ def _compare(op: Callable[..., Any], left: Any, right: Any) -> bool:
     exprs = _operands(left, right, 1 << 63)
     if exprs is None:
         return bool(op(concrete(left), concrete(right)))
+    if op in (operator.le, operator.ge) and exprs[0].dtype is INDEX:
+        return not decide(exprs[0] > exprs[1] if op is operator.le else exprs[0] < exprs[1])
     if op not in (operator.eq, operator.ne):
         return decide(op(*exprs))
     equal = decide(exprs[0].equals(exprs[1]))

@@ -80,6 +80,7 @@ def _needs_value(convert: Callable[[Any], Any], what: str) -> Any:
 
         value = known_value(self)
         if value is None:
+            current().needs_tensors |= convert in (int, float)  # as in `array[0] = tensor`
             raise located(
                 TraceError(
                     f"{what} needs the data of a tensor, which is not known while tracing. Choose "

@@ -12,7 +12,7 @@ from tdsl.ir.errors import Error, TraceError
 from tdsl.ir.expr import Expr
 from tdsl.ir.graph import Argument, Graph, Node, Scatter, Update, axes_of
 from tdsl.ir.sizes import Sizes
-from tdsl.lang import nested
+from tdsl.lang import constructors, nested
 from tdsl.lang.context import Trace, active, emit, located
 from tdsl.lang.primitives import as_tensor
 from tdsl.lang.promotion import TABLES
@@ -49,12 +49,25 @@ def trace(
     """Record `function`. Among the arguments, nodes become tensors and expressions numbers."""
     if promotion not in TABLES:
         raise TraceError(f"promotion must be one of {', '.join(TABLES)}, not {promotion!r}")
-    outer = active.trace
-    recording = active.trace = Trace(sizes, promotion)
+    outer, inputs, untouched = active.trace, (tuple(args), dict(kwargs)), sizes.copy()
     try:
-        return _record(recording, function, (tuple(args), dict(kwargs)), name)
+        first = active.trace = Trace(sizes, promotion)
+        try:
+            return _record(first, function, inputs, name)
+        except (TypeError, ValueError):
+            if not first.needs_tensors:
+                raise
+        vars(sizes).update(vars(untouched))
+        second = active.trace = Trace(sizes, promotion)
+        with constructors.redirected(second, function):
+            return _record(second, function, inputs, name)
     except Error as error:
         located(error)
+        raise
+    except ValueError as error:
+        # NumPy hides the real cause behind "setting an array element with a sequence".
+        if isinstance(error.__cause__, Error):
+            raise error.__cause__ from None
         raise
     finally:
         active.trace = outer
