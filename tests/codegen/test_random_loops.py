@@ -83,7 +83,8 @@ def interpret(body, state):
     for statement in body:
         match statement:
             case For(position, stop, inner):
-                for state[position] in range(value_of(stop, state)):
+                for number in range(value_of(stop, state)):
+                    state[position] = number
                     interpret(inner, state)
             case If(condition, inner) if value_of(condition, state):
                 interpret(inner, state)
