@@ -1,0 +1,79 @@
+"""From the graph that Dynamo captured to a function that runs it."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+
+import tdsl
+from tdsl.pytorch.decompositions import decompositions
+from tdsl.pytorch.partition import Partition
+from tdsl.pytorch.segments import Segment
+
+_DEFAULTS = {"device": "cpu", "fallback": True}
+
+
+class FallbackWarning(UserWarning):
+    """Names the operators of a graph that run in PyTorch."""
+
+
+class UnsupportedError(tdsl.Error, NotImplementedError):
+    """A graph has operators that tdsl lacks, and `options={"fallback": False}` was given."""
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="tdsl", options=...)` calls for each graph.
+
+    The options are `device`, a `tdsl.Device` or its name, and `fallback`, which if False makes an
+    unsupported operator an error. All of `torch.compile`'s modes give the same code.
+    """
+    settings: dict[str, Any] = {**_DEFAULTS, **(options or {})}
+    if unknown := sorted(settings.keys() - _DEFAULTS.keys()):
+        raise ValueError(f"unknown options {unknown}; tdsl takes {' and '.join(_DEFAULTS)}")
+    device = settings["device"]
+    device = tdsl.Device.named(device) if isinstance(device, str) else device
+    reported: set[str] = set()
+
+    def report(lacking: Sequence[str]) -> None:
+        names = ", ".join(each for each in lacking if each not in reported)
+        if names and not settings["fallback"]:
+            raise UnsupportedError(
+                f'tdsl cannot compile {names}. Without options={{"fallback": False}}, what it '
+                "cannot compile runs in PyTorch"
+            )
+        if names:
+            message = f"tdsl cannot compile these operators, so they run in PyTorch: {names}"
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+        reported.update(lacking)
+
+    def split(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        # Both directions at once, so that there is one warning, and no error half way through a step.
+        graphs = min_cut_rematerialization_partition(joint, *args, **kwargs)
+        report(list(dict.fromkeys(name for each in graphs for name in Partition(each).lacking)))
+        return graphs
+
+    def compile_graph(name: str, graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        partition = Partition(graph)
+        report(partition.lacking)
+        compiled = partition.build(functools.partial(Segment, name, device=device))
+        return make_boxed_func(compiled.forward)
+
+    compile_both = aot_autograd(
+        fw_compiler=functools.partial(compile_graph, "forward"),
+        bw_compiler=functools.partial(compile_graph, "backward"),
+        partition_fn=split,
+        decompositions=decompositions(),
+    )
+    return compile_both(module, example_inputs)

@@ -1,0 +1,104 @@
+"""Normalization and attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tdsl
+from tdsl import Tensor
+from tdsl.pytorch.lowerings.reductions import safe_exponentials
+from tdsl.pytorch.lowerings.table import by_channel, lowers, widened
+
+
+@lowers("native_layer_norm")
+def layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
+    x, axes = widened(x), tuple(range(-len(shape), 0))
+    mean = x.mean(axis=axes, keepdims=True)
+    centered = x - mean
+    scale = tdsl.rsqrt((centered * centered).mean(axis=axes, keepdims=True) + eps)
+    y = centered * scale if weight is None else centered * scale * weight
+    return y if bias is None else y + bias, mean, scale
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """With fixed statistics: one scale and one shift for each channel."""
+    scale = tdsl.rsqrt(widened(variance) + eps)
+    scale = scale if weight is None else scale * weight
+    shift = -mean * scale if bias is None else bias - mean * scale
+    y = widened(x) * by_channel(scale, x.ndim) + by_channel(shift, x.ndim)
+    return y, tdsl.zeros(0), tdsl.zeros(0)
+
+
+def _for_each_query_head(x: Tensor, query: Tensor) -> Tensor:
+    sharing = query.shape[1] // x.shape[1]
+    return widened(x if sharing == 1 else tdsl.repeat(x, sharing, axis=1))
+
+
+def _scale(query: Tensor, scale: float | None) -> Any:
+    return 1 / query.shape[-1] ** 0.5 if scale is None else scale
+
+
+def _scores(query: Tensor, key: Tensor, is_causal: bool, mask: Tensor | None, scale: Any) -> Tensor:
+    scores = widened(query) @ _for_each_query_head(key, query).mT * _scale(query, scale)
+    if is_causal:
+        rows, columns = map(tdsl.arange, scores.shape[-2:])
+        scores = tdsl.where(columns <= rows[:, None], scores, -math.inf)
+    return scores if mask is None else scores + mask
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu")
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float = 0.0,  # PyTorch picks another operator unless this is 0
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    weights, total, peak = safe_exponentials(_scores(query, key, is_causal, attn_mask, scale), -1)
+    return weights @ _for_each_query_head(value, query) / total, (peak + tdsl.log(total))[..., 0]
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
+def attention_backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    def for_each_key_head(x: Tensor) -> Tensor:
+        batch, heads = key.shape[:2]
+        return x.reshape(batch, heads, x.shape[1] // heads, *x.shape[2:]).sum(axis=2)
+
+    gradient = widened(gradient)
+    weights = tdsl.exp(_scores(query, key, is_causal, attn_mask, scale) - logsumexp[..., None])
+    of_weights = gradient @ _for_each_query_head(value, query).mT
+    expected = (gradient * output).sum(axis=-1, keepdims=True)
+    of_scores = weights * (of_weights - expected) * _scale(query, scale)
+    return (
+        of_scores @ _for_each_query_head(key, query),
+        for_each_key_head(of_scores.mT @ widened(query)),
+        for_each_key_head(weights.mT @ gradient),
+    )

@@ -1,0 +1,58 @@
+"""The table from operators to the functions that trace them.
+
+A lowering takes the arguments of the operator's schema, with tdsl tensors and NumPy dtypes. Layout
+and device keywords are dropped, a `dtype=` left open is filled in, and results are cast to the
+dtypes that PyTorch inferred.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import tdsl
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    accepts: Callable[..., bool] | None  # asked with the same arguments, as fake tensors
+
+
+# By "aten.add.Tensor" for one overload, or "aten.add" for the others.
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(names: str, when: Callable[..., bool] | None = None) -> Callable[[Function], Function]:
+    """Register a function for operators, which are in `aten` unless they start with `prims`."""
+
+    def register(function: Function) -> Function:
+        for name in names.split():
+            key = name if name.startswith("prims.") else f"aten.{name}"
+            LOWERINGS[key] = Lowering(function, when)
+        return function
+
+    return register
+
+
+def lowering_of(operator: Any) -> Lowering | None:
+    name = str(operator)
+    return LOWERINGS.get(name) or LOWERINGS.get(name.rpartition(".")[0])
+
+
+def widened(x: tdsl.Tensor) -> tdsl.Tensor:
+    """PyTorch rounds to 16-bit floats once for each operator, however many steps that has."""
+    return x.astype(tdsl.float32) if x.dtype in (tdsl.float16, tdsl.bfloat16) else x
+
+
+def along(x: tdsl.Tensor, dim: int, key: Any) -> tuple[Any, ...]:
+    """The subscript that applies `key` to one axis."""
+    return (*[slice(None)] * (dim % x.ndim), key)
+
+
+def by_channel(values: tdsl.Tensor, rank: int) -> tdsl.Tensor:
+    """A vector, shaped to broadcast along the second of `rank` axes."""
+    return values[(..., *[None] * (rank - 2))]

@@ -1,0 +1,142 @@
+"""Dividing an ATen graph into segments that tdsl compiles, and the rest, which PyTorch runs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from tdsl.lang import nested
+from tdsl.pytorch.lowerings.table import lowering_of
+from tdsl.pytorch.segments import PYTHON_FUNCTIONS, value_of
+from tdsl.pytorch.tensors import DTYPES
+
+# Takes inputs, nodes and outputs.
+Compiler: TypeAlias = Callable[[Sequence[Node], Sequence[Node], Sequence[Node]], Callable[..., Any]]
+
+aten = torch.ops.aten
+_ALLOCATIONS = (aten.empty.memory_format, aten.empty_permuted.default, aten.empty_strided.default)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [each for each in nested.leaves(value) if isinstance(each, torch.Tensor)]
+
+
+def _is_free(node: Node) -> bool:
+    """Whether the node touches no elements, so that each side may do it for itself.
+
+    Views that leave the graph are made by PyTorch, and so alias what they would in eager mode.
+    """
+    if node.target is operator.getitem:
+        return _is_free(node.args[0])
+    if isinstance(node.target, torch._ops.OpOverload) and not node.target.is_view:
+        return node.target in (*_ALLOCATIONS, *PYTHON_FUNCTIONS, aten._unsafe_view.default)
+    return node.op == "call_function" and (
+        node.target in PYTHON_FUNCTIONS or isinstance(node.target, torch._ops.OpOverload)
+    )
+
+
+def _obstacle(node: Node) -> str | None:
+    """The node's operator, and the reason if there is another, unless it can be lowered."""
+    name = str(node.target) if hasattr(node.target, "namespace") else node.target.__name__
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    for each in _tensors([list(args), dict(kwargs), value_of(node)]):
+        if each.device.type != "cpu":
+            return f"{name} (on {each.device.type})"
+        if each.dtype not in DTYPES or each.layout != torch.strided:
+            return f"{name} ({each.layout if each.dtype in DTYPES else each.dtype})"
+        if each.is_neg():
+            return f"{name} (of a negated view)"
+    if node.target in PYTHON_FUNCTIONS:
+        return None
+    lowering = lowering_of(node.target)
+    if lowering is None or node.target._schema.is_mutable:
+        return name
+    if lowering.accepts is not None and not lowering.accepts(*args, **kwargs):
+        return f"{name} (with these arguments)"
+    return None
+
+
+class Partition:
+    """`lacking` names the operators that stay in PyTorch."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self._module = module
+        self._lowered: set[Node] = set()
+        self.lacking: list[str] = []
+        for node in module.graph.nodes:
+            if node.op != "call_function":
+                continue
+            if node.target is operator.getitem:
+                if node.args[0] in self._lowered:
+                    self._lowered.add(node)
+            elif (obstacle := _obstacle(node)) is None:
+                self._lowered.add(node)
+            elif _is_computation(node) and obstacle not in self.lacking:
+                self.lacking.append(obstacle)
+        self._free = set(filter(_is_free, self._lowered))
+
+    def build(self, compiler: Compiler) -> GraphModule:
+        """The graph with a call in place of each segment.
+
+        PyTorch's operators keep their order. Lowered ones wait until one of those needs them, which
+        makes segments as large as they can be.
+        """
+        self._graph, self._copies = Graph(), {}
+        waiting: dict[Node, None] = {}
+        for node in self._module.graph.nodes:
+            if node in self._free or node.target is aten._assert_tensor_metadata.default:
+                continue
+            if node in self._lowered:
+                waiting[node] = None
+                continue
+            if any(each in waiting for each in self._behind([node])):
+                self._add_segment(list(waiting), compiler)
+                waiting.clear()
+            self._copy(node)
+        return GraphModule(self._module, self._graph)
+
+    def _behind(self, nodes: Sequence[Node]) -> list[Node]:
+        """`nodes` and their inputs, and the inputs of those that are free, in the graph's order."""
+        found, stack = set(nodes), list(nodes)
+        while stack:
+            for each in stack.pop().all_input_nodes:
+                if each not in found:
+                    found.add(each)
+                    if each in self._free:
+                        stack.append(each)
+        return sorted(found)
+
+    def _copy(self, node: Node) -> None:
+        for each in self._behind([node]):
+            if each not in self._copies:
+                self._copies[each] = self._graph.node_copy(each, self._copies.__getitem__)
+
+    def _add_segment(self, nodes: list[Node], compiler: Compiler) -> None:
+        members, needed = set(nodes), self._behind(nodes)
+        inputs = [each for each in needed if each not in members and each not in self._free]
+        inside = [each for each in needed if each in members or each in self._free]
+        outputs = [each for each in nodes if self._escapes(each, members)]
+        arguments = tuple(self._copies[each] for each in inputs)
+        call = self._graph.call_function(compiler(inputs, inside, outputs), arguments)
+        for position, each in enumerate(outputs):
+            self._copies[each] = self._graph.call_function(operator.getitem, (call, position))
+
+    def _escapes(self, node: Node, members: set[Node]) -> bool:
+        stack = list(node.users)
+        while stack:
+            user = stack.pop()
+            if user in self._free:
+                stack += user.users
+            elif user not in members and user.target is not aten._assert_tensor_metadata.default:
+                return True
+        return False
+
+
+def _is_computation(node: Node) -> bool:
+    """Assertions and arithmetic on Python numbers have nothing to compile."""
+    return bool(_tensors(value_of(node))) and not _is_free(node)

@@ -1,0 +1,170 @@
+"""A run of lowered operators as one op, called with torch tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.fx.node import map_aggregate
+
+import tdsl
+from tdsl.lang import nested
+from tdsl.pytorch.lowerings.table import lowering_of
+from tdsl.pytorch.tensors import DTYPES, Borrower, to_tensor
+
+# What a graph does with Python values, and how that is traced.
+PYTHON_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    **{
+        function: function
+        for name in "add sub mul truediv floordiv mod pow neg getitem".split()
+        for function in [getattr(operator, name)]
+    },
+    **{function: function for function in (math.ceil, math.floor, math.trunc)},
+    torch.sym_float: lambda number: number * 1.0,
+    torch.sym_int: math.trunc,
+    torch.sym_max: max,
+    torch.sym_min: min,
+    torch.sym_sum: sum,
+    torch.ops.aten.sym_numel.default: lambda x: x.size,
+    torch.ops.aten.sym_size.int: lambda x, dim: x.shape[dim],
+}
+_PLACEMENT_KEYWORDS = frozenset(
+    ["device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"]
+)
+
+_recordings: list[list[tdsl.Program]] = []
+
+
+@contextlib.contextmanager
+def record_programs() -> Iterator[list[tdsl.Program]]:
+    """Collect each `Program` that compiled models run inside the `with` block, once and in order."""
+    programs: list[tdsl.Program] = []
+    _recordings.append(programs)
+    try:
+        yield programs
+    finally:
+        _recordings[:] = [each for each in _recordings if each is not programs]
+
+
+def value_of(node: Node) -> Any:
+    """What PyTorch inferred: a fake tensor, a symbolic number, or a sequence of them."""
+    return node.meta.get("val")
+
+
+class Segment:
+    """Computes `outputs` from `inputs` by way of `nodes`."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Sequence[Node],
+        nodes: Sequence[Node],
+        outputs: Sequence[Node],
+        device: tdsl.Device | str,
+    ) -> None:
+        self.__name__ = name
+        self._inputs, self._nodes, self._outputs = inputs, nodes, outputs
+        self._borrowers = [
+            Borrower() if isinstance(value_of(node), torch.Tensor) else _number for node in inputs
+        ]
+        self._orders = [_memory_order(value_of(node)) for node in outputs]
+        self._inverse_orders = [sorted(range(len(k)), key=k.__getitem__) for k in self._orders]
+
+        def function(*arguments: Any) -> list[tdsl.Tensor]:
+            return self._trace(arguments)
+
+        function.__name__ = function.__qualname__ = name
+        self._op = tdsl.op(function, device=device, promotion="torch")
+
+    def __call__(self, *values: Any) -> list[torch.Tensor]:
+        arguments = list(map(operator.call, self._borrowers, values))
+        results = self._op(*arguments)
+        for programs in _recordings:
+            if (program := self._op.compile(*arguments)) not in programs:
+                programs.append(program)
+        return list(map(to_tensor, results, self._inverse_orders))
+
+    def _trace(self, arguments: Sequence[Any]) -> list[tdsl.Tensor]:
+        _tie_extents([value_of(node) for node in self._inputs], arguments)
+        values = dict(zip(self._inputs, arguments, strict=True))
+        for node in self._nodes:
+            values[node] = _lower(node, values)
+        pairs = zip(self._outputs, self._orders, strict=True)
+        return [tdsl.permute_dims(values[node], order) for node, order in pairs]
+
+
+def _number(value: Any) -> Any:
+    return value
+
+
+def _memory_order(x: torch.Tensor) -> tuple[int, ...]:
+    """The axes from outermost to innermost. Later views, and users, count on PyTorch's strides."""
+    strides = [optimization_hint(each) for each in x.stride()]
+    lengths = [optimization_hint(each) for each in x.shape]
+    return tuple(sorted(range(x.ndim), key=lambda k: (-strides[k], lengths[k] == 1)))
+
+
+def _tie_extents(examples: Sequence[Any], arguments: Sequence[Any]) -> None:
+    """Tell the trace what PyTorch knows: which extents are fixed, and which follow from others."""
+    pairs = []
+    for example, argument in zip(examples, arguments, strict=True):
+        if isinstance(example, torch.Tensor):
+            pairs += zip(example.shape, argument.shape, strict=True)
+        elif isinstance(example, int | torch.SymInt):
+            pairs.append((example, argument))
+    facts = [(sympy.sympify(getattr(n, "node", None) and n.node.expr or n), m) for n, m in pairs]
+    symbols = {expr: extent for expr, extent in reversed(facts) if expr.is_Symbol}
+    for expr, extent in facts:
+        with contextlib.suppress(KeyError):
+            # The comparison is a guard, after which the trace has one name for both sides.
+            operator.eq(extent, _evaluate(expr, symbols))
+
+
+_SYMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Pow": operator.pow,
+    "FloorDiv": operator.floordiv,
+}
+
+
+def _evaluate(expr: sympy.Expr, symbols: dict[sympy.Expr, Any]) -> Any:
+    """Raises KeyError for a symbol or a function that is not known."""
+    if expr.is_Integer:
+        return int(expr)
+    if expr.is_Atom:
+        return symbols[expr]
+    return _SYMPY_FUNCTIONS[type(expr).__name__](*[_evaluate(arg, symbols) for arg in expr.args])
+
+
+def _lower(node: Node, values: dict[Node, Any]) -> Any:
+    def translate(leaf: Any) -> Any:
+        if isinstance(leaf, Node):
+            return values[leaf]
+        return DTYPES[leaf] if isinstance(leaf, torch.dtype) else leaf
+
+    kwargs = {key: value for key, value in node.kwargs.items() if key not in _PLACEMENT_KEYWORDS}
+    args, kwargs = map_aggregate((node.args, kwargs), translate)
+    if node.target in PYTHON_FUNCTIONS:
+        return PYTHON_FUNCTIONS[node.target](*args)
+    lowering, expected = lowering_of(node.target), value_of(node)
+    assert lowering is not None
+    if any(each.name == "dtype" and each.kwarg_only for each in node.target._schema.arguments):
+        kwargs = {**kwargs, "dtype": DTYPES[expected.dtype]}
+    result = lowering.function(*args, **kwargs)
+    if isinstance(expected, torch.Tensor):
+        return _conformed(result, expected)
+    return list(map(_conformed, nested.leaves(result), expected))
+
+
+def _conformed(result: tdsl.Tensor, expected: torch.Tensor | None) -> tdsl.Tensor:
+    if expected is None or result.dtype == DTYPES[expected.dtype]:
+        return result
+    return result.astype(DTYPES[expected.dtype])
