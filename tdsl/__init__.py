@@ -23,7 +23,9 @@ from numpy import (
 )
 
 from tdsl import linalg
+from tdsl.ir.device import Device
 from tdsl.ir.errors import BoundsError, DTypeError, Error, ScheduleError, ShapeError, TraceError
+from tdsl.ir.specs import TensorSpec
 from tdsl.lang.convolution import (
     avg_pool,
     avg_pool1d,
@@ -165,6 +167,7 @@ from tdsl.lang.joining import (
     vsplit,
     vstack,
 )
+from tdsl.lang.library import Eager as _Eager
 from tdsl.lang.linalg import cross, dot, inner, kron, matvec, outer, tensordot, vdot, vecdot, vecmat
 from tdsl.lang.matmul import matmul
 from tdsl.lang.movement import (
@@ -238,6 +241,11 @@ from tdsl.lang.views import (
     transpose,
 )
 from tdsl.lang.writing import copyto
+from tdsl.runtime.host import get_num_threads, set_num_threads
+from tdsl.runtime.op import Op, op
+from tdsl.runtime.program import Program
+
+_Eager.compile = op
 
 # Where NumPy and the array API standard spell a function differently, both spellings work.
 absolute, amax, amin, around, conj, conjugate = abs, max, min, round, real, real

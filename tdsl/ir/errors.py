@@ -23,3 +23,7 @@ class ScheduleError(Error, ValueError):
 
 class BoundsError(Error, IndexError):
     """An index is out of range."""
+
+
+class WriteError(Error, ValueError):
+    """An array that the call would write to is read-only, or overlaps another."""

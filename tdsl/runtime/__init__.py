@@ -1,1 +1,1 @@
-"""Guards, caches, allocation and launch."""
+"""Guarding, caching, allocating and launching: from a call in Python to running machine code."""

@@ -1,0 +1,110 @@
+"""A compiled program, to call and to look into."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tdsl.ir.algebra import substitute
+from tdsl.ir.dtypes import INDEX
+from tdsl.ir.errors import DTypeError, ShapeError
+from tdsl.ir.expr import Expr, constant
+from tdsl.ir.graph import Graph
+from tdsl.ir.sizes import Sizes
+from tdsl.ir.specs import TensorSpec
+from tdsl.pipeline import STAGES
+from tdsl.runtime import arguments, host
+from tdsl.runtime.cache import Cache
+from tdsl.schedule import Context, describe_kernels
+from tdsl.schedule.text import KernelInfo
+
+
+def result_specs(graph: Graph, sizes: Sizes) -> tuple[TensorSpec, ...]:
+    """Extents are numbers, except where they depend on the names in a TensorSpec."""
+    known = {
+        name: constant(hint)
+        for name, hint in sizes.hints.items()
+        if name.dtype is INDEX and name not in sizes.assumed
+    }
+
+    def extent(expr: Expr) -> int | str:
+        expr = substitute(sizes.resolve(expr), known)
+        return int(sizes.hint(expr)) if sizes.assumed.isdisjoint(expr.free) else str(expr)
+
+    return tuple(TensorSpec([*map(extent, n.shape)], n.dtype.numpy) for n in graph.results)
+
+
+class Program:
+    """An op compiled for certain arguments, by `Op.compile`. Call it as you would the op."""
+
+    stages = STAGES
+    """The names that `ir` takes, in the order of the passes."""
+
+    output_specs: tuple[TensorSpec, ...]
+    """The shape and dtype of each result."""
+
+    def __init__(self, cache: Cache, entry: Callable[..., Any], leaves: Sequence[Any]) -> None:
+        self._cache, self._entry, self._nesting = cache, entry, leaves[0]
+        self._specs = [
+            TensorSpec(leaf.shape, leaf.dtype)
+            if isinstance(leaf, np.ndarray | TensorSpec)
+            else None
+            for leaf in leaves
+        ]
+        self._owners = [f"{cache.name}: {name}" for name in cache.names(leaves)]
+        with host.compiling():
+            recording, context = cache.record(leaves)
+            self._hints = context.sizes.hints
+            self.output_specs = result_specs(recording.traced.graph, context.sizes)
+            self._compilation = cache.variant_for(recording, context).compilation
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        given = arguments.flatten(self._cache.parameters.row(*args, **kwargs)[1])
+        if given[0] != self._nesting or len(given) != len(self._specs):
+            raise ShapeError(f"{self!r} got arguments of another number or nesting")
+        named: dict[str, int] = {}
+        for position, spec in enumerate(self._specs):
+            if spec is not None:
+                self._check(given[position], spec, self._owners[position], named)
+        return self._entry(*args, **kwargs)
+
+    def _check(self, value: Any, spec: TensorSpec, owner: str, named: dict[str, int]) -> None:
+        array = value if type(value) is np.ndarray else arguments.as_array(value, owner)
+        remedy = "call the op itself, or compile it for these arguments"
+        if not isinstance(array, np.ndarray):
+            raise DTypeError(f"{owner} is a {type(value).__name__}, not {spec}; {remedy}")
+        if array.dtype != spec.dtype and array.dtype.newbyteorder("=") != spec.dtype:
+            raise DTypeError(f"{owner} has dtype {array.dtype}, not {spec.dtype}; {remedy}")
+        if array.shape == spec.shape:
+            return
+        pairs = zip(spec.shape, array.shape, strict=False)
+        wanted = tuple(named.setdefault(e, n) if isinstance(e, str) else e for e, n in pairs)
+        if array.shape != wanted or array.ndim != spec.ndim:
+            known = "".join(f", {name} = {n}" for name, n in named.items() if name in spec.shape)
+            raise ShapeError(f"{owner} has shape {array.shape}, not {spec.shape}{known}; {remedy}")
+
+    def ir(self, stage: str) -> str:
+        """One of `stages` as text: the very IR that the next pass consumed."""
+        with host.compiling():
+            return self._compilation.text(stage)
+
+    @cached_property
+    def kernels(self) -> tuple[KernelInfo, ...]:
+        """One entry for each launch, in order."""
+        with host.compiling():
+            return describe_kernels(*self._plan())
+
+    def _plan(self) -> tuple[Any, Context]:
+        """The code may have been planned for other sizes, so the context gets this program's."""
+        plan, context = self._compilation.after("scheduled")
+        sizes = context.sizes.copy()
+        sizes.hints |= self._hints
+        return plan, replace(context, sizes=sizes)
+
+    def __repr__(self) -> str:
+        specs = ", ".join(f"{spec.dtype}{list(spec.shape)}" for spec in self._specs if spec)
+        return f"<Program {self._cache.name}({specs})>"
