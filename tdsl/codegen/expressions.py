@@ -78,13 +78,19 @@ class ExpressionEmitter:
         parts = self.emit(term)
         return parts if scale == 1 else self._fold("mul", [parts, [Value("i64", str(scale))]], term)
 
+    def expansion(self, expr: Expr) -> Expr | None:
+        return expand(expr, self.builder.processor)
+
+    def load(self, expr: Expr) -> Parts:
+        return emit_load(self, expr)
+
     def _needs(self, expr: Expr) -> Sequence[Expr]:
         """What must be emitted first."""
         op = expr.op
         if op in NAMES or op in ("constant", "pattern"):
             return ()
         if expr not in self._expansions:
-            self._expansions[expr] = expand(expr, self.builder.processor)
+            self._expansions[expr] = self.expansion(expr)
         if (expansion := self._expansions[expr]) is not None:
             return (expansion,)
         if op == "rarely":
@@ -127,7 +133,7 @@ class ExpressionEmitter:
         with builder.hoisted(self._least_depth(expr)):
             if op == "rarely":
                 return self._rarely(expr)
-            return {"load": emit_load, "call": emit_call}[op](self, expr)
+            return self.load(expr) if op == "load" else emit_call(self, expr)
 
     def _least_depth(self, expr: Expr) -> int:
         """How far out an expression with blocks or loads of its own may go. A load or a call

@@ -13,7 +13,18 @@ from tdsl.ir.algebra import shuffle
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import BOOL
 from tdsl.ir.expr import Expr
-from tdsl.ir.loops import Assign, Comment, For, Function, If, Prefetch, Statement, Store
+from tdsl.ir.loops import (
+    Assign,
+    Comment,
+    Exchange,
+    For,
+    Function,
+    If,
+    MultiplyTiles,
+    Prefetch,
+    Statement,
+    Store,
+)
 
 
 def emit_functions(functions: Iterable[Function], processor: Processor) -> str:
@@ -26,7 +37,7 @@ def emit_functions(functions: Iterable[Function], processor: Processor) -> str:
 
 def emit_function(module: Module, function: Function) -> None:
     builder = Builder(module)
-    emitter = _StatementEmitter(builder)
+    emitter = StatementEmitter(builder)
     for slot, parameter in enumerate(function.parameters):
         element = "ptr" if parameter.op == "buffer" else memory_type(parameter.dtype)
         pointer = advance(builder, Value("ptr", "%arguments"), "i64", slot)
@@ -43,26 +54,26 @@ def emit_function(module: Module, function: Function) -> None:
     builder.define(f"void @{linker_name(function.name)}({parameters})")
 
 
-def _changed_by(body: Sequence[Statement]) -> dict[Expr, None]:
+def changed_by(body: Sequence[Statement]) -> dict[Expr, None]:
     """The variables that are assigned and the buffers that are stored to, in order."""
     changed: dict[Expr, None] = {}
     for statement in body:
         if isinstance(statement, For | If):
-            changed |= _changed_by(statement.body)
-        elif isinstance(statement, Assign):
+            changed |= changed_by(statement.body)
+        elif isinstance(statement, Assign | Exchange | MultiplyTiles):
             changed |= dict.fromkeys(statement.variables)
         elif isinstance(statement, Store):
             changed[statement.buffer] = None
     return changed
 
 
-class _StatementEmitter(ExpressionEmitter):
+class StatementEmitter(ExpressionEmitter):
     """Variables are never in memory: where control flow joins, they get phis."""
 
     def loop(
         self, position: Expr, start: Value, stop: Value, step: int, body: Sequence[Statement]
     ) -> None:
-        changed = _changed_by(body)
+        changed = changed_by(body)
         variables = self._with_values(changed)
         carried = [(each.name, part) for each in variables for part in self.emit(each)]
         self.forget(changed)
@@ -76,7 +87,7 @@ class _StatementEmitter(ExpressionEmitter):
         self._bind_all(counts, loop.carried)
 
     def _branch(self, statement: If) -> None:
-        variables = self._with_values(_changed_by(statement.body))
+        variables = self._with_values(changed_by(statement.body))
         before = {each: self.emit(each) for each in variables}
         with self.builder.branch(self.scalar(statement.condition)) as branch:
             self._run(statement.body)
@@ -87,25 +98,28 @@ class _StatementEmitter(ExpressionEmitter):
 
     def _run(self, body: Sequence[Statement]) -> None:
         for statement in body:
-            match statement:
-                case For(position, stop, inner, start, step):
-                    self.loop(position, self.scalar(start), self.scalar(stop), step, inner)
-                case If():
-                    self._branch(statement)
-                case Assign(variables, values):
-                    pairs = zip(variables, values, strict=True)
-                    new = {each: self.natural_parts(value, each.width) for each, value in pairs}
-                    for each, parts in new.items():
-                        self.bind(each, *parts)
-                case Store():
-                    emit_store(self, statement)
-                    self.forget([statement.buffer])
-                case Prefetch(source, offset):
-                    pointer, left = address(self, source, shuffle([0], offset))
-                    pointer = advance(self.builder, pointer, memory_type(source.dtype), left)
-                    self.builder.line(f"call void @llvm.prefetch({pointer}, i32 0, i32 3, i32 1)")
-                case Comment(text):
-                    self.builder.line("; " + ascii(text)[1:-1])
+            self.run(statement)
+
+    def run(self, statement: Statement) -> None:
+        match statement:
+            case For(position, stop, inner, start, step):
+                self.loop(position, self.scalar(start), self.scalar(stop), step, inner)
+            case If():
+                self._branch(statement)
+            case Assign(variables, values):
+                pairs = zip(variables, values, strict=True)
+                new = {each: self.natural_parts(value, each.width) for each, value in pairs}
+                for each, parts in new.items():
+                    self.bind(each, *parts)
+            case Store():
+                emit_store(self, statement)
+                self.forget([statement.buffer])
+            case Prefetch(source, offset):
+                pointer, left = address(self, source, shuffle([0], offset))
+                pointer = advance(self.builder, pointer, memory_type(source.dtype), left)
+                self.builder.line(f"call void @llvm.prefetch({pointer}, i32 0, i32 3, i32 1)")
+            case Comment(text):
+                self.builder.line("; " + ascii(text)[1:-1])
 
     def _with_values(self, names: Iterable[Expr]) -> list[Expr]:
         return [name for name in names if name.op == "variable" and name in self.builder.values]

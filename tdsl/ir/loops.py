@@ -11,10 +11,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tdsl.ir.expr import TRUE, ZERO, Expr, symbol
+from tdsl.ir.expr import TRUE, ZERO, Expr, axis, symbol
 
 # The launcher binds this to the size of the pool. It may size tiles but never changes a result.
 THREADS = symbol("threads", lowest=1)
+
+# On a GPU, each thread of a block runs the whole body for the block's unit, in warps of 32.
+BLOCK, WARP = 256, 32
+THREAD = axis("thread", BLOCK)
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,47 @@ class Comment:
     text: str
 
 
-Statement: TypeAlias = For | If | Assign | Store | Prefetch | Comment
+@dataclass(frozen=True)
+class Barrier:
+    """Wait for all the threads of the block, and see what they have stored."""
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Set variables to what others hold in thread `source % WARP` of the warp. All take part."""
+
+    variables: tuple[Expr, ...]
+    values: tuple[Expr, ...]  # variables too
+    source: Expr
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`length` rows or columns of 16 terms each, of 16-bit floats in a local buffer."""
+
+    buffer: Expr
+    offset: Expr
+    length: int  # a multiple of 16
+    pitch: int  # between lines in memory, each of which starts on 16 bytes
+    along_terms: bool  # whether a line holds the terms of one row or column
+
+
+@dataclass(frozen=True)
+class MultiplyTiles:
+    """A warp adds the product of two tiles to float32 sums that its threads hold between them.
+
+    There is a variable of two lanes for each 8 by 8 block of the product, in row-major order.
+    Thread `t` of the warp has row `t // 4` of each block, from column `t % 4 * 2`.
+    """
+
+    variables: tuple[Expr, ...]
+    left: Tile
+    right: Tile
+
+
+Statement: TypeAlias = (
+    For | If | Assign | Store | Prefetch | Comment | Barrier | Exchange | MultiplyTiles
+)
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,15 @@ from tdsl.ir.expr import NAMES, TRUE, ZERO, Expr, postorder
 from tdsl.ir.expr_text import format_expr
 from tdsl.ir.loops import (
     Assign,
+    Barrier,
     Comment,
+    Exchange,
     For,
     Function,
     If,
     Launch,
     LoopProgram,
+    MultiplyTiles,
     Prefetch,
     Statement,
     Store,
@@ -102,7 +105,7 @@ def _changes(statement: Statement) -> set[Expr]:
     match statement:
         case For() | If():
             return set().union(*map(_changes, statement.body))
-        case Assign():
+        case Assign() | Exchange() | MultiplyTiles():
             return set(statement.variables)
         case Store():
             return {statement.buffer}
@@ -158,6 +161,17 @@ class _Printer:
                 return [f"{buffer.name}[{texts[0]}{condition}] = {texts[1]}"]
             case Prefetch(buffer):
                 return [f"prefetch({buffer.name}[{texts[0]}])"]
+            case Barrier():
+                return ["barrier()"]
+            case Exchange(variables, values, source):
+                return [f"{_listed(variables)} = exchange({_listed(values)}, source={source})"]
+            case MultiplyTiles(variables, left, right):
+                tiles = [
+                    f"tile({t.buffer.name}[{t.offset}], {t.length}, pitch={t.pitch})"
+                    + ("" if t.along_terms is (t is left) else ".T")
+                    for t in (left, right)
+                ]
+                return [f"{variables[0]} .. {variables[-1]} += {' @ '.join(tiles)}"]
             case Comment(text):
                 return [f"# {line}" for line in text.splitlines()]
 
