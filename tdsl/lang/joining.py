@@ -179,7 +179,7 @@ def along(x: Tensor, axis: int, key: Any) -> Tensor:
 def _split(ary: ArrayLike, sections: Any, axis: int, evenly: bool) -> list[Tensor]:
     x = as_tensor(ary)
     axis = normalize_axis(axis, x.ndim)
-    if isinstance(sections, Sequence) or getattr(sections, "ndim", 0):
+    if isinstance(sections, Sequence) or getattr(sections, "ndim", 0) > 0:
         cuts = [0, *sections, None]
     elif sections <= 0:
         raise DomainError("the number of sections must be positive")

@@ -33,6 +33,7 @@ class Generator:
         kinds = [self.binary] * 6 + [self.view] * 4 + [self.reduction] * 4 + [self.movement] * 3
         kinds += [self.unary, self.select, self.cast, self.contraction, self.contraction]
         kinds += [self.gather, self.scan, self.approximate, self.approximate]
+        kinds += [self.normalization] * 2 + [self.stencil, self.layer]
         kinds += [self.mutation] * 8 * self.mutates
         length = self.random.randint(2, 9)
         for _ in range(20 * length):
@@ -61,10 +62,16 @@ class Generator:
             own = shape[self.choice([0, 0, self.random.randint(0, len(shape))]) if number else 0 :]
             own = tuple(1 if number and self.chance(0.2) else n for n in own)
             dtype = common if self.chance(0.6) else self.choice(DTYPES)
-            layout = self.choice(LAYOUTS) if self.chance(0.4) else "dense"
-            name, recipe = f"x{number}", (dtype, own, layout, values, self.random.randrange(100))
-            self.inputs[name], self.values[name] = recipe, array(*recipe)
-            self.exact.append(name)
+            self.exact.append(self.new_input(dtype, own, values))
+
+    def new_input(self, dtype, shape, values):
+        layout = self.choice(LAYOUTS) if self.chance(0.4) else "dense"
+        name, recipe = (
+            f"x{len(self.inputs)}",
+            (dtype, shape, layout, values, self.choice(range(99))),
+        )
+        self.inputs[name], self.values[name] = recipe, array(*recipe)
+        return name
 
     def pick(self):
         return self.exact[-1] if self.chance(0.5) else self.choice(self.exact)
@@ -114,9 +121,8 @@ class Generator:
 
     def select(self, a, x):
         other = self.partner(x)
-        is_negative = other[0] == "-" and x.dtype.kind == "u"  # NumPy wraps it here alone
         test = self.choice([f"{a} > {other}", f"{a} != 1", a])
-        return self.define(f"np.where({test}, {a}, {other})", str(not is_negative))
+        return self.define(f"np.where({test}, {a}, {other})")
 
     def cast(self, a, x):
         dtype = self.choice(DTYPES)
@@ -182,13 +188,36 @@ class Generator:
     def contraction(self, a, x):
         b = self.choice(self.exact)
         y = self.values[b]
-        if not x.ndim or not y.ndim or _rows(x) * _rows(y) * max(x.shape[-1], 30) > 3e7:
+        if not x.ndim or not y.ndim or _rows(x) * _rows(y) * max(x.shape[-1], 30) > 1e7:
             raise Invalid
         forms = [f"({a} @ {b})", f"np.tensordot({a}, {b}, (-1, -1))", f"np.vecdot({a}, {b})"]
         forms += [f"np.einsum('...i,...i->i', {a}, {b})", *[f"({a} @ {b}.mT)"] * 3 * (y.ndim > 1)]
         code = self.choice(forms[y.ndim > 1 and _rows(x) * y.shape[-1] > LARGEST_SIZE :])
         is_float = np.result_type(x, y).kind == "f"
         return self.define(code + " + 0" * is_float, f"adds_exactly({a}, {b})")
+
+    def normalization(self, a, x):
+        """A reduction that meets its own input again, as in a softmax."""
+        name = self.choice(["max", "min", "sum"])
+        total = f"({a}.{name}(axis={self.axes(x)}, keepdims=True) + 0)"
+        requires = f"adds_exactly({a})" if name == "sum" else "True"
+        return self.define(f"{a} {self.choice(['-', '-', '*', '/', '=='])} {total}", requires)
+
+    def stencil(self, a, x):
+        axis = self.axis(x) % x.ndim
+        left, middle, right = (f"{a}[{':, ' * axis}{part}]" for part in (":-2", "1:-1", "2:"))
+        return self.define(f"{left} + {middle} * {right}")
+
+    def layer(self, a, x):
+        """A product with a new argument whose shape fits."""
+        if not x.ndim or len(self.inputs) > 3:
+            raise Invalid
+        shape = x.shape[-1], self.choice(EXTENTS[:-2])
+        if max(_rows(x), 30) * math.prod(shape) > 1e7:
+            raise Invalid
+        flipped = self.chance(0.3)
+        w = self.new_input(x.dtype.name, shape[::-1] if flipped else shape, "tame")
+        return self.define(f"{a} @ {w}{'.T' * flipped} + 0", f"adds_exactly({a}, {w})")
 
     def positions(self, a, axis):
         """Code for indices along an axis of `a`, from data or not."""

@@ -7,7 +7,7 @@ import numpy as np
 import tdsl
 from tests.fuzz.generator import resized
 from tests.fuzz.programs import Invalid
-from tests.ir.stages import interpret_stages
+from tests.ir.stages import graphs_of, interpret_stages
 
 
 def compare(actual, expected, tolerance):
@@ -29,12 +29,13 @@ def compare(actual, expected, tolerance):
 
 
 def check(program, device, seed=0):
-    """Raise unless every stage agrees with NumPy. The device "none" stops before scheduling."""
+    """Raise unless the program agrees with NumPy. The device "none" interprets each graph."""
     expected = program.expected()
-    for stage, results, arrays in interpret_stages(program.function(), program.arrays):
-        _compare_all(stage, [*results, *arrays], expected)
     if device == "none":
+        for stage, results, arrays in interpret_stages(program.function(), program.arrays):
+            _compare_all(stage, [*results, *arrays], expected)
         return
+    graphs_of(program.function(), *program.arrays())  # verifies each
     op = tdsl.op(program.function(), device=device)
     arrays = program.arrays()
     _compare_all("compiled", [*op(*arrays), *arrays], expected)

@@ -8,6 +8,11 @@ from tests.fuzz.runner import check, compare
 
 
 @pytest.mark.parametrize("seed", range(100))
+def test_each_pass_keeps_the_meaning_of_a_random_program(seed):
+    check(generate(seed), "none")
+
+
+@pytest.mark.parametrize("seed", range(100))
 def test_a_random_program_agrees_with_numpy(seed):
     check(generate(seed), "wormhole_n150" if seed % 5 == 4 else "cpu", seed)
 
