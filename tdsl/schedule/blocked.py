@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tdsl.ir.algebra import ceil_divide, load, minimum, substitute, where
+from tdsl.ir.algebra import ceil_divide, load, minimum, substitute
 from tdsl.ir.combiners import COMBINERS
 from tdsl.ir.expr import TRUE, Expr, axis, lane, variable
 from tdsl.ir.loops import Assign, If, Store
@@ -42,17 +42,17 @@ def plan_contraction(stage: Stage, site: Site) -> Nest | None:
     if found is None or not is_contiguous(stage.targets[0], found.columns[-1]):
         return None
     row, column, term = found.rows[-1], found.columns[-1], stage.serial[-1]
-    few_rows = site.matters(extent(row) <= _FEW_ROWS, stage)
+    few_rows = site.matters(extent(row) <= _FEW_ROWS)
     streamed = few_rows and all(_is_plain(each, column) for each in found.right)
     dots = all(_runs_along(each, term) for each in (*found.left, *found.right))
     thin = minimum(extent(row), extent(column)) <= 3
-    if dots and site.matters(thin & (extent(term) >= 64), stage):
+    if dots and site.matters(thin & (extent(term) >= 64)):
         return None  # a few dot products for each vector read: packing would cost more
 
     processor, lanes = site.context.processor, site.lanes(stage)
     # Three quarters of the registers accumulate; the rest hold operands.
     vectors = processor.vector_registers // 8
-    while vectors > 1 and site.matters(extent(column) <= lanes * vectors // 2, stage):
+    while vectors > 1 and site.matters(extent(column) <= lanes * vectors // 2):
         vectors //= 2
     rows = 4 if few_rows else 6 if vectors == processor.vector_registers // 8 else 8
     width = lanes * vectors
@@ -178,21 +178,17 @@ class _Block:
         (identity,) = combiner.identity(value.dtype)
         name = nest.stage.name
         sums = [variable(f"{name}_row{k}", value.dtype, nest.width) for k in range(nest.rows)]
-        steps: list[Expr] = []
-        finish: Statements = []
-        for k, total in enumerate(sums):
-            # Rows past the end repeat the last one, and are not stored.
-            term = lanes.of([value], {row: minimum(row + k, extent(row) - 1)})
-            steps += accumulate(combiner.name, (total,), term)
-            (place,) = lanes.of([target], {row: row + k})
-            earlier = load(place.args[0], place.args[2], place.args[1] & later)
-            if combiner.name != "sum":
-                earlier = where(later, earlier, identity)
-            stored = store(place, combiner.combine((earlier,), (total,))[0])
-            finish += [If(row + k < extent(row), tuple(stored))] if k else stored
+        # Rows past the end repeat the last one: they compute the same values for the same place.
+        rows = [minimum(row + k, extent(row) - 1) if k else row for k in range(nest.rows)]
+        places, terms = zip(*(lanes.of([target, value], {row: each}) for each in rows), strict=True)
+        steps = [
+            accumulate(combiner.name, *pair)[0] for pair in zip(zip(sums), zip(terms), strict=True)
+        ]
+        joined = [combiner.combine(*pair)[0] for pair in zip(zip(places), zip(sums), strict=True)]
         body = [
             Assign(tuple(sums), (identity,) * nest.rows),
             *loop(self.term, [Assign(tuple(sums), tuple(steps))]),
-            *finish,
+            If(later, (Assign(tuple(sums), tuple(joined)),)),
+            *(each for pair in zip(places, sums, strict=True) for each in store(*pair)),
         ]
         return loop(row, loop(self.panel, body), nest.rows)

@@ -27,6 +27,7 @@ from tdsl.schedule.vectors import (
 
 _HEAVY = 16  # a body this costly hides the price of a mask, and needs unrolling to hide latency
 _BLOCK_ROWS, _BLOCK_COLUMNS = 16, 128
+_PITCH = _BLOCK_COLUMNS + 16  # rows a power of two apart would share a few cache sets
 _MOST_TRANSPOSED = 6
 
 
@@ -124,7 +125,7 @@ def _transposing(sweep: Sweep, columns: Expr, site: Site) -> Nest | None:
         if crossing and not short:
             scratch: dict[Expr, Expr] = {}
             blocks = {
-                each: site.declare(scratch, each.dtype, _BLOCK_ROWS * _BLOCK_COLUMNS)
+                each: site.declare(scratch, each.dtype, _BLOCK_ROWS * _PITCH)
                 for each in crossing[:_MOST_TRANSPOSED]
             }
             return Transposing(stage, sweep, rows, columns, blocks, scratch=scratch)
@@ -143,8 +144,8 @@ class Transposing(Nest):
     @property
     def wishes(self) -> list[Wish]:
         return [
-            Wish(self.columns, 2 * _BLOCK_COLUMNS, _BLOCK_COLUMNS, _BLOCK_COLUMNS),
-            Wish(self.rows, 16 * _BLOCK_ROWS, _BLOCK_ROWS, _BLOCK_ROWS),
+            Wish(self.columns, _BLOCK_COLUMNS, 32, 32),
+            Wish(self.rows, 2 * _BLOCK_ROWS, 16, 16),
         ]
 
     def describe(self) -> str:
@@ -160,7 +161,7 @@ class Transposing(Nest):
         turned = {}
         for access, block in self.blocks.items():
             source = substitute(access, inside)
-            turned[source] = load(block, row * _BLOCK_COLUMNS + column)
+            turned[source] = load(block, row * _PITCH + column)
             body += transposing_copy(source, row, column, extent(column), turned[source])
         block_stage = stage.transform(
             lambda roots: [swap(root, turned) for root in substitute_all(roots, inside)]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import reduce
 
 from tdsl.ir.algebra import maximum, minimum, substitute, substitute_all
-from tdsl.ir.expr import ZERO, Expr, axis, buffer, postorder, symbol
+from tdsl.ir.expr import ONE, ZERO, Expr, axis, buffer, postorder, symbol
 from tdsl.ir.loops import (
     Abort,
     Assign,
@@ -94,7 +94,8 @@ def _lower_kernel(kernel: Kernel) -> Function:
             (rest % _tile_count(slot), rest // _tile_count(slot)) if slot else (rest, rest)
         )
         body.append(Assign((each.start,), (number * each.tile,)))
-        body.append(Assign((each.count,), (minimum(each.tile, each.extent - each.start),)))
+        if each.count is not ONE:
+            body.append(Assign((each.count,), (minimum(each.tile, each.extent - each.start),)))
     for nest in kernel.nests:
         body += [Comment(f"{nest.stage.name}: {nest.describe()}"), *nest.lower()]
     local = tuple(Local(*pair) for pair in kernel.scratch_offsets()[0].items())

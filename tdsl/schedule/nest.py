@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tdsl.ir.algebra import substitute
 from tdsl.ir.dtypes import DType
 from tdsl.ir.expr import ONE, ZERO, Expr, buffer, wrap
+from tdsl.ir.index import bounds
 from tdsl.schedule.axes import stride
 from tdsl.schedule.context import SMALL_WORK, Context
 from tdsl.schedule.reshaping import SHORT_AXIS
@@ -52,6 +53,7 @@ class Site:
     context: Context
     untiled: dict[Expr, Expr]  # the tile's names, were there just one tile
     name: str
+    points: Expr  # of the stage, in all tiles
 
     def whole(self, expr: Expr) -> Expr:
         first = {name: ZERO for name in expr.free if name.op == "axis"}
@@ -60,9 +62,9 @@ class Site:
     def hint(self, expr: Expr) -> int:
         return int(self.context.sizes.hint(self.whole(expr)))
 
-    def matters(self, condition: Expr, stage: Stage) -> bool:
+    def matters(self, condition: Expr) -> bool:
         """Whether `condition` holds of a stage that is large enough to deserve its own code."""
-        return self.context.sizes.decide(self.whole(condition & (stage.points >= SMALL_WORK)))
+        return self.context.sizes.decide(self.whole(condition) & (self.points >= SMALL_WORK))
 
     def lanes(self, stage: Stage) -> int:
         if calls_user_code(stage.values):
@@ -72,14 +74,14 @@ class Site:
     def width(self, stage: Stage, along: Expr, vectors: int) -> int:
         """Lanes for a loop that is unrolled `vectors` times, unless its axis is too short."""
         lanes = self.lanes(stage)
-        if lanes == 1 or vectors == 1:
-            return lanes
         length = self.whole(extent(along))
+        if lanes == 1 or vectors == 1 or (bounds(length)[1] < 6 * lanes and not length.is_constant):
+            return lanes
         if length.is_constant:
             while vectors > 1 and length.value % (lanes * vectors) and length.value < 6 * lanes:
                 vectors //= 2
             return lanes * vectors
-        return lanes if self.matters(length < 6 * lanes, stage) else lanes * vectors
+        return lanes if self.matters(length < 6 * lanes) else lanes * vectors
 
     def declare(self, scratch: dict[Expr, Expr], dtype: DType, elements: Expr | int) -> Expr:
         declared = buffer(f"{self.name}_{len(scratch)}", dtype, "local")

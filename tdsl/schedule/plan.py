@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 from tdsl.ir import index
 from tdsl.ir.algebra import ceil_divide, load, rewrite, substitute, substitute_all
-from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import ZERO, Expr, axis, buffer, symbol, variable
+from tdsl.ir.expr import ONE, ZERO, Expr, axis, buffer
 from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride
 from tdsl.schedule.blocked import plan_contraction
 from tdsl.schedule.context import Context
@@ -17,7 +16,7 @@ from tdsl.schedule.fusion import Fused, Group
 from tdsl.schedule.nest import Nest, Site
 from tdsl.schedule.reduction import plan_reduction, plan_scan
 from tdsl.schedule.stages import Layout, Stage, Storage, extent
-from tdsl.schedule.tiles import GridAxis, choose_tiles
+from tdsl.schedule.tiles import GridAxis, choose_tiles, lay_grid
 
 _ALIGNMENT = 64
 
@@ -45,7 +44,7 @@ class Kernel:
         The nests run one after another, so their own buffers share the same bytes.
         """
         offsets: dict[Expr, Expr] = {}
-        full = {each.count: each.tile for each in self.grid}
+        full = {each.count: each.tile for each in self.grid if each.count is not ONE}
 
         def place(buffers: dict[Expr, Expr], start: Expr) -> Expr:
             for each, elements in buffers.items():
@@ -75,20 +74,16 @@ def plan_kernels(fused: Fused, context: Context) -> Plan:
 
 def _plan_kernel(name: str, group: Group, storage: Storage, context: Context) -> Kernel:
     stages, shared = _onto_grid(group, storage, context)
-    grid = tuple(
-        GridAxis(
-            extent(each),
-            symbol(f"tile{number}", lowest=1),
-            variable(f"start{number}", INDEX),
-            variable(f"count{number}", INDEX),
-        )
-        for number, each in enumerate(shared)
-    )
-    stages, local = _into_tile(stages, dict(zip(shared, grid, strict=True)))
+    grid_axes = lay_grid(shared, context)
+    grid = tuple(grid_axes.values())
+    stages, local = _into_tile(stages, grid_axes)
     untiled: dict[Expr, Expr] = {}
     for each in grid:
-        untiled |= {each.tile: each.extent, each.count: each.extent, each.start: ZERO}
-    sites = [Site(context, untiled, f"{stage.written[0].name}_scratch") for stage in stages]
+        untiled |= each.named(each.extent) | {each.start: ZERO}
+    sites = [
+        Site(context, untiled, f"{stage.written[0].name}_scratch", stage.points)
+        for stage in group.members
+    ]
     nests = tuple(map(_plan_nest, stages, sites))
     cycles = index.linear(
         (1, stage.points * round(16 * nest.cycles(site.lanes(nest.stage)) + 0.5))
@@ -112,7 +107,7 @@ def _onto_grid(group: Group, storage: Storage, context: Context) -> tuple[list[S
         loads = [
             a for stage in stages[::-1] for a in (*stage.targets, *stage.reads) if a.op == "load"
         ]
-        shared = list(order_by_stride(shared, loads, Site(context, {}, "").hint))
+        shared = list(order_by_stride(shared, loads, Site(context, {}, "", ZERO).hint))
     if len(shared) > 1:
         roots = [
             each for stage in stages for each in (*stage.expressions, *map(extent, stage.serial))
@@ -133,7 +128,10 @@ def _into_tile(
     stages: list[Stage], grid: dict[Expr, GridAxis]
 ) -> tuple[list[Stage], dict[Expr, Expr]]:
     """The stages over one tile, and the size of each local buffer."""
-    inside = {each: axis(each.name, tiled.count) for each, tiled in grid.items()}
+    inside = {
+        each: ZERO if tiled.count is ONE else axis(each.name, tiled.count)
+        for each, tiled in grid.items()
+    }
     positions = {each: tiled.start + inside[each] for each, tiled in grid.items()}
     layouts, corners = {}, {}
     for target in (each for stage in stages for each in stage.targets if each.op == "read"):
@@ -151,7 +149,7 @@ def _into_tile(
     tiled = [
         replace(
             stage.transform(lambda roots: rewrite(roots, rule, lambda expr: not expr.args)),
-            axes=tuple(inside.get(each, each) for each in stage.axes),
+            axes=tuple(inside.get(a, a) for a in stage.axes if inside.get(a) is not ZERO),
             serial=tuple(substitute_all(stage.serial, positions)),
         )
         for stage in stages

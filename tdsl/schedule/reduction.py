@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from tdsl.ir.algebra import ceil_divide, load, minimum, shuffle, substitute, where
 from tdsl.ir.combiners import COMBINERS, State
 from tdsl.ir.expr import TRUE, ZERO, Expr, axis, constant, lane, variable
+from tdsl.ir.index import bounds
 from tdsl.ir.loops import Assign, For, If, Store
 from tdsl.schedule.nest import Nest, Site, Wish
 from tdsl.schedule.stages import Part, Stage, cost, extent, volume
@@ -29,7 +30,7 @@ from tdsl.schedule.vectors import (
 
 _BLOCK = 16
 _ROWS_AT_ONCE = 8  # as many streams as a hardware prefetcher follows well
-_FEW_TERMS = 32
+_FEW_TERMS = 64
 
 
 def plan_reduction(stage: Stage, site: Site) -> Nest:
@@ -39,9 +40,9 @@ def plan_reduction(stage: Stage, site: Site) -> Nest:
     width = site.width(stage, along, 4 if light and len(stage.values) < 2 else 2)
     if along in stage.serial:
         return RowReduction(stage, along, width)
-    terms = volume(stage.serial)
-    if terms.is_constant and terms.value <= _FEW_TERMS:
-        return ColumnReduction(stage, along, width, ())
+    terms = bounds(volume(stage.serial))[1]
+    if terms <= _FEW_TERMS:
+        return ColumnReduction(stage, along, width if terms <= _BLOCK else site.lanes(stage), ())
     scratch: dict[Expr, Expr] = {}
     padded = ceil_divide(extent(along), width) * width
     totals = tuple(
@@ -73,6 +74,10 @@ def _add_block(part: Part, total: State, block: State) -> State:
     error = (high - (rounded - counted)) + (term - counted)
     # Once the sum is infinite its error is NaN, which must not reach the result.
     return rounded, low + where(error.equals(error), error, 0)
+
+
+def _result(part: Part, total: State) -> State:
+    return (total[0] + total[1],) if _rounds(part) else total
 
 
 def _variables(name: str, like: Sequence[State], width: int) -> list[State]:
@@ -136,7 +141,7 @@ class RowReduction(_Reduction):
         start, states = _assign(self.accumulators, self.identities), self.accumulators
         terms = volume(outer) * ceil_divide(extent(along), width)
         sums = [k for k, part in enumerate(stage.parts) if _rounds(part)]
-        if sums and not (terms.is_constant and terms.value <= _BLOCK):
+        if sums and bounds(terms)[1] > _BLOCK:
             empty = [_empty_total(stage.parts[k]) for k in sums]
             totals = _variables(stage.written[0].name + "_total", empty, width)
             added = [
@@ -182,14 +187,18 @@ class ColumnReduction(_Reduction):
         ]
 
     def _in_registers(self) -> Statements:
-        def body(lanes: Lanes) -> Statements:
-            return [
-                *_assign(self.accumulators, self.identities),
-                *loops(self.stage.serial, self._step(lanes.of(self.stage.values))),
-                *self._finish(lanes, self.accumulators),
-            ]
-
-        return masked_loop(self.along, self.width, body)
+        stage, lanes = self.stage, Lanes.clipped(self.along, self.width)
+        start, results = _assign(self.accumulators, self.identities), self.accumulators
+        step = self._step(lanes.of(stage.values))
+        if bounds(volume(stage.serial))[1] > _BLOCK and any(map(_rounds, stage.parts)):
+            # Each term is a block of its own.
+            empty = [_empty_total(part) for part in stage.parts]
+            totals = _variables(stage.written[0].name + "_total", empty, self.width)
+            added = list(map(_add_block, stage.parts, totals, self.accumulators))
+            start, step = _assign(totals, empty), [*start, *step, *_assign(totals, added)]
+            results = list(map(_result, stage.parts, totals))
+        body = [*start, *loops(stage.serial, step), *self._finish(lanes, results)]
+        return loop(self.along, body, self.width)
 
     def _through_scratch(self) -> Statements:
         stage, along, width = self.stage, self.along, self.width
@@ -211,8 +220,7 @@ class ColumnReduction(_Reduction):
                 *save(list(map(_add_block, stage.parts, totals, self.accumulators))),
             ]
 
-        pairs = zip(stage.parts, totals, strict=True)
-        results = [(total[0] + total[1],) if _rounds(part) else total for part, total in pairs]
+        results = list(map(_result, stage.parts, totals))
         return [
             *loop(along, save([_empty_total(part) for part in stage.parts]), width),
             *loops(outer, loop(rows, masked_loop(along, width, add_rows), _ROWS_AT_ONCE)),

@@ -134,7 +134,7 @@ def _in_chunks(stage: Stage, storage: Storage, context: Context) -> list[Stage]:
     size = maximum(ceil_divide(length, _MOST_CHUNKS), ceil_divide(SMALL_WORK, others))
     if cut is merged.serial[-1]:
         size = ceil_divide(size, 256) * 256  # whole vectors and whole blocks
-    chunk = axis("chunk", ceil_divide(length, size))
+    chunk = axis("chunk", minimum(ceil_divide(length, size), _MOST_CHUNKS))
     within = axis(cut.name, minimum(size, length - chunk * size))
     chunked = merged.substitute({cut: chunk * size + within})
     axes = (chunk, *stage.axes)

@@ -94,8 +94,9 @@ def format_plan(plan: Plan, context: Context) -> str:
     lines = [f"device {device.name}: {_by(device.grid)} cores"]
     for kernel in plan.kernels:
         info = _describe(kernel, context)
-        whole = {each.tile: tile for each, tile in zip(kernel.grid, kernel.tiles, strict=True)}
-        whole |= {each.count: whole[each.tile] for each in kernel.grid}
+        whole: dict[Expr, Expr] = {}
+        for each, tile in zip(kernel.grid, kernel.tiles, strict=True):
+            whole |= each.named(tile)
 
         def value(expr: Expr, whole: dict[Expr, Expr] = whole) -> int:
             return int(context.sizes.hint(substitute(expr, whole)))

@@ -9,14 +9,16 @@ from operator import add, mul
 
 from tdsl.ir.algebra import cast, ceil_divide, maximum, minimum, substitute, where
 from tdsl.ir.dtypes import INDEX, INT64
-from tdsl.ir.expr import ONE, ZERO, Expr, constant
+from tdsl.ir.expr import ONE, ZERO, Expr, constant, symbol, variable
 from tdsl.ir.loops import THREADS
 from tdsl.schedule.context import Context
 from tdsl.schedule.nest import Nest, Wish
+from tdsl.schedule.reshaping import SHORT_AXIS
 from tdsl.schedule.stages import extent
 
 _UNIT_CYCLES = 1 << 13  # enough to hide what a unit costs to start
 _DEVICE_TILE = 32
+_TILED_AXES = 3
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,28 @@ class GridAxis:
     tile: Expr  # the length of a whole tile
     start: Expr  # where this tile begins
     count: Expr  # and its length, which is less at the far edge
+
+    def named(self, length: Expr) -> dict[Expr, Expr]:
+        """The substitution that makes the tile this long. One that is always 1 has no names."""
+        return {} if self.tile is ONE else {self.tile: length, self.count: length}
+
+
+def lay_grid(shared: Sequence[Expr], context: Context) -> dict[Expr, GridAxis]:
+    """The axes that are cut into tiles. On the host, a tile is spared loops that gain nothing."""
+    shared, flat = list(shared), 0
+    if context.device.kind == "host":
+        if shared and (last := extent(shared[-1])).is_constant and last.value <= SHORT_AXIS:
+            shared = shared[:-1] or shared
+        flat = len(shared) - _TILED_AXES
+    return {
+        each: GridAxis(
+            extent(each),
+            ONE if slot < flat else symbol(f"tile{slot}", lowest=1),
+            variable(f"start{slot}", INDEX),
+            ONE if slot < flat else variable(f"count{slot}", INDEX),
+        )
+        for slot, each in enumerate(shared)
+    }
 
 
 def split_work(
@@ -70,6 +94,7 @@ def _plain(value: Expr | int) -> Expr:
 
 
 def _product(factors: Sequence[Expr]) -> Expr:
+    factors = [each for each in factors if each is not _plain(1)]
     return reduce(mul, factors) if factors else _plain(1)
 
 
@@ -84,7 +109,10 @@ class _HostTiles:
         cycles: Expr,
         cache_bytes: int,
     ) -> None:
-        self.grid, self.local, self.cache_bytes = grid, local, cache_bytes
+        self.flat = [each for each in grid if each.tile is ONE]  # these come first
+        self.grid = grid = grid[len(self.flat) :]
+        self.local, self.cache_bytes = local, cache_bytes
+        self.repeats = _product([_plain(each.extent) for each in self.flat])
         self.cycles = _plain(cycles)
         self.extents = [_plain(each.extent) for each in grid]
         # The strongest wish for each axis, and how much of the nest's axis one position covers.
@@ -108,11 +136,11 @@ class _HostTiles:
         tiles = [self._wished(slot, "best") for slot in range(len(self.grid))]
         self._grow(tiles)
         self._fit_cache(tiles)
-        return self._balance(tiles)
+        return [ONE] * len(self.flat) + self._balance(tiles)
 
     def _grow(self, tiles: list[Expr]) -> None:
         """Take in more, from the innermost axis outwards, until a tile is worth a unit."""
-        points = _product(self.extents) * _UNIT_CYCLES // (self.cycles + 1)
+        points = _product([self.repeats, *self.extents]) * _UNIT_CYCLES // (self.cycles + 1)
         for slot in reversed(range(len(tiles))):
             room = points // _product(tiles[:slot] + tiles[slot + 1 :])
             tiles[slot] = maximum(tiles[slot], minimum(room, self.extents[slot]))
@@ -133,7 +161,7 @@ class _HostTiles:
         counts = [ceil_divide(*pair) for pair in zip(self.extents, tiles, strict=True)]
         threads = where(self.cycles > 4 * _UNIT_CYCLES, _plain(THREADS), 1)
         for slot in self.wishes:
-            others = _product(counts[:slot] + counts[slot + 1 :])
+            others = _product([self.repeats, *counts[:slot], *counts[slot + 1 :]])
             wanted = ceil_divide(ceil_divide(counts[slot] * others, threads) * threads, others)
             most = self.extents[slot] // self._wished(slot, "least")
             counts[slot] = maximum(counts[slot], minimum(wanted, most))
