@@ -210,7 +210,10 @@ class Builder:
         loop = Loop(position, phis, phis)
         self.scopes.append(Scope(body, True, changes))
         yield loop
-        following = self.instruction("i64", 1, f"add nsw {position}, {step}", "next")
+        # `freeze` hides the step from LLVM's strength reduction, which doubles the time to
+        # compile a nest and has nothing to gain: addresses are split by loop already.
+        following = self.instruction("i64", 1, f"add nsw {position}, {step}")
+        following = self.instruction("i64", 1, f"freeze {following}", "next")
         inner, before = self._close(), self.scopes[-1].label
         self.line(f"br label {head}")
         self.start_block(head)

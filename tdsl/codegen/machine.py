@@ -104,7 +104,10 @@ def _link_and_inline(module: Any, texts: list[str], context: Any, machine: Any) 
 @cache
 def _shared_machine(processor: Processor, optimize: bool) -> Any:
     """Threads may share one, because llvmlite lets one call into LLVM at a time."""
-    return _new_machine(processor.triple, processor.name, processor.features, 2 if optimize else 0)
+    features = processor.features
+    if processor.has("sse2"):
+        features += ",-idivq-to-divl"  # or each division becomes four blocks, to save a few cycles
+    return _new_machine(processor.triple, processor.name, features, 2 if optimize else 0)
 
 
 def _new_machine(triple: str, name: str, features: str, level: int) -> Any:
