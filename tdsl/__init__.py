@@ -188,6 +188,20 @@ from tdsl.lang.movement import (
 )
 from tdsl.lang.normalization import layer_norm, log_softmax, softmax
 from tdsl.lang.notation import compute, reduce_axis
+from tdsl.lang.numerics import (
+    array_equal,
+    bincount,
+    corrcoef,
+    cov,
+    digitize,
+    gradient,
+    interp,
+    isin,
+    polyval,
+    searchsorted,
+    sinc,
+    trapezoid,
+)
 from tdsl.lang.padding import pad
 from tdsl.lang.reductions import (
     all,

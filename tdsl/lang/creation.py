@@ -68,9 +68,11 @@ def full_like(
 ) -> Tensor:
     """As `full`, with the shape and dtype of `a` unless others are given."""
     a = as_tensor(a)
-    return full(
+    result = full(
         a.extents if shape is None else shape, fill_value, a.dtype if dtype is None else dtype
     )
+    result.origin = a.node  # NumPy lays it out like `a`
+    return result
 
 
 @library()

@@ -1,0 +1,72 @@
+"""The op reference says what the code says. Run this file as a module to rewrite the page."""
+
+import inspect
+import itertools
+from pathlib import Path
+
+import tdsl
+
+PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
+MARK = "<!-- Generated from here on, by: python -m tests.lang.test_reference -->\n"
+SECTIONS = {
+    "Elementwise": ["elementwise"],
+    "Reductions and scans": ["reductions", "scans"],
+    "Products": ["matmul", "einsum", "linalg"],
+    "Neural networks and signals": ["convolution", "normalization"],
+    "Creation": ["creation"],
+    "Shapes, views and dtypes": ["views", "dispatch"],
+    "Joining and movement": ["joining", "padding", "movement"],
+    "Indexing and writing": ["indexing", "writing"],
+    "Numerical methods": ["numerics"],
+    "Writing new ops": ["notation", "scalar"],
+}
+
+
+def public_functions():
+    """Each function of the language, with all its names, its own first."""
+    named = [(name, getattr(tdsl, name)) for name in tdsl.__all__]
+    named += [(f"linalg.{name}", getattr(tdsl.linalg, name)) for name in tdsl.linalg.__all__]
+    found = {}
+    for name, value in named:
+        if inspect.isfunction(value) and value.__module__.startswith("tdsl.lang."):
+            found.setdefault(value, []).append(name)
+    return {f: sorted(names, key=lambda name: name != f.__name__) for f, names in found.items()}
+
+
+def call_of(function, name):
+    signature = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    plain = signature.replace(parameters=parameters, return_annotation=signature.empty)
+    return f"`{name}{plain}`".replace(", /", "")
+
+
+def reference():
+    functions, lines = public_functions(), []
+    for title, modules in SECTIONS.items():
+        plain, rows = [], []
+        for function, (name, *others) in functions.items():
+            if function.__module__.removeprefix("tdsl.lang.") not in modules:
+                continue
+            summary = " ".join(inspect.getdoc(function).split())
+            aliases = f" (also `{'`, `'.join(others)}`)" if others else ""
+            if summary == f"Elementwise `{name}`.":
+                plain.append(f"`{name}`{aliases}")
+            else:
+                rows.append(f"| {call_of(function, name)}{aliases} | {summary} |")
+        lines += ["", f"## {title}", ""]
+        lines += [f"{', '.join(plain)}, and:", ""] if plain else []
+        lines += ["| Function | Meaning |", "| --- | --- |", *rows]
+    return "\n".join([*lines, ""])
+
+
+def test_every_function_has_a_section():
+    modules = {function.__module__.removeprefix("tdsl.lang.") for function in public_functions()}
+    assert modules == set(itertools.chain(*SECTIONS.values()))
+
+
+def test_the_page_is_current():
+    assert PAGE.read_text("utf-8").partition(MARK)[2] == reference(), MARK
+
+
+if __name__ == "__main__":
+    PAGE.write_text(PAGE.read_text("utf-8").partition(MARK)[0] + MARK + reference(), "utf-8")
