@@ -2,14 +2,15 @@
 
 from math import e, inf, nan, pi
 from types import ModuleType as _Module
+from typing import Any as _Any
 
-from ml_dtypes import bfloat16, finfo, iinfo
 from numpy import (
     bool,
     bool_,
     float16,
     float32,
     float64,
+    iinfo,
     int8,
     int16,
     int32,
@@ -24,6 +25,7 @@ from numpy import (
 
 from tdsl import linalg
 from tdsl.ir.device import Device
+from tdsl.ir.dtypes import BFLOAT16 as _BFLOAT16
 from tdsl.ir.errors import BoundsError, DTypeError, Error, ScheduleError, ShapeError, TraceError
 from tdsl.ir.specs import TensorSpec
 from tdsl.lang.convolution import (
@@ -168,6 +170,7 @@ from tdsl.lang.joining import (
     vstack,
 )
 from tdsl.lang.library import Eager as _Eager
+from tdsl.lang.limits import finfo
 from tdsl.lang.linalg import cross, dot, inner, kron, matvec, outer, tensordot, vdot, vecdot, vecmat
 from tdsl.lang.matmul import matmul
 from tdsl.lang.movement import (
@@ -273,3 +276,11 @@ concatenate = concat
 __all__ = sorted(
     name for name, value in vars().items() if name[0] != "_" and not isinstance(value, _Module)
 )
+__all__ += ["bfloat16"]
+
+
+def __getattr__(name: str) -> _Any:
+    """bfloat16 comes from ml_dtypes, which takes longer to import than all the rest."""
+    if name == "bfloat16":
+        return _BFLOAT16.numpy.type
+    raise AttributeError(f"module 'tdsl' has no attribute {name!r}")

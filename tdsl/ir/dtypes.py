@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+
+
+def numpy_dtype(description: Any) -> np.dtype[Any]:
+    """`np.dtype`, which knows "bfloat16" only once the slow import of ml_dtypes has been made."""
+    if isinstance(description, str) and description == "bfloat16":
+        import ml_dtypes
+
+        description = ml_dtypes.bfloat16
+    return np.dtype(description)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -16,7 +26,11 @@ class DType:
     name: str
     kind: str  # as in NumPy: "b", "i", "u" or "f"
     bytes: int
-    numpy: np.dtype[Any]
+    numpy_name: str
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return numpy_dtype(self.numpy_name)
 
     @property
     def bits(self) -> int:
@@ -49,24 +63,43 @@ class DType:
         return _named, (self.name,)
 
 
-def _define(name: str, kind: str, scalar_type: Any) -> DType:
-    dtype = np.dtype(scalar_type)
-    return DType(name, kind, dtype.itemsize, dtype)
+def _define(name: str, kind: str, numpy_name: str) -> DType:
+    return DType(name, kind, np.dtype(numpy_name).itemsize, numpy_name)
 
 
-BOOL = _define("bool", "b", np.bool_)
+BOOL = _define("bool", "b", "bool")
 INT8, INT16, INT32, INT64 = (_define(f"i{n}", "i", f"int{n}") for n in (8, 16, 32, 64))
 UINT8, UINT16, UINT32, UINT64 = (_define(f"u{n}", "u", f"uint{n}") for n in (8, 16, 32, 64))
 FLOAT16, FLOAT32, FLOAT64 = (_define(f"f{n}", "f", f"float{n}") for n in (16, 32, 64))
-BFLOAT16 = _define("bf16", "f", ml_dtypes.bfloat16)
+BFLOAT16 = DType("bf16", "f", 2, "bfloat16")
 
 # Extents and positions: 64 bits that are assumed never to wrap, so algebra applies to them.
-INDEX = _define("index", "i", np.int64)
+INDEX = _define("index", "i", "int64")
 
 INTEGERS = (INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 TENSOR_DTYPES = (BOOL, *INTEGERS, *FLOATS)
-FROM_NUMPY = {dtype.numpy: dtype for dtype in TENSOR_DTYPES}
+
+
+class _FromNumpy(Mapping[Any, DType]):
+    """The tensor dtypes by NumPy's dtype. Looking up the others does not import ml_dtypes."""
+
+    def __init__(self) -> None:
+        self._builtin = {dtype.numpy: dtype for dtype in TENSOR_DTYPES if dtype is not BFLOAT16}
+
+    def __getitem__(self, key: Any) -> DType:
+        if key not in self._builtin and str(key) == "bfloat16" and key.isnative:
+            return BFLOAT16
+        return self._builtin[key]
+
+    def __iter__(self) -> Iterator[np.dtype[Any]]:
+        return (dtype.numpy for dtype in TENSOR_DTYPES)
+
+    def __len__(self) -> int:
+        return len(TENSOR_DTYPES)
+
+
+FROM_NUMPY = _FromNumpy()
 
 
 def _named(name: str) -> DType:

@@ -9,10 +9,8 @@ from enum import StrEnum
 from numbers import Integral
 from typing import Any
 
-import numpy as np
-
 from tdsl.ir.device import Device, as_grid
-from tdsl.ir.dtypes import BFLOAT16, FROM_NUMPY, DType
+from tdsl.ir.dtypes import BFLOAT16, FROM_NUMPY, DType, numpy_dtype
 from tdsl.ir.errors import DTypeError, ScheduleError, ShapeError
 
 TILE = 32
@@ -164,7 +162,7 @@ def _as_dtype(dtype: Any) -> Any:
     if isinstance(dtype, str) and dtype in BlockFloat.__members__:
         return BlockFloat(dtype)
     try:
-        found = None if dtype is None else np.dtype(dtype).newbyteorder("=")
+        found = None if dtype is None else numpy_dtype(dtype).newbyteorder("=")
     except (TypeError, ValueError):
         found = None
     if found not in FROM_NUMPY:

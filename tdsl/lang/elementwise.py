@@ -8,14 +8,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
-
 from tdsl.ir.dtypes import BOOL, FLOAT64, INT16, UINT64
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.scalar_ops import SCALAR_OPS
 from tdsl.lang import primitives
 from tdsl.lang.context import DomainError, add_check, current
 from tdsl.lang.library import library
+from tdsl.lang.limits import finfo
 from tdsl.lang.primitives import ArrayLike, apply, as_tensor, bitcast, cast
 from tdsl.lang.promotion import Operand, elementwise_types, operand, result_type
 from tdsl.lang.symbolic import fits, is_number
@@ -399,7 +398,7 @@ def nan_to_num(
     """Replace NaN and the infinities, by default with 0 and the largest finite numbers."""
     result = x = as_tensor(x)
     if x.element.is_float:
-        largest = float(ml_dtypes.finfo(x.dtype).max)
+        largest = float(finfo(x.dtype).max)
         posinf, neginf = (
             largest if posinf is None else posinf,
             -largest if neginf is None else neginf,

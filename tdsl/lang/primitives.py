@@ -8,7 +8,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tdsl.ir import algebra
-from tdsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, FROM_NUMPY, INDEX, INT64, UINT64, DType
+from tdsl.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FROM_NUMPY,
+    INDEX,
+    INT64,
+    UINT64,
+    DType,
+    numpy_dtype,
+)
 from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, constant, wrap
 from tdsl.ir.graph import Constant, Iota, Map, Node, Reduce, Reindex, Shape, axes_of
@@ -31,7 +41,7 @@ def as_dtype(dtype: Any) -> DType:
     if isinstance(dtype, DType):
         return dtype
     try:
-        described = np.dtype(dtype)
+        described = numpy_dtype(dtype)
     except TypeError as error:
         raise DTypeError(str(error)) from None
     found = FROM_NUMPY.get(described if described.isnative else described.newbyteorder("="))

@@ -15,7 +15,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import llvmlite
-import ml_dtypes
 import numpy as np
 
 MOST_BYTES = 256 << 20
@@ -26,7 +25,7 @@ _log = logging.getLogger("tdsl")
 
 def _compiler_digest() -> bytes:
     """Taken at import, so that it describes the code that is running even if that is edited."""
-    versions = sys.version, np.__version__, llvmlite.__version__, ml_dtypes.__version__
+    versions = sys.version, np.__version__, llvmlite.__version__
     digest = hashlib.sha256(repr(versions).encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())

@@ -13,7 +13,7 @@ import numpy as np
 
 from tdsl.codegen.builder import linker_name
 from tdsl.codegen.machine import LoadedObject, load_object
-from tdsl.ir.dtypes import INDEX
+from tdsl.ir.dtypes import INDEX, numpy_dtype
 from tdsl.ir.expr import ONE, ZERO
 from tdsl.ir.graph import Check
 from tdsl.ir.sizes import Sizes
@@ -164,7 +164,7 @@ def _watch(watch: Watch) -> list[int]:
 
 
 def _result(slot: int, name: str, rank: int) -> list[int]:
-    dtype = np.dtype(name)  # one of NumPy's singletons, which are never freed
+    dtype = numpy_dtype(name)  # one of NumPy's singletons, which are never freed
     return tables.Result.pack(slot=slot, dtype=id(dtype), **_element_fields(dtype, rank))
 
 
