@@ -28,7 +28,7 @@ def _shift(expr: Expr, processor: Processor) -> Expr:
     is_signed_right = expr.op == "right_shift" and dtype.kind == "i"
     opcode = "shl" if expr.op == "left_shift" else "ashr" if is_signed_right else "lshr"
     if count.is_constant and 0 <= count.value <= last:
-        return instruction(opcode, value, count)
+        return instruction(opcode, value, count) if count.value else value
     if is_signed_right:
         return instruction(opcode, value, bitcast(minimum(_as_kind("u", count), last), dtype))
     return where(_as_kind("u", count) <= last, instruction(opcode, value, count & last), 0)

@@ -35,7 +35,7 @@ def expand(expr: Expr, processor: Processor) -> Expr | None:
     if dtype in (FLOAT16, BFLOAT16) and op not in _ON_BITS:
         return cast(apply(op, *[cast(arg, FLOAT32) for arg in args]), expr.dtype)
     if dtype is INDEX and record.is_predicate:
-        return indices.expand_comparison(expr)
+        return indices.expand_comparison(expr, processor)
     if dtype is INDEX and op in ("floor_divide", "remainder"):
         return indices.expand_division(expr)
     if dtype is INDEX and op in ARITHMETIC:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from tdsl.codegen.builder import Builder, Parts, Value
 from tdsl.codegen.calls import emit_call
 from tdsl.codegen.expansions import expand
-from tdsl.codegen.instructions import INSTRUCTIONS, binary
+from tdsl.codegen.instructions import INSTRUCTIONS, binary, conversion
 from tdsl.codegen.lanes import terms_of
 from tdsl.codegen.memory import emit_load
 from tdsl.codegen.primitives import any_lane
@@ -95,6 +95,8 @@ class ExpressionEmitter:
             return (expansion,)
         if op == "rarely":
             return expr.args[0], expr.args[2]
+        if op == "mask_of_bits":
+            return expr.args[:1]
         if op == "load":
             # A load asks for just the pieces it wants of its offset and mask. Emitting the loads
             # among them beforehand keeps that from recursing.
@@ -126,6 +128,8 @@ class ExpressionEmitter:
             return self._fold("mul", [builder.values[arg] for arg in expr.args], expr)
         if op == "shuffle":
             return self._shuffle(expr)
+        if op == "mask_of_bits":
+            return self._mask_of_bits(builder.values[expr.args[0]][0], expr.width)
         if op == "any":
             return self._any(builder.values[expr.args[0]])
         if op in NAMES:
@@ -190,6 +194,14 @@ class ExpressionEmitter:
         sources = [lanes_of(regroup(builder, parts, width, size))[:width] for parts in args]
         wanted = [sources[number // width][number % width] for number in expr.value]
         return assemble(builder, wanted, self._natural_lanes(expr.dtype, expr.width))
+
+    def _mask_of_bits(self, bits: Value, width: int) -> Parts:
+        builder, lanes, parts = self.builder, self._natural_lanes(BOOL, width), []
+        for start in range(0, width, lanes):
+            shifted = binary(builder, "lshr", bits, Value("i64", str(start))) if start else bits
+            low = conversion(builder, "trunc", shifted, f"i{lanes}")
+            parts.append(builder.compute("i1", lanes, f"bitcast {low} to <{lanes} x i1>", low))
+        return assemble(builder, lanes_of(parts)[:width], lanes) if width % lanes else parts
 
     def _any(self, parts: Parts) -> Parts:
         builder, mask = self.builder, parts[0]

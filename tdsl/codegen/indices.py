@@ -6,7 +6,7 @@ import operator
 from functools import reduce
 
 from tdsl.codegen.lanes import fits_32_bits, split, terms_of, threshold
-from tdsl.codegen.primitives import instruction, pattern
+from tdsl.codegen.primitives import instruction, mask_of_bits, pattern
 from tdsl.ir.algebra import apply, cast, where
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import FLOAT32, FLOAT64, INDEX, INT32, INT64, DType
@@ -14,10 +14,18 @@ from tdsl.ir.expr import ONE, ZERO, Expr, constant, make
 from tdsl.ir.index import bounds
 
 
-def expand_comparison(expr: Expr) -> Expr | None:
+def expand_comparison(expr: Expr, processor: Processor) -> Expr | None:
     if expr.width == 1:
         return None
     if known := threshold(expr):
+        if (
+            processor.has("avx512bw")
+            and expr.width <= 64
+            and known.keys == tuple(range(expr.width))
+        ):
+            # Mask registers are set from an integer, which ties up no vector register.
+            count = cast(_unproved("maximum", known.limit, ZERO), INT64)
+            return mask_of_bits((1 << count) - 1, expr.width)
         limit = _clamp(known.limit, min(known.keys), max(known.keys) + 1)
         return pattern(known.keys, INT32) < cast(limit, INT32)
     if all(map(fits_32_bits, expr.args)):

@@ -54,12 +54,13 @@ def _extreme(builder: Builder, expr: Expr, left: Value, right: Value) -> Value:
     is_maximum, kind = expr.op == "maximum", expr.dtype.kind
     if kind == "b":
         return binary(builder, "or" if is_maximum else "and", left, right)
-    if kind != "f":
-        return call(builder, f"llvm.{'s' if kind == 'i' else 'u'}{expr.op[:3]}", left, right)
+    wins = "gt" if is_maximum else "lt"
+    if kind != "f":  # not the intrinsic, which takes LLVM's quick mode several times as long
+        compare = f"icmp {'s' if kind == 'i' else 'u'}{wins}"
+        return select(builder, binary(builder, compare, left, right), left, right)
     if builder.processor.has("neon"):
         return call(builder, f"llvm.{expr.op}", left, right)
     # This is x86's instruction, which gives `right` for a tie or a NaN.
-    wins = "gt" if is_maximum else "lt"
     left_is_number, right_is_number = (a.is_constant and a.value == a.value for a in expr.args)
     order = "u" if right_is_number else "o"
     result = select(builder, binary(builder, f"fcmp {order}{wins}", left, right), left, right)

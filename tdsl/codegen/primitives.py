@@ -32,6 +32,11 @@ def pattern(numbers: Iterable[int], dtype: DType = INDEX) -> Expr:
     return vector
 
 
+def mask_of_bits(bits: Expr, width: int) -> Expr:
+    """A mask whose lanes are the low bits of a scalar."""
+    return make("mask_of_bits", BOOL, (bits, lane(width)))
+
+
 def instruction(opcode: str, left: Expr, right: Expr) -> Expr:
     """One of LLVM's binary instructions. The caller keeps operands where it is defined."""
     return make("instruction", left.dtype, (left, right), opcode)

@@ -8,10 +8,10 @@ from functools import reduce
 from operator import add, mul
 
 from tdsl.ir.algebra import cast, ceil_divide, maximum, minimum, substitute, where
-from tdsl.ir.dtypes import INDEX, INT64
+from tdsl.ir.dtypes import INDEX, UINT64
 from tdsl.ir.expr import ONE, ZERO, Expr, constant, symbol, variable
 from tdsl.ir.loops import THREADS
-from tdsl.schedule.context import Context
+from tdsl.schedule.context import Context, gpu_rules
 from tdsl.schedule.nest import Nest, Wish
 from tdsl.schedule.reshaping import SHORT_AXIS
 from tdsl.schedule.stages import extent
@@ -81,6 +81,8 @@ def choose_tiles(
     """The length and number of tiles along each axis. No choice here changes a result."""
     if context.device.kind == "host":
         tiles = _HostTiles(grid, nests, local, cycles, context.device.l1_bytes).choose()
+    elif context.device.kind == "gpu":
+        tiles = gpu_rules().choose_tiles(grid, nests, local, context)
     else:
         tiles = [minimum(each.extent, _DEVICE_TILE) for each in grid[-2:]]
         tiles = [ONE] * (len(grid) - len(tiles)) + tiles
@@ -88,14 +90,14 @@ def choose_tiles(
     return tuple(tiles), tuple(counts)
 
 
-def _plain(value: Expr | int) -> Expr:
-    """As an ordinary integer, which the index simplifier does not spend time on."""
-    return cast(value, INT64) if isinstance(value, Expr) else constant(value, INT64)
+def plain(value: Expr | int) -> Expr:
+    """As an unsigned integer, which divides cheaply and which the index simplifier leaves alone."""
+    return cast(value, UINT64) if isinstance(value, Expr) else constant(value, UINT64)
 
 
-def _product(factors: Sequence[Expr]) -> Expr:
-    factors = [each for each in factors if each is not _plain(1)]
-    return reduce(mul, factors) if factors else _plain(1)
+def plain_product(factors: Sequence[Expr]) -> Expr:
+    factors = [each for each in factors if each is not plain(1)]
+    return reduce(mul, factors) if factors else plain(1)
 
 
 class _HostTiles:
@@ -112,9 +114,9 @@ class _HostTiles:
         self.flat = [each for each in grid if each.tile is ONE]  # these come first
         self.grid = grid = grid[len(self.flat) :]
         self.local, self.cache_bytes = local, cache_bytes
-        self.repeats = _product([_plain(each.extent) for each in self.flat])
-        self.cycles = _plain(cycles)
-        self.extents = [_plain(each.extent) for each in grid]
+        self.repeats = plain_product([plain(each.extent) for each in self.flat])
+        self.cycles = plain(cycles)
+        self.extents = [plain(each.extent) for each in grid]
         # The strongest wish for each axis, and how much of the nest's axis one position covers.
         self.wishes: dict[int, tuple[Wish, Expr]] = {}
         for nest in sorted(nests, key=lambda nest: -len(nest.wishes)):
@@ -128,9 +130,9 @@ class _HostTiles:
 
     def _wished(self, slot: int, amount: str) -> Expr:
         if slot not in self.wishes:
-            return _plain(1)
+            return plain(1)
         wish, covered = self.wishes[slot]
-        return minimum(_plain(ceil_divide(getattr(wish, amount), covered)), self.extents[slot])
+        return minimum(plain(ceil_divide(getattr(wish, amount), covered)), self.extents[slot])
 
     def choose(self) -> list[Expr]:
         tiles = [self._wished(slot, "best") for slot in range(len(self.grid))]
@@ -140,9 +142,9 @@ class _HostTiles:
 
     def _grow(self, tiles: list[Expr]) -> None:
         """Take in more, from the innermost axis outwards, until a tile is worth a unit."""
-        points = _product([self.repeats, *self.extents]) * _UNIT_CYCLES // (self.cycles + 1)
+        points = plain_product([self.repeats, *self.extents]) * _UNIT_CYCLES // (self.cycles + 1)
         for slot in reversed(range(len(tiles))):
-            room = points // _product(tiles[:slot] + tiles[slot + 1 :])
+            room = points // plain_product(tiles[:slot] + tiles[slot + 1 :])
             tiles[slot] = maximum(tiles[slot], minimum(room, self.extents[slot]))
 
     def _fit_cache(self, tiles: list[Expr]) -> None:
@@ -151,17 +153,17 @@ class _HostTiles:
             return
         ones = {each.tile: ONE for each in self.grid}
         sizes = [substitute(size, ones) * each.dtype.bytes for each, size in self.local.items()]
-        points = self.cache_bytes // 2 // _plain(reduce(add, sizes, ZERO))
+        points = self.cache_bytes // 2 // plain(reduce(add, sizes, ZERO))
         for slot in range(len(tiles)):
-            room = points // _product(tiles[:slot] + tiles[slot + 1 :])
+            room = points // plain_product(tiles[:slot] + tiles[slot + 1 :])
             tiles[slot] = minimum(tiles[slot], maximum(room, self._wished(slot, "least")))
 
     def _balance(self, tiles: list[Expr]) -> list[Expr]:
         """Make the tiles equal, and when there are few, a multiple of the threads."""
         counts = [ceil_divide(*pair) for pair in zip(self.extents, tiles, strict=True)]
-        threads = where(self.cycles > 4 * _UNIT_CYCLES, _plain(THREADS), 1)
+        threads = where(self.cycles > 4 * _UNIT_CYCLES, plain(THREADS), 1)
         for slot in self.wishes:
-            others = _product([self.repeats, *counts[:slot], *counts[slot + 1 :]])
+            others = plain_product([self.repeats, *counts[:slot], *counts[slot + 1 :]])
             wanted = ceil_divide(ceil_divide(counts[slot] * others, threads) * threads, others)
             most = self.extents[slot] // self._wished(slot, "least")
             counts[slot] = maximum(counts[slot], minimum(wanted, most))
