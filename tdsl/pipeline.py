@@ -12,6 +12,7 @@ from tdsl.ir.graph import Graph
 from tdsl.ir.graph_text import format_graph
 from tdsl.ir.infer import infer_shapes
 from tdsl.ir.legalize import legalize_broadcasts
+from tdsl.ir.loops import LoopProgram
 from tdsl.ir.loops_text import format_loops
 from tdsl.ir.promote import promote_types
 from tdsl.ir.simplify import simplify_graph
@@ -41,6 +42,14 @@ def _graph_pass(stage: str, *rewrites: Callable[..., Graph]) -> Pass:
     return Pass(stage, run, lambda graph, context: format_graph(graph, context.sizes))
 
 
+def _emit(loops: LoopProgram, context: Context) -> str:
+    if context.device.kind != "gpu":
+        return emit_functions(loops.functions, context.processor)
+    from tdsl.codegen.nvptx import emit_kernels
+
+    return emit_kernels(loops.functions, context.processor)
+
+
 PASSES = (
     _graph_pass("traced"),
     _graph_pass("inferred", infer_shapes),
@@ -49,7 +58,7 @@ PASSES = (
     Pass("fused", fuse, format_fused),
     Pass("scheduled", plan_kernels, format_plan),
     Pass("loops", lower, lambda loops, context: format_loops(loops)),
-    Pass("llvm", lambda loops, context: emit_functions(loops.functions, context.processor)),
+    Pass("llvm", _emit),
     Pass("asm", lambda text, context: assembly(text, context.processor)),
 )
 STAGES = tuple(each.stage for each in PASSES)

@@ -148,5 +148,18 @@ NAMED_DEVICES: dict[str, Device | Callable[[], Device]] = {
             clock_ghz=1.35,
             noc_bytes_per_cycle=64,
         ),
+        # An H100's figures, but no more shared memory than every card since Ampere gives a block.
+        Device(
+            "cuda",
+            (132, 1),
+            96 << 10,
+            "gpu",
+            dram_banks=5,
+            dram_bank_bytes=16 << 30,
+            dram_gb_per_second=3350,
+            clock_ghz=1.98,
+            matrix_flops_per_cycle=256,
+            launch_seconds=4e-6,
+        ),
     )
 }

@@ -27,3 +27,7 @@ class BoundsError(Error, IndexError):
 
 class WriteError(Error, ValueError):
     """An array that the call would write to is read-only, or overlaps another."""
+
+
+class DeviceError(Error, RuntimeError):
+    """The device is not there, or its driver reported a failure."""

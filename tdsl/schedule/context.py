@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
 
 from tdsl.ir.device import Device, Processor
 from tdsl.ir.sizes import Sizes
@@ -16,3 +18,8 @@ class Context:
     sizes: Sizes
     device: Device
     processor: Processor
+
+
+def gpu_rules() -> Any:
+    """The package with a GPU's own decisions, which programs for a CPU never wait to import."""
+    return import_module("tdsl.schedule.gpu")

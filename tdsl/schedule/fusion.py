@@ -12,7 +12,7 @@ from tdsl.ir.infer import infer_shapes
 from tdsl.ir.simplify import expand_composites
 from tdsl.schedule import reshaping
 from tdsl.schedule.axes import stride
-from tdsl.schedule.context import SMALL_WORK, Context
+from tdsl.schedule.context import SMALL_WORK, Context, gpu_rules
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.stages import Stage, Storage, extent, volume
 from tdsl.schedule.staging import build_stages
@@ -50,6 +50,8 @@ def fuse(graph: Graph, context: Context) -> Fused:
     stages = reshaping.merge_siblings(stages)
     stages = reshaping.gather_operands(stages, storage)
     stages = reshaping.split_long_reductions(stages, storage, context)
+    if context.device.kind == "gpu":
+        stages = gpu_rules().split_long_scans(stages, storage, context)
     groups = _Grouping(storage, context).run(stages)
     _place(groups, storage)
     return Fused(graph.name, groups, storage)
@@ -118,6 +120,8 @@ class _Grouping:
             **{each: tuple(axes[k] for _, k in slots) for each, axes in producer.members.items()},
             **{each: tuple(axes[k] for k, _ in slots) for each, axes in group.members.items()},
         }
+        if self.context.device.kind == "gpu":
+            return gpu_rules().objection(members, self.storage, self.context) or members
         if all(len(slots) == len(next(iter(g.members.values()))) for g in (group, producer)):
             return members
         return self._objection(members, producer) or members

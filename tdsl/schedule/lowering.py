@@ -10,6 +10,7 @@ from tdsl.ir.expr import ONE, ZERO, Expr, axis, buffer, postorder, symbol
 from tdsl.ir.loops import (
     Abort,
     Assign,
+    Barrier,
     Comment,
     For,
     Function,
@@ -35,7 +36,7 @@ def lower(plan: Plan, context: Context) -> LoopProgram:
     for kernel in plan.kernels:
         buffers, key = _signature(kernel)
         if key not in functions:
-            functions[key] = _lower_kernel(kernel), buffers
+            functions[key] = _lower_kernel(kernel, context), buffers
         function, first_buffers = functions[key]
         given = dict(zip(first_buffers, buffers, strict=True)) | _tile_arguments(kernel)
         arguments = tuple(given.get(each, each) for each in function.parameters)
@@ -85,7 +86,7 @@ def _signature(kernel: Kernel) -> tuple[list[Expr], tuple[object, ...]]:
     return buffers, (kernel.grid, *kernel.local.values(), *shapes, *substitute_all(roots, neutral))
 
 
-def _lower_kernel(kernel: Kernel) -> Function:
+def _lower_kernel(kernel: Kernel, context: Context) -> Function:
     unit = axis("unit", symbol("units", lowest=1))
     body: list[Statement] = []
     rest = unit
@@ -97,6 +98,8 @@ def _lower_kernel(kernel: Kernel) -> Function:
         if each.count is not ONE:
             body.append(Assign((each.count,), (minimum(each.tile, each.extent - each.start),)))
     for nest in kernel.nests:
+        if context.device.kind == "gpu" and nest is not kernel.nests[0]:
+            body.append(Barrier())
         body += [Comment(f"{nest.stage.name}: {nest.describe()}"), *nest.lower()]
     local = tuple(Local(*pair) for pair in kernel.scratch_offsets()[0].items())
     roots = [*_expressions(body), *(each.offset for each in local)]

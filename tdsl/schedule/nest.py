@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tdsl.ir.algebra import substitute
 from tdsl.ir.dtypes import DType
@@ -108,6 +109,15 @@ class Site:
             return total / used
 
         return min(reversed(candidates), key=price)
+
+
+class Planners(NamedTuple):
+    """How one kind of device makes the nest for each kind of stage."""
+
+    elementwise: Callable[[Stage, Site], Nest]
+    reduction: Callable[[Stage, Site], Nest]
+    scan: Callable[[Stage, Site], Nest]
+    contraction: Callable[[Stage, Site], Nest | None]  # None for what is better as a reduction
 
 
 def is_contiguous(access: Expr, along: Expr) -> bool:

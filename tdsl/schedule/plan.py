@@ -9,16 +9,17 @@ from tdsl.ir.algebra import ceil_divide, load, rewrite, substitute, substitute_a
 from tdsl.ir.expr import ONE, ZERO, Expr, axis, buffer
 from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride
 from tdsl.schedule.blocked import plan_contraction
-from tdsl.schedule.context import Context
+from tdsl.schedule.context import Context, gpu_rules
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.elementwise import plan_elementwise
 from tdsl.schedule.fusion import Fused, Group
-from tdsl.schedule.nest import Nest, Site
+from tdsl.schedule.nest import Nest, Planners, Site
 from tdsl.schedule.reduction import plan_reduction, plan_scan
 from tdsl.schedule.stages import Layout, Stage, Storage, extent
 from tdsl.schedule.tiles import GridAxis, choose_tiles, lay_grid
 
 _ALIGNMENT = 64
+_PLANNERS = Planners(plan_elementwise, plan_reduction, plan_scan, plan_contraction)
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,13 +159,14 @@ def _into_tile(
 
 
 def _plan_nest(stage: Stage, site: Site) -> Nest:
+    planners = gpu_rules().PLANNERS if site.context.device.kind == "gpu" else _PLANNERS
     if stage.kind == "reduce":
         stage = collapse_stage(stage)
-        if (blocked := plan_contraction(stage, site)) is not None:
+        if (blocked := planners.contraction(stage, site)) is not None:
             return blocked
         serial = order_by_stride(stage.serial, stage.reads, site.hint)
         axes = order_by_stride(stage.axes, stage.reads, site.hint)
-        return plan_reduction(collapse_stage(replace(stage, axes=axes, serial=serial)), site)
+        return planners.reduction(collapse_stage(replace(stage, axes=axes, serial=serial)), site)
     axes = order_by_stride(stage.axes, stage.targets, site.hint)
     stage = collapse_stage(replace(stage, axes=axes))
-    return (plan_scan if stage.kind == "scan" else plan_elementwise)(stage, site)
+    return (planners.scan if stage.kind == "scan" else planners.elementwise)(stage, site)

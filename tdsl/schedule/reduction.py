@@ -15,7 +15,7 @@ from tdsl.ir.expr import TRUE, ZERO, Expr, axis, constant, lane, variable
 from tdsl.ir.index import bounds
 from tdsl.ir.loops import Assign, For, If, Store
 from tdsl.schedule.nest import Nest, Site, Wish
-from tdsl.schedule.stages import Part, Stage, cost, extent, volume
+from tdsl.schedule.stages import Part, Stage, accesses, cost, extent, volume
 from tdsl.schedule.vectors import (
     Lanes,
     Statements,
@@ -24,6 +24,7 @@ from tdsl.schedule.vectors import (
     loop,
     loops,
     masked_loop,
+    prefetches,
     store,
     tail,
 )
@@ -31,6 +32,8 @@ from tdsl.schedule.vectors import (
 _BLOCK = 16
 _ROWS_AT_ONCE = 8  # as many streams as a hardware prefetcher follows well
 _FEW_TERMS = 64
+AHEAD = C_AHEAD = 0
+COLUMNS = 2048
 
 
 def plan_reduction(stage: Stage, site: Site) -> Nest:
@@ -46,27 +49,27 @@ def plan_reduction(stage: Stage, site: Site) -> Nest:
     scratch: dict[Expr, Expr] = {}
     padded = ceil_divide(extent(along), width) * width
     totals = tuple(
-        tuple(site.declare(scratch, each.dtype, padded) for each in _empty_total(part))
+        tuple(site.declare(scratch, each.dtype, padded) for each in empty_total(part))
         for part in stage.parts
     )
     return ColumnReduction(stage, along, width, totals, scratch=scratch)
 
 
-def _identity(part: Part) -> State:
+def identity_of(part: Part) -> State:
     return COMBINERS[str(part.combiner)].identity(part.values[0].dtype)
 
 
-def _rounds(part: Part) -> bool:
+def rounds(part: Part) -> bool:
     return part.combiner == "sum" and part.values[0].dtype.is_float
 
 
-def _empty_total(part: Part) -> State:
+def empty_total(part: Part) -> State:
     """The state that gathers whole blocks: for a float sum, the total and its error."""
-    return _identity(part) * (2 if _rounds(part) else 1)
+    return identity_of(part) * (2 if rounds(part) else 1)
 
 
-def _add_block(part: Part, total: State, block: State) -> State:
-    if not _rounds(part):
+def add_block(part: Part, total: State, block: State) -> State:
+    if not rounds(part):
         return COMBINERS[str(part.combiner)].combine(total, block)
     (high, low), (term,) = total, block
     rounded = high + term
@@ -76,11 +79,11 @@ def _add_block(part: Part, total: State, block: State) -> State:
     return rounded, low + where(error.equals(error), error, 0)
 
 
-def _result(part: Part, total: State) -> State:
-    return (total[0] + total[1],) if _rounds(part) else total
+def total_result(part: Part, total: State) -> State:
+    return (total[0] + total[1],) if rounds(part) else total
 
 
-def _variables(name: str, like: Sequence[State], width: int) -> list[State]:
+def state_variables(name: str, like: Sequence[State], width: int) -> list[State]:
     return [
         tuple(
             variable(f"{name}{number}{'abc'[k]}", each.dtype, width) for k, each in enumerate(state)
@@ -89,12 +92,12 @@ def _variables(name: str, like: Sequence[State], width: int) -> list[State]:
     ]
 
 
-def _assign(variables: Sequence[State], values: Sequence[State]) -> Statements:
+def assign_states(variables: Sequence[State], values: Sequence[State]) -> Statements:
     flat = [tuple(each for state in states for each in state) for states in (variables, values)]
     return [Assign(*flat)] if flat[0] else []
 
 
-def _store_state(targets: Sequence[Expr], state: State) -> Statements:
+def store_state(targets: Sequence[Expr], state: State) -> Statements:
     pairs = zip(targets, state[-len(targets) :], strict=True)
     return [statement for target, value in pairs for statement in store(target, value)]
 
@@ -106,11 +109,11 @@ class _Reduction(Nest):
 
     @property
     def identities(self) -> list[State]:
-        return [_identity(part) for part in self.stage.parts]
+        return [identity_of(part) for part in self.stage.parts]
 
     @property
     def accumulators(self) -> list[State]:
-        return _variables(self.stage.written[0].name + "_part", self.identities, self.width)
+        return state_variables(self.stage.written[0].name + "_part", self.identities, self.width)
 
     def _step(self, values: Sequence[Expr], mask: Expr = TRUE) -> Statements:
         """Add one value to each accumulator. Lanes outside `mask` keep what they have."""
@@ -118,7 +121,7 @@ class _Reduction(Nest):
         for part, state in zip(self.stage.parts, self.accumulators, strict=True):
             new = accumulate(str(part.combiner), state, [next(remaining) for _ in part.values])
             states.append(tuple(where(mask, *pair) for pair in zip(new, state, strict=True)))
-        return _assign(self.accumulators, states)
+        return assign_states(self.accumulators, states)
 
 
 @dataclass(frozen=True)
@@ -134,31 +137,32 @@ class RowReduction(_Reduction):
         stop = extent(along) // width * width
 
         def step(lanes: Lanes) -> Statements:
-            return self._step(lanes.of(stage.values), lanes.mask)
+            values = lanes.of(stage.values)
+            return prefetches(accesses(values), AHEAD) + self._step(values, lanes.mask)
 
         whole = tuple(step(Lanes(along, along, width)))
         body: Statements = [] if stop is ZERO else [For(along, stop, whole, step=width)]
-        start, states = _assign(self.accumulators, self.identities), self.accumulators
+        start, states = assign_states(self.accumulators, self.identities), self.accumulators
         terms = volume(outer) * ceil_divide(extent(along), width)
-        sums = [k for k, part in enumerate(stage.parts) if _rounds(part)]
+        sums = [k for k, part in enumerate(stage.parts) if rounds(part)]
         if sums and bounds(terms)[1] > _BLOCK:
-            empty = [_empty_total(stage.parts[k]) for k in sums]
-            totals = _variables(stage.written[0].name + "_total", empty, width)
+            empty = [empty_total(stage.parts[k]) for k in sums]
+            totals = state_variables(stage.written[0].name + "_total", empty, width)
             added = [
-                _add_block(stage.parts[k], t, states[k]) for k, t in zip(sums, totals, strict=True)
+                add_block(stage.parts[k], t, states[k]) for k, t in zip(sums, totals, strict=True)
             ]
-            flush = _assign(
+            flush = assign_states(
                 [*totals, *(states[k] for k in sums)], [*added, *(self.identities[k] for k in sums)]
             )
             block, size = axis(f"{along.name}_block", extent(along)), _BLOCK * width
             run = For(along, minimum(block + size, stop), whole, start=block, step=width)
             body = loop(block, [*(flush if outer else [If(block > 0, tuple(flush))]), run], size)
-            start += _assign(totals, empty)
+            start += assign_states(totals, empty)
             for k, (high, low) in zip(sums, totals, strict=True):
                 states[k] = (high + (low + states[k][0]),)
         body = [*start, *loops(outer, body + tail(along, width, step))]
         for part, state in zip(stage.parts, states, strict=True):
-            body += _store_state(part.targets, across_lanes(str(part.combiner), state))
+            body += store_state(part.targets, across_lanes(str(part.combiner), state))
         return loops(stage.axes, body)
 
 
@@ -170,7 +174,7 @@ class ColumnReduction(_Reduction):
 
     @property
     def wishes(self) -> list[Wish]:
-        return [Wish(self.along, 2048, 256, self.width)]
+        return [Wish(self.along, COLUMNS, 256, self.width)]
 
     def describe(self) -> str:
         return f"{self.width} results at a time along {self.along}"
@@ -183,20 +187,23 @@ class ColumnReduction(_Reduction):
     def _finish(self, lanes: Lanes, states: Sequence[State]) -> Statements:
         pairs = zip(self.stage.parts, states, strict=True)
         return [
-            each for part, state in pairs for each in _store_state(lanes.of(part.targets), state)
+            each for part, state in pairs for each in store_state(lanes.of(part.targets), state)
         ]
 
     def _in_registers(self) -> Statements:
         stage, lanes = self.stage, Lanes.clipped(self.along, self.width)
-        start, results = _assign(self.accumulators, self.identities), self.accumulators
+        start, results = assign_states(self.accumulators, self.identities), self.accumulators
         step = self._step(lanes.of(stage.values))
-        if bounds(volume(stage.serial))[1] > _BLOCK and any(map(_rounds, stage.parts)):
+        if bounds(volume(stage.serial))[1] > _BLOCK and any(map(rounds, stage.parts)):
             # Each term is a block of its own.
-            empty = [_empty_total(part) for part in stage.parts]
-            totals = _variables(stage.written[0].name + "_total", empty, self.width)
-            added = list(map(_add_block, stage.parts, totals, self.accumulators))
-            start, step = _assign(totals, empty), [*start, *step, *_assign(totals, added)]
-            results = list(map(_result, stage.parts, totals))
+            empty = [empty_total(part) for part in stage.parts]
+            totals = state_variables(stage.written[0].name + "_total", empty, self.width)
+            added = list(map(add_block, stage.parts, totals, self.accumulators))
+            start, step = (
+                assign_states(totals, empty),
+                [*start, *step, *assign_states(totals, added)],
+            )
+            results = list(map(total_result, stage.parts, totals))
         body = [*start, *loops(stage.serial, step), *self._finish(lanes, results)]
         return loop(self.along, body, self.width)
 
@@ -209,20 +216,24 @@ class ColumnReduction(_Reduction):
 
         def save(states: Sequence[State]) -> Statements:
             # Through variables, since a store changes what the later loads would give.
-            held = _variables(stage.written[0].name + "_total", states, width)
+            held = state_variables(stage.written[0].name + "_total", states, width)
             pairs = zip(sum(self.totals, ()), sum(held, ()), strict=True)
-            return [*_assign(held, states), *(Store(each, place, value) for each, value in pairs)]
-
-        def add_rows(lanes: Lanes) -> Statements:
             return [
-                *_assign(self.accumulators, self.identities),
-                *loop(row, self._step(lanes.of(stage.values, {rows: rows + row}))),
-                *save(list(map(_add_block, stage.parts, totals, self.accumulators))),
+                *assign_states(held, states),
+                *(Store(each, place, value) for each, value in pairs),
             ]
 
-        results = list(map(_result, stage.parts, totals))
+        def add_rows(lanes: Lanes) -> Statements:
+            values = lanes.of(stage.values, {rows: rows + row})
+            return [
+                *assign_states(self.accumulators, self.identities),
+                *loop(row, prefetches(accesses(values), C_AHEAD) + self._step(values)),
+                *save(list(map(add_block, stage.parts, totals, self.accumulators))),
+            ]
+
+        results = list(map(total_result, stage.parts, totals))
         return [
-            *loop(along, save([_empty_total(part) for part in stage.parts]), width),
+            *loop(along, save([empty_total(part) for part in stage.parts]), width),
             *loops(outer, loop(rows, masked_loop(along, width, add_rows), _ROWS_AT_ONCE)),
             *masked_loop(along, width, lambda lanes: self._finish(lanes, results)),
         ]
@@ -266,7 +277,7 @@ class Scan(Nest):
     def _within_vectors(self) -> Statements:
         (part,), width = self.stage.parts, self.width
         dtype = part.values[0].dtype
-        nothing = constant(-0.0, dtype) if _rounds(part) else _identity(part)[0]
+        nothing = constant(-0.0, dtype) if rounds(part) else identity_of(part)[0]
         carry = variable(self.stage.name + "_carry", dtype, width)
         lanes = Lanes.clipped(self.along, width)
         target, value = lanes.of(self.stage.expressions)

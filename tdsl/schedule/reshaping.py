@@ -101,7 +101,7 @@ def split_long_reductions(stages: list[Stage], storage: Storage, context: Contex
     """Cut a reduction with few results into chunks that cores can share, and a final stage."""
     result = []
     for stage in stages:
-        if stage.kind == "reduce" and context.sizes.decide(_needs_chunks(stage, storage)):
+        if stage.kind == "reduce" and context.sizes.decide(_needs_chunks(stage, storage, context)):
             result += _in_chunks(stage, storage, context)
         else:
             result.append(stage)
@@ -114,27 +114,33 @@ def independent_units(axes: tuple[Expr, ...], loads: list[Expr], columns: int) -
     return volume(axes) // columns if along_rows else volume(axes)
 
 
-def _needs_chunks(stage: Stage, storage: Storage) -> Expr:
+def _grain(context: Context) -> tuple[int, int, int]:
+    """The fewest units that are enough, the columns in one, and the most chunks to make."""
+    if context.device.kind == "gpu":
+        return 4 * context.device.cores, 128, 1024
+    return FEWEST_UNITS, _COLUMNS_PER_UNIT, _MOST_CHUNKS
+
+
+def _needs_chunks(stage: Stage, storage: Storage, context: Context) -> Expr:
+    fewest, columns, _ = _grain(context)
     streamed = [each for each in stage.reads if not each.free.isdisjoint(stage.serial)]
-    units = independent_units(stage.axes, storage.flatten(streamed), _COLUMNS_PER_UNIT)
-    return (
-        (units < FEWEST_UNITS) & (volume(stage.serial) >= 1024) & (stage.points >= 4 * SMALL_WORK)
-    )
+    units = independent_units(stage.axes, storage.flatten(streamed), columns)
+    return (units < fewest) & (volume(stage.serial) >= 1024) & (stage.points >= 4 * SMALL_WORK)
 
 
 def _in_chunks(stage: Stage, storage: Storage, context: Context) -> list[Stage]:
-    hint = context.sizes.hint
+    hint, most = context.sizes.hint, _grain(context)[2]
     flat = stage.transform(storage.flatten)
     serial = order_by_stride(flat.serial, flat.reads, hint)
     # Only the reduced axes collapse here: the parallel ones index the partial results.
     merged = collapse_stage(Stage("reduce", (), serial, flat.parts))
-    cut = max(merged.serial, key=lambda each: min(hint(extent(each)), _MOST_CHUNKS))
+    cut = max(merged.serial, key=lambda each: min(hint(extent(each)), most))
     length = extent(cut)
     others = volume([each for each in (*stage.axes, *merged.serial) if each is not cut])
-    size = maximum(ceil_divide(length, _MOST_CHUNKS), ceil_divide(SMALL_WORK, others))
+    size = maximum(ceil_divide(length, most), ceil_divide(SMALL_WORK, others))
     if cut is merged.serial[-1]:
         size = ceil_divide(size, 256) * 256  # whole vectors and whole blocks
-    chunk = axis("chunk", minimum(ceil_divide(length, size), _MOST_CHUNKS))
+    chunk = axis("chunk", minimum(ceil_divide(length, size), most))
     within = axis(cut.name, minimum(size, length - chunk * size))
     chunked = merged.substitute({cut: chunk * size + within})
     axes = (chunk, *stage.axes)

@@ -1,0 +1,174 @@
+"""Loop functions as kernels for NVIDIA's GPUs: only what differs from a CPU is here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tdsl.codegen import nvptx_library, nvptx_memory
+from tdsl.codegen.builder import Builder, Module, Parts, Value, linker_name
+from tdsl.codegen.functions import StatementEmitter, changed_by
+from tdsl.codegen.instructions import binary, conversion
+from tdsl.codegen.memory import address, advance
+from tdsl.codegen.vectors import memory_type, regroup
+from tdsl.ir.algebra import cast
+from tdsl.ir.device import Processor
+from tdsl.ir.dtypes import BOOL, FLOAT16, INT32
+from tdsl.ir.expr import Expr
+from tdsl.ir.loops import (
+    BLOCK,
+    THREAD,
+    WARP,
+    Barrier,
+    Exchange,
+    Function,
+    MultiplyTiles,
+    Statement,
+    Store,
+    Tile,
+)
+
+# The first version of PTX that has each architecture. Drivers compile it for any later one too.
+_PTX_VERSIONS = {80: 70, 90: 78}
+OLDEST_ARCHITECTURE = min(_PTX_VERSIONS)
+_SHARED = "addrspacecast (ptr addrspace(3) @shared to ptr)"
+
+
+def gpu_processor(architecture: int = 90) -> Processor:
+    """The record for GPUs of a compute capability, given as 10 * major + minor."""
+    chosen = max(each for each in _PTX_VERSIONS if each <= max(architecture, OLDEST_ARCHITECTURE))
+    return Processor(
+        "nvptx64-nvidia-cuda",
+        f"sm_{chosen}",
+        f"+ptx{_PTX_VERSIONS[chosen]}",
+        vector_bytes=16,
+        vector_registers=63,
+        has_fma=True,
+        has_masked_memory=False,
+    )
+
+
+def emit_kernels(functions: Iterable[Function], processor: Processor) -> str:
+    """LLVM text with a kernel for each function, under the `linker_name` of its name."""
+    module = Module(processor)
+    module.declare("@shared = external addrspace(3) global [0 x i8], align 64")
+    for function in functions:
+        _emit_kernel(module, function)
+    return nvptx_library.with_math_library(module.text(), processor)
+
+
+def _emit_kernel(module: Module, function: Function) -> None:
+    builder = Builder(module)
+    emitter = _KernelEmitter(builder)
+    written, parameters = changed_by(function.body), []
+    for each in function.parameters:
+        value = Value("ptr" if each.op == "buffer" else memory_type(each.dtype), builder.fresh())
+        # What a kernel only reads may come through the read-only cache.
+        promise = " noalias readonly" if each.op == "buffer" and each not in written else ""
+        parameters.append(f"{value.type}{promise} {value.text}")
+        if each.dtype is BOOL and each.op != "buffer":
+            value = binary(builder, "icmp ne", value, Value("i8", "0"))
+        emitter.bind(each, value)
+    for name, register in ((THREAD, "tid"), (function.unit, "ctaid")):
+        number = builder.instruction("i32", 1, f"call i32 @llvm.nvvm.read.ptx.sreg.{register}.x()")
+        emitter.bind(name, conversion(builder, "zext", number, "i64"))
+    for local in function.locals:
+        offset = emitter.scalar(local.offset)
+        emitter.bind(local.buffer, advance(builder, Value("ptr", _SHARED), "i8", offset))
+    for statement in function.body:
+        emitter.run(statement)
+    builder.line("ret void")
+    head = f"ptx_kernel void @{linker_name(function.name)}({', '.join(parameters)})"
+    builder.define(f'{head} "nvvm.reqntid"="{BLOCK}"')
+
+
+class _KernelEmitter(StatementEmitter):
+    def run(self, statement: Statement) -> None:
+        match statement:
+            case Store():
+                nvptx_memory.emit_store(self, statement)
+                self.forget([statement.buffer])
+            case Barrier():
+                self.builder.line("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+                self.forget([each for each in self.builder.values if each.op == "buffer"])
+            case Exchange(variables, values, source):
+                place = self.scalar(cast(source % WARP, INT32))
+                pairs = zip(variables, values, strict=True)
+                new = {each: self._exchange(value, each.width, place) for each, value in pairs}
+                for each, lanes in new.items():
+                    self.bind(each, *nvptx_memory.as_parts(self.builder, lanes, each.dtype))
+            case MultiplyTiles():
+                self._multiply_tiles(statement)
+            case _:
+                super().run(statement)
+
+    def expansion(self, expr: Expr) -> Expr | None:
+        # Reading a window and shuffling it pays only with real vector registers.
+        return None if expr.op == "load" else super().expansion(expr)
+
+    def load(self, expr: Expr) -> Parts:
+        return nvptx_memory.emit_load(self, expr)
+
+    def _exchange(self, expr: Expr, width: int, place: Value) -> Parts:
+        builder, lanes = self.builder, []
+        for value in self.parts(expr, width, 1):
+            bits = 1 if expr.dtype is BOOL else expr.dtype.bits
+            word = conversion(builder, "bitcast", value, f"i{bits}")
+            if bits == 64:
+                halves = builder.compute("i32", 2, f"bitcast {word} to <2 x i32>", word)
+                words = [
+                    self._shuffle_word(each, place) for each in regroup(builder, [halves], 2, 1)
+                ]
+                word = nvptx_memory.as_vector(builder, words)
+                lanes.append(
+                    builder.compute(value.element, 1, f"bitcast {word} to {value.type}", word)
+                )
+            else:
+                word = self._shuffle_word(conversion(builder, "zext", word, "i32"), place)
+                word = conversion(builder, "trunc", word, f"i{bits}")
+                lanes.append(conversion(builder, "bitcast", word, value.element))
+        return lanes
+
+    def _shuffle_word(self, word: Value, place: Value) -> Value:
+        text = f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, {word}, {place}, i32 {WARP - 1})"
+        return self.builder.instruction("i32", 1, text)
+
+    def _fragments(self, tile: Tile) -> list[Parts]:
+        """For each 16 rows or columns, the registers of their four 8 by 8 quarters: first those
+        of the first 8 terms. Each thread gives the address of one line of one quarter."""
+        builder, found = self.builder, []
+        line, across, term = THREAD % 8, THREAD // 8 % 2 * 8, THREAD // 16 % 2 * 8
+        name = "llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4" + ("" if tile.along_terms else ".trans")
+        for start in range(0, tile.length, 16):
+            major, minor = (across + start, term) if tile.along_terms else (term, across + start)
+            offset = tile.offset + (major + line) * tile.pitch + minor
+            pointer, left = address(self, tile.buffer, offset)
+            pointer = conversion(
+                builder, "addrspacecast", advance(builder, pointer, "i16", left), "ptr addrspace(3)"
+            )
+            found.append(self._call_for_four(f"{name}.b16", "i32", [pointer]))
+        return found
+
+    def _multiply_tiles(self, statement: MultiplyTiles) -> None:
+        builder, is_half = self.builder, statement.left.buffer.dtype is FLOAT16
+        name = "llvm.nvvm.mma.m16n8k16.row.col." + ("f32.f32" if is_half else "bf16")
+        columns = [each[half::2] for each in self._fragments(statement.right) for half in (0, 1)]
+        for row, left in enumerate(self._fragments(statement.left)):
+            for column, right in enumerate(columns):
+                operands = [*left, *right]
+                if is_half:
+                    operands = [
+                        builder.compute("half", 2, f"bitcast {each} to <2 x half>", each)
+                        for each in operands
+                    ]
+                pair = statement.variables[2 * row * len(columns) + column :: len(columns)][:2]
+                sums = [lane for each in pair for lane in self.parts(each, 2, 1)]
+                sums = self._call_for_four(name, "float", operands + sums)
+                for each, lanes in zip(pair, (sums[:2], sums[2:]), strict=True):
+                    self.bind(each, nvptx_memory.as_vector(builder, lanes))
+
+    def _call_for_four(self, name: str, element: str, args: Parts) -> Parts:
+        kind = "{" + ", ".join([element] * 4) + "}"
+        four = self.builder.instruction(
+            kind, 1, f"call {kind} @{name}({', '.join(map(str, args))})"
+        )
+        return [self.builder.instruction(element, 1, f"extractvalue {four}, {k}") for k in range(4)]

@@ -1,0 +1,62 @@
+"""The nest for maps and scatters on a GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tdsl.ir.combiners import COMBINERS
+from tdsl.ir.expr import Expr
+from tdsl.ir.loops import BLOCK, THREAD, For
+from tdsl.schedule.gpu.threads import Items, fetch_first, lanes_along
+from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
+from tdsl.schedule.stages import Stage, calls_user_code, cost, extent
+from tdsl.schedule.vectors import Statements, loops, store
+
+_HEAVY = 100  # beyond this cost there is enough arithmetic to hide a load behind
+
+
+def plan_elementwise(stage: Stage, site: Site) -> Nest:
+    if not stage.axes:
+        return Sweep(stage, 1, 1, None)
+    *outer, inner = stage.axes
+    width = lanes_along(stage, inner)
+    if outer and site.matters(extent(inner) < width):
+        width = 1
+    across = [each for each in stage.reads if inner in each.free and not is_contiguous(each, inner)]
+    crossing = [each for each in outer if any(is_contiguous(access, each) for access in across)]
+    alone = stage.serial or calls_user_code(stage.values) or cost(stage.values) * width > 4 * _HEAVY
+    return Sweep(stage, width, 1 if alone else 2, crossing[-1] if crossing else None)
+
+
+@dataclass(frozen=True)
+class Sweep(Nest):
+    """The points of a scatter that may collide stay in one thread, in their order."""
+
+    width: int
+    vectors: int  # in flight in each thread
+    crossing: Expr | None  # the axis along which a transposed operand lies
+
+    @property
+    def wishes(self) -> list[Wish]:
+        if self.crossing is None:
+            return [Wish(each, self.width, self.width) for each in self.stage.axes[-1:]]
+        # In a narrow tile a warp spans several rows, and uses what it reads of a transposed line.
+        return [Wish(self.stage.axes[-1], 8 * self.width, 1), Wish(self.crossing, 128, 1)]
+
+    def describe(self) -> str:
+        return f"{self.vectors} x {self.width} points in each of {BLOCK} threads"
+
+    def lower(self) -> Statements:
+        stage, (part,) = self.stage, self.stage.parts
+        (target,), (value,) = part.targets, part.values
+        if part.combiner is not None:
+            (value,) = COMBINERS[part.combiner].combine((target,), (value,))
+        items = Items.over(stage.axes, self.width)
+        number = items.counter("item")
+        taken = [items.at(number + k * BLOCK) for k in range(self.vectors)]
+        targets, values = zip(*[item.of([target, value]) for item in taken], strict=True)
+        body, fetched = fetch_first(stage.name, values)
+        for pair in zip(targets, fetched, strict=True):
+            body += store(*pair)
+        body = loops(stage.serial, body)
+        return [For(number, extent(number), tuple(body), THREAD, self.vectors * BLOCK)]

@@ -1,0 +1,124 @@
+"""Sharing the points of a stage among the threads of a block."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tdsl.ir import index
+from tdsl.ir.algebra import ceil_divide, load, maximum, rebuild
+from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, lane, postorder, variable
+from tdsl.ir.loops import Assign
+from tdsl.schedule.nest import is_contiguous
+from tdsl.schedule.stages import Stage, calls_user_code, extent, volume
+from tdsl.schedule.vectors import Statements
+
+ACCESS_BYTES = 16  # the most that one thread moves at once
+
+
+def lanes_along(stage: Stage, along: Expr) -> int:
+    """How many neighbouring points a thread takes, so that its widest access is 16 bytes."""
+    moved = [each for each in (*stage.reads, *stage.targets) if is_contiguous(each, along)]
+    if not moved or calls_user_code(stage.values):
+        return 1
+    return ACCESS_BYTES // max(each.dtype.bytes for each in moved)
+
+
+@dataclass(frozen=True)
+class Item:
+    """A thread's points: one position on each axis, which on the last may be a vector."""
+
+    positions: Mapping[Expr, Expr]
+    exists: Expr = TRUE
+    lanes: Expr = TRUE  # those of the vector that lie inside its axis
+
+    @property
+    def mask(self) -> Expr:
+        return self.exists & self.lanes
+
+    def __or__(self, other: Item) -> Item:
+        positions = {**self.positions, **other.positions}
+        return Item(positions, self.exists & other.exists, self.lanes & other.lanes)
+
+    def of(self, roots: Sequence[Expr]) -> list[Expr]:
+        """`roots` at these points. They touch no memory for a point that is not there."""
+        done, names = dict(self.positions), frozenset(self.positions)
+        for expr in postorder(roots, lambda expr: expr in names or names.isdisjoint(expr.free)):
+            new = rebuild(expr, [done.get(arg, arg) for arg in expr.args])
+            if expr.op == "load" and new.op == "load":
+                mask = self.mask if new.width > 1 else self.exists
+                new = load(new.args[0], index.recombine(new.args[2]), new.args[1] & mask)
+            done[expr] = new
+        return [done.get(root, root) for root in roots]
+
+
+@dataclass(frozen=True)
+class Items:
+    """The points of some axes, numbered in row-major order and `width` at a time.
+
+    Threads take consecutive numbers, which is what makes their accesses coalesce.
+    """
+
+    lengths: Mapping[Expr, Expr]  # by axis
+    width: int = 1
+
+    @staticmethod
+    def over(axes: Sequence[Expr], width: int = 1, within: Item | None = None) -> Items:
+        """An extent may depend on another axis, whose position `within` gives."""
+        lengths = [extent(each) for each in axes]
+        return Items(dict(zip(axes, within.of(lengths) if within else lengths, strict=True)), width)
+
+    @property
+    def _counts(self) -> list[Expr]:
+        lengths = list(self.lengths.values())
+        counts = lengths[:-1] + [ceil_divide(each, self.width) for each in lengths[-1:]]
+        # Known to be positive, they allow the cheaper, unsigned division.
+        return [maximum(each, ONE) for each in counts]
+
+    def counter(self, name: str) -> Expr:
+        """An axis that runs over the numbers."""
+        return axis(name, index.product(self._counts))
+
+    def at(self, number: Expr) -> Item:
+        exists = number < index.product(self._counts)
+        if not self.lengths:
+            return Item({}, exists)
+        places = []
+        for count in reversed(self._counts[1:]):
+            number, place = index.divide(number, count)
+            places.append(place)
+        *outer, last = number, *reversed(places)
+        last = last * self.width + lane(self.width)
+        length = list(self.lengths.values())[-1]
+        lanes = TRUE if length % self.width is ZERO else last < length
+        return Item(dict(zip(self.lengths, [*outer, last], strict=True)), exists, lanes)
+
+
+def fetch_first(name: str, roots: Sequence[Expr]) -> tuple[Statements, list[Expr]]:
+    """Issue all the loads of `roots` before any arithmetic, so that their latencies overlap."""
+    loads: list[Expr] = []
+
+    def is_load(expr: Expr) -> bool:
+        if expr.op == "load":
+            loads.append(expr)
+        return expr.op == "load"
+
+    others = list(postorder(roots, is_load))
+    done = {each: variable(f"{name}_in{k}", each.dtype, each.width) for k, each in enumerate(loads)}
+    statements: Statements = [Assign(tuple(done.values()), tuple(loads))] if loads else []
+    for expr in others:
+        done[expr] = rebuild(expr, [done[arg] for arg in expr.args])
+    return statements, [done[root] for root in roots]
+
+
+def along_parallel_axis(stage: Stage) -> bool:
+    """Whether a reduction or scan reads more of its memory along its last parallel axis."""
+    if not stage.axes or volume(stage.serial) is ONE:
+        return bool(stage.axes)
+    streamed = [each for each in stage.reads if not each.free.isdisjoint(stage.serial)]
+
+    def score(along: Expr) -> int:
+        covered = [each for each in streamed if is_contiguous(each, along)]
+        return max((len(each.free.intersection(stage.axes)) + 1 for each in covered), default=0)
+
+    return score(stage.axes[-1]) > score(stage.serial[-1])
