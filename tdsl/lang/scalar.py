@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tdsl.ir.dtypes import BOOL
@@ -29,21 +29,20 @@ def scalar(function: Callable[..., Any]) -> Callable[..., Any]:
     if not 0 < function.__code__.co_argcount == len(signature.parameters):
         raise TraceError(f"{function.__name__} must have positional parameters, and no others")
 
-    @library(function.__name__, listed=False)
-    def elementwise(*args: Any) -> Tensor:
-        return _apply(function, args)
+    elementwise = library(function.__name__, listed=False)(_apply)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return elementwise(*bound.args)
+        # As an argument, the function has its captured names watched outside an op too.
+        return elementwise(function, *bound.args)
 
     vars(call)["scalar_function"] = function
     return call
 
 
-def _apply(function: Callable[..., Any], args: Sequence[Any]) -> Tensor:
+def _apply(function: Callable[..., Any], *args: Any) -> Tensor:
     from tdsl.lang.scalar_compiler import compile_scalar  # numba is slow to import
 
     inputs = [as_tensor(each) for each in args]

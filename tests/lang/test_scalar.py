@@ -63,9 +63,9 @@ def test_a_rebound_name_is_seen():
     offset = 1
     shifted = tdsl.scalar(lambda x: x + offset)
     op = tdsl.op(lambda x: shifted(x))
-    assert op(np.arange(2)).tolist() == [1, 2]
+    assert op(np.arange(2)).tolist() == shifted(np.arange(2)).tolist() == [1, 2]
     offset = 5
-    assert op(np.arange(2)).tolist() == [5, 6]
+    assert op(np.arange(2)).tolist() == shifted(np.arange(2)).tolist() == [5, 6]
 
 
 def factorial(n):
