@@ -14,13 +14,17 @@ from typing import Any
 
 import numpy as np
 
+from tdsl.lang import nested
 from tdsl.lang.context import Trace, active, is_user_code
 from tdsl.lang.library import FUNCTIONS
+from tdsl.lang.tensor import Tensor
 
-_NAMES = (
+_CONSTRUCTORS = (
     *("array", "asarray", "asanyarray", "ascontiguousarray"),
     *("zeros", "ones", "empty", "full", "arange", "linspace", "eye", "identity"),
 )
+# NumPy does not look inside a list either, as in `np.mean([a, b])`.
+_REDUCTIONS = ("sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "all", "any")
 _lock = threading.RLock()
 
 
@@ -35,7 +39,8 @@ def _redirect(name: str, original: Any, trace: Trace, package: str) -> Callable[
         is_foreign = "-packages" in caller.f_code.co_filename and package != _package(
             caller.f_globals.get("__name__")
         )
-        if active.trace is trace and is_user_code(caller) and not is_foreign:
+        applies = active.trace is trace and is_user_code(caller) and not is_foreign
+        if applies and (name in _CONSTRUCTORS or Tensor in map(type, nested.leaves(args))):
             return FUNCTIONS[name](*args, **kwargs)
         return original(*args, **kwargs)
 
@@ -46,7 +51,7 @@ def _redirect(name: str, original: Any, trace: Trace, package: str) -> Callable[
 def redirected(trace: Trace, function: Callable[..., Any]) -> Iterator[None]:
     package = _package(getattr(function, "__module__", None))
     with _lock:
-        originals = {name: getattr(np, name) for name in _NAMES}
+        originals = {name: getattr(np, name) for name in _CONSTRUCTORS + _REDUCTIONS}
         vars(np).update({n: _redirect(n, f, trace, package) for n, f in originals.items()})
         try:
             yield

@@ -27,8 +27,9 @@ _REDUCTIONS = _COMBINERS | {name: pair[0] for name, pair in _LOGICAL.items()}
 _REDUCTIONS |= {"logaddexp": "logsumexp", "fmax": "nanmax", "fmin": "nanmin"}
 # These read only shapes and dtypes, so NumPy's own code answers.
 _INSPECTING = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
-_MEASURING: dict[Any, Any] = {
+_ATTRIBUTES: dict[Any, Any] = {
     np.shape: lambda a: a.shape,
+    np.real: lambda val: val,
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
 }
@@ -44,8 +45,8 @@ def _unsupported(name: str) -> Exception:
 
 
 def call_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if function in _MEASURING:
-        return _MEASURING[function](*args, **kwargs)
+    if function in _ATTRIBUTES:
+        return _ATTRIBUTES[function](*args, **kwargs)
     if function in _INSPECTING:
         return function(*map(_example, args), **kwargs)
     module, name = function.__module__, function.__name__

@@ -107,6 +107,8 @@ def _position(position: Expr, length: Expr, axis: int) -> Expr:
 
 def _slice(item: slice, length: Expr) -> tuple[Expr, int, Expr]:
     """The start, step and number of elements."""
+    if item.start is item.stop is item.step is None:
+        return ZERO, 1, length
     step = 1 if item.step is None else concrete(number(integer(item.step)))
     if step == 0:
         raise DomainError("the step of a slice cannot be zero")
@@ -118,16 +120,17 @@ def _slice(item: slice, length: Expr) -> tuple[Expr, int, Expr]:
         bound = integer(given)
         if bound.is_constant and abs(bound.value) >= 1 << 62:
             return first if bound.value < 0 else last
-        if decide(bound < 0):
+        if bound.value < 0 if bound.is_constant else decide(bound < 0):
             return bound + length if decide(bound + length >= first) else first
         return bound if decide(bound <= last) else last
 
     start = clamp(item.start, first if step > 0 else last)
     stop = clamp(item.stop, last if step > 0 else first)
     span = stop - start if step > 0 else start - stop
-    if not decide(span > 0):
-        return ZERO, 1, ZERO
-    return start, step, extent(algebra.ceil_divide(span, min(abs(step), 1 << 62)))
+    size = span if abs(step) == 1 else algebra.ceil_divide(span, min(abs(step), 1 << 62))
+    if decide(size > 1):
+        return start, step, size
+    return (start, 1, ONE) if decide(span > 0) else (ZERO, 1, ZERO)
 
 
 def _check_bounds(indices: Tensor, length: Expr, axis: int) -> None:

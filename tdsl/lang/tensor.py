@@ -7,17 +7,18 @@ through an index map: a write replaces the node of the base, and a view reads th
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tdsl.ir.dtypes import DType
+from tdsl.ir.dtypes import BOOL, DType
 from tdsl.ir.errors import DTypeError, Error, TraceError
 from tdsl.ir.expr import Expr
 from tdsl.ir.graph import Map, Node, Reindex, Shape
-from tdsl.lang.context import DomainError, current, emit, located
+from tdsl.lang.context import DomainError, current, emit, is_user_code, located
 from tdsl.lang.library import FUNCTIONS
 from tdsl.lang.shapes import count
 from tdsl.lang.symbolic import number
@@ -180,6 +181,13 @@ class Tensor:
         """Whether NumPy would have an immutable scalar here, which `+=` rebinds."""
         return not self.extents and self.link is None and not self.is_argument
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` consults, so that the user's code takes the branch it does in NumPy."""
+        if not is_user_code(sys._getframe(1)):
+            return type(self)
+        return self.dtype.type if self.is_scalar else np.ndarray
+
     @property
     def extents(self) -> Shape:
         """The shape as expressions."""
@@ -214,7 +222,7 @@ class Tensor:
     nbytes = property(lambda self: self.size * self.itemsize, doc="The bytes of all elements.")
     device = property(lambda self: "cpu", doc="As `numpy.ndarray.device`.")
     T, mT = property(_method("transpose")), property(_method("matrix_transpose"))
-    real, imag = property(_method("real")), property(_method("imag"))
+    real, imag = property(lambda self: self), property(_method("imag"))
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -222,7 +230,7 @@ class Tensor:
     __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
     __mod__, __rmod__, __imod__ = _operators("remainder")
-    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __rpow__, __ipow__ = _operators("pow")[1:]
     __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
     __and__, __rand__, __iand__ = _operators("bitwise_and")
     __or__, __ror__, __ior__ = _operators("bitwise_or")
@@ -257,6 +265,12 @@ class Tensor:
     reshape, transpose = _variadic("reshape"), _variadic("transpose")
     sum_to_size, view = _variadic("sum_to_size"), _method("view")
     __round__ = round
+
+    def __pow__(self, exponent: Any) -> Any:
+        # NumPy's operator squares, and the square of a bool has another dtype than its power.
+        if self.element is BOOL and isinstance(exponent, int) and exponent == 2:
+            return FUNCTIONS["square"](self)
+        return FUNCTIONS["pow"](self, exponent)
 
     def copy(self, order: str = "C") -> Tensor:
         """A tensor with the same values that later writes to this one do not reach."""

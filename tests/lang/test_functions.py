@@ -92,6 +92,8 @@ EXPRESSIONS = [
     lambda x: (np.polyval([2, -1, 3], x), np.sinc(x // 1 / 2), np.array_equal(x, x + 0)),
     lambda x: (np.trapezoid(x, axis=1), np.trapezoid(x, x[0, 0]), np.gradient(x, 0.5)),
     lambda x: (np.cov(x[0]), np.cov(x[0], rowvar=False), np.corrcoef(x[0, 0], x[1, 1])),
+    lambda x: (np.mean([x.min(), x.max()]), np.sum([x, x], axis=0), (x > 0) ** 2),
+    lambda x: [isinstance(each, np.ndarray) for each in (x, x.sum(), x.shape[0])],
     lambda x: np.subtract.outer(x[0], x[1, 1]),
     lambda x: (x.sum(where=x > 0), x.max(1, initial=3, where=x < 4), x.mean(2, where=x < 9)),
     lambda x: (x.sum(1, np.float32), x.astype(np.int8).sum(dtype=np.int8), x.prod(0, initial=2)),

@@ -161,6 +161,7 @@ def casts_on_assignment(x):
     y[0], y[1, 1], y[2] = x[1], 2.7, x[None, None, 0]
     bits = x.view(np.int64)
     x.fill(1)
+    x.real[0], np.real(x)[1] = 2, 3
     return y, bits
 
 
@@ -226,3 +227,14 @@ def test_a_bad_index_in_data_raises_before_any_write(index):
     with pytest.raises(IndexError, match="test_indexing"):
         run(function, x, np.array([0, index]))
     assert not x.any()
+
+
+def test_long_chains_of_views_and_writes_do_not_recurse():
+    def function(x):
+        y = x
+        for _ in range(1100):
+            y = y[::-1]
+        y[0] = 1
+        return y
+
+    check(function, sample(3))

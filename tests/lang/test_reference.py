@@ -14,7 +14,7 @@ SECTIONS = {
     "Products": ["matmul", "einsum", "linalg"],
     "Neural networks and signals": ["convolution", "normalization"],
     "Creation": ["creation"],
-    "Shapes, views and dtypes": ["views", "dispatch"],
+    "Shapes, views and dtypes": ["views", "dispatch", "limits"],
     "Joining and movement": ["joining", "padding", "movement"],
     "Indexing and writing": ["indexing", "writing"],
     "Numerical methods": ["numerics"],
