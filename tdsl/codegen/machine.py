@@ -104,10 +104,13 @@ def _link_and_inline(module: Any, texts: list[str], context: Any, machine: Any) 
 @cache
 def _shared_machine(processor: Processor, optimize: bool) -> Any:
     """Threads may share one, because llvmlite lets one call into LLVM at a time."""
-    features = processor.features
+    name, features = processor.name, processor.features
+    if name.startswith("znver"):
+        # The model of these adds a second scheduling pass: a tenth more time, for no faster code.
+        name = "x86-64-v4" if processor.vector_bytes == 64 else "x86-64-v3"
     if processor.has("sse2"):
         features += ",-idivq-to-divl"  # or each division becomes four blocks, to save a few cycles
-    return _new_machine(processor.triple, processor.name, features, 2 if optimize else 0)
+    return _new_machine(processor.triple, name, features, 2 if optimize else 0)
 
 
 def _new_machine(triple: str, name: str, features: str, level: int) -> Any:
