@@ -26,7 +26,16 @@ from numpy import (
 from tdsl import linalg
 from tdsl.ir.device import Device
 from tdsl.ir.dtypes import BFLOAT16 as _BFLOAT16
-from tdsl.ir.errors import BoundsError, DTypeError, Error, ScheduleError, ShapeError, TraceError
+from tdsl.ir.errors import (
+    BoundsError,
+    DeviceError,
+    DTypeError,
+    Error,
+    ScheduleError,
+    ShapeError,
+    TraceError,
+    WriteError,
+)
 from tdsl.ir.specs import TensorSpec
 from tdsl.lang.convolution import (
     avg_pool,

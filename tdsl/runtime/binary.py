@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tdsl.codegen.functions import emit_functions
+from tdsl.codegen.host import host_processor
 from tdsl.codegen.machine import compile_object
 from tdsl.ir.expr import Expr, postorder
 from tdsl.ir.graph import Check, Graph, Node, Source, Update
@@ -42,15 +44,28 @@ class Binary:
 
 
 def build(leaves: Sequence[Leaf], compilation: Compilation) -> Binary:
+    _check_sizes(*compilation.after("traced"))
     loops, context = compilation.after("loops")
     layout, sizes_function = lay_out(leaves, compilation.graph, loops, context.sizes)
-    processor = context.processor
+    if context.device.kind == "gpu":  # its driver takes PTX, and the guards still run here
+        processor, kernels = host_processor(), compilation.after("asm")[0].encode()
+    else:
+        processor = context.processor
+        kernels = compile_object(compilation.after("llvm")[0], processor)
     return Binary(
         layout,
         {name.name: hint for name, hint in compilation.after("traced")[1].sizes.hints.items()},
         compile_object(emit_functions([sizes_function], processor), processor, optimize=False),
-        compile_object(compilation.after("llvm")[0], processor),
+        kernels,
     )
+
+
+def _check_sizes(graph: Graph, context: Context) -> None:
+    """Broadcasting can describe more elements than 64-bit positions can count."""
+    for shape in {node.shape for node in graph.nodes}:
+        extents = tuple(map(context.sizes.hint, shape))
+        if math.prod(extents) >= 1 << 63:
+            raise MemoryError(f"{graph.name} could not allocate a tensor of shape {extents}")
 
 
 def stored(key: str) -> Iterator[Binary]:

@@ -13,10 +13,11 @@ import numpy as np
 
 from tdsl.codegen.host import host_processor
 from tdsl.ir.algebra import evaluate
-from tdsl.ir.device import Device
+from tdsl.ir.device import Device, Processor
 from tdsl.ir.errors import TraceError, WriteError
 from tdsl.ir.specs import TensorSpec
 from tdsl.lang import nested
+from tdsl.lang.context import current
 from tdsl.lang.tracing import is_tracing, trace
 from tdsl.pipeline import Compilation
 from tdsl.runtime import arguments, binary, host
@@ -102,8 +103,20 @@ class Cache:
     def convert(self, given: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The leaves as arrays over the caller's memory, and as the launcher can read them."""
         owners = [f"{self.name}: {name}" for name in self.names(given)]
-        arrays = list(map(arguments.as_array, given, owners))
+        arrays = list(map(self.as_array, given, owners))
         return arrays, list(map(arguments.cleaned, arrays, owners))
+
+    def as_array(self, value: Any, owner: str) -> Any:
+        return arguments.as_array(value, owner)
+
+    def processor(self) -> Processor:
+        return host_processor()
+
+    def load(
+        self, recording: Recording, compilation: Compilation, built: binary.Binary, guards: Guards
+    ) -> Variant:
+        self.parameters.connect(host.runtime().run)
+        return load_variant(recording, compilation, built, guards, self._launches)
 
     def record(self, leaves: Sequence[Any]) -> tuple[Recording, Context]:
         signature = Signature(leaves, self.names(leaves), host.get_num_threads())
@@ -112,7 +125,7 @@ class Cache:
         args, kwargs = self.parameters.spread(arguments.unflatten(signature.stand_ins()))
         sizes, device, promotion = signature.sizes, self.options.device, self.options.promotion
         traced = trace(self.function, args, kwargs, sizes, name=self.name, promotion=promotion)
-        context = Context(sizes, Device.named(device), host_processor())
+        context = Context(sizes, Device.named(device), self.processor())
         key = binary.key_of(signature.leaves, traced.graph, context)
         # What the function itself rebinds, such as a counter, would otherwise never hold.
         return Recording(signature, traced, [w for w in watches if w.holds()], key), context
@@ -120,16 +133,15 @@ class Cache:
     def variant_for(self, recording: Recording, context: Context) -> Variant:
         """From memory, from disk, or built. The caller holds the compile lock."""
         leaves, sizes, started = recording.signature.leaves, context.sizes, time.perf_counter()
-        current = [v for v in self.variants if all(w.holds() for w in v.recording.watches)]
-        for variant in current:
+        fresh = [v for v in self.variants if all(w.holds() for w in v.recording.watches)]
+        for variant in fresh:
             known = variant.recording
             is_alike = known.key == recording.key and known.signature.leaves == leaves
             if is_alike and variant.guards.accept(leaves, sizes):
                 return variant
         reason = self._reason(recording) if _log.isEnabledFor(logging.INFO) else ""
         variant, how = self._load_or_build(recording, context)
-        self.parameters.connect(host.runtime().run)
-        self.variants[:] = [variant, *current[: MOST_VARIANTS - 1]]
+        self.variants[:] = [variant, *fresh[: MOST_VARIANTS - 1]]
         milliseconds = 1000 * (time.perf_counter() - started)
         _log.info("%s %s in %.0f ms: %s", how, self.name, milliseconds, reason)
         return variant
@@ -142,17 +154,16 @@ class Cache:
                 if self._skips_disk:
                     break
                 planned = sizes.copy()
-                planned.hints = {name: found.hints[name.name] for name in sizes.hints}
+                planned.hints = {n: found.hints.get(n.name, h) for n, h in sizes.hints.items()}
                 compilation = Compilation(recording.traced.graph, replace(context, sizes=planned))
                 self._disk_hits += 1
-                return load_variant(recording, compilation, found, guards, self._launches), "loaded"
+                return self.load(recording, compilation, found, guards), "loaded"
             number += 1
         compilation = Compilation(recording.traced.graph, context)
         built = binary.build(leaves, compilation)
         self._compiles += 1
         binary.store(recording.key, built, number)
-        variant = load_variant(recording, compilation, built, Guards(built), self._launches)
-        return variant, "compiled"
+        return self.load(recording, compilation, built, Guards(built)), "compiled"
 
     def _variant_for_call(self, leaves: Sequence[Any]) -> Variant:
         if any(isinstance(leaf, TensorSpec) for leaf in leaves):
@@ -176,7 +187,12 @@ class Cache:
 
     def _inline(self, out: Any, row: Sequence[Any]) -> Any:
         args, kwargs = self.parameters.spread(row)
-        result = self.function(*args, **kwargs)
+        outer = current()
+        promotion, outer.promotion = outer.promotion, self.options.promotion
+        try:
+            result = self.function(*args, **kwargs)
+        finally:
+            outer.promotion = promotion
         if out is None:
             return result
         targets, values = nested.leaves(out), nested.leaves(result)

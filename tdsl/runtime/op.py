@@ -28,7 +28,7 @@ class Op:
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         self.__name__ = self.__qualname__ = type(function).__name__  # if it has no name of its own
         functools.update_wrapper(self, function, updated=())
-        self._cache = Cache(function, self.__name__, options)
+        self._cache = _cache_type(options)(function, self.__name__, options)
         self._entry = self._cache.parameters.entry(self._cache.variants, self._cache.call)
 
     if TYPE_CHECKING:
@@ -91,13 +91,29 @@ class Op:
         return f"<tdsl.op {self.__qualname__}>"
 
 
+def _cache_type(options: Options) -> type[Cache]:
+    if Device.named(options.device).kind != "gpu":
+        return Cache
+    from tdsl.runtime.cuda import CudaCache
+
+    return CudaCache
+
+
 class _Method(functools.partial[Any]):
     """An op bound to an instance."""
 
+    func: Op
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Program:
+        program = self.func.compile(*self.args, *args, **kwargs)
+        program._bound = self.args
+        return program
+
+    def output_specs(self, /, *args: Any, **kwargs: Any) -> tuple[TensorSpec, ...]:
+        return self.func.output_specs(*self.args, *args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
-        member = getattr(self.func, name)
-        takes_arguments = name in ("compile", "output_specs")
-        return functools.partial(member, *self.args) if takes_arguments else member
+        return getattr(self.func, name)
 
 
 @overload

@@ -47,6 +47,8 @@ class Program:
     output_specs: tuple[TensorSpec, ...]
     """The shape and dtype of each result."""
 
+    _bound: tuple[Any, ...] = ()  # the instance, if the op is a method
+
     def __init__(self, cache: Cache, entry: Callable[..., Any], leaves: Sequence[Any]) -> None:
         self._cache, self._entry, self._nesting = cache, entry, leaves[0]
         self._specs = [
@@ -63,6 +65,7 @@ class Program:
             self._compilation = cache.variant_for(recording, context).compilation
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        args = self._bound + args
         given = arguments.flatten(self._cache.parameters.row(*args, **kwargs)[1])
         if given[0] != self._nesting or len(given) != len(self._specs):
             raise ShapeError(f"{self!r} got arguments of another number or nesting")
@@ -73,7 +76,7 @@ class Program:
         return self._entry(*args, **kwargs)
 
     def _check(self, value: Any, spec: TensorSpec, owner: str, named: dict[str, int]) -> None:
-        array = value if type(value) is np.ndarray else arguments.as_array(value, owner)
+        array = value if type(value) is np.ndarray else self._cache.as_array(value, owner)
         remedy = "call the op itself, or compile it for these arguments"
         if not isinstance(array, np.ndarray):
             raise DTypeError(f"{owner} is a {type(value).__name__}, not {spec}; {remedy}")

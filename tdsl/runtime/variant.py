@@ -55,15 +55,18 @@ class Guards:
 
     def accept(self, leaves: Sequence[Leaf], sizes: Sizes) -> bool:
         """Whether the hints pass, which needs no arrays."""
+        slots = (slot for leaf in leaves for slot in leaf_slots(leaf))
+        words = [0 if slot is None else sizes.hint(slot) for slot in slots]
+        return self.frame_for(words) is not None
+
+    def frame_for(self, words: Sequence[int | float]) -> Any:
+        """The frame that is computed from what the leaves put in it; None if a guard fails."""
         frame = (ctypes.c_int64 * self._words)(0, 1)
         frame[tables.FRAME_SLOT] = ctypes.addressof(frame)
-        slots = (slot for leaf in leaves for slot in leaf_slots(leaf))
-        for position, slot in enumerate(slots, tables.FIRST_LEAF_SLOT):
-            if slot is not None:
-                kind = "q" if slot.dtype is INDEX else "d"
-                struct.pack_into(kind, frame, 8 * position, sizes.hint(slot))
+        kinds = "".join(["d" if isinstance(each, float) else "q" for each in words])
+        struct.pack_into(kinds, frame, 8 * tables.FIRST_LEAF_SLOT, *words)
         _KERNEL(self.address)(frame, 0, 1, 0)
-        return bool(frame[tables.FITS_SLOT])
+        return frame if frame[tables.FITS_SLOT] else None
 
 
 class Variant(NamedTuple):

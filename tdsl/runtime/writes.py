@@ -65,12 +65,12 @@ class Writes:
         else:
             for target, result in zip(self._targets(out), results, strict=True):
                 np.copyto(target, result)
-            values = self._given(out)
+            values = self.given(out)
         return nested.map_leaves(
             lambda leaf: values[leaf.position] if isinstance(leaf, Slot) else leaf, self.structure
         )
 
-    def _given(self, out: Any) -> list[Any]:
+    def given(self, out: Any) -> list[Any]:
         if isinstance(out, dict) and isinstance(self.structure, dict):
             if out.keys() != self.structure.keys():
                 raise ShapeError(f"{self.op}: out= must have the keys {list(self.structure)}")
@@ -78,20 +78,20 @@ class Writes:
         return nested.leaves(out)
 
     def _targets(self, out: Any) -> list[np.ndarray[Any, Any]]:
-        for given in self._given(out):
+        for given in self.given(out):
             if not (isinstance(given, np.ndarray) or hasattr(given, "__dlpack__")):
                 raise DTypeError(f"{self.op}: out= takes arrays, not {type(given).__name__}")
-        return [as_array(given, f"{self.op}: out") for given in self._given(out)]
+        return [as_array(given, f"{self.op}: out") for given in self.given(out)]
 
 
 def _check_writeable(array: np.ndarray[Any, Any], subject: str) -> None:
     if not array.flags.writeable:
         raise WriteError(f"{subject} is read-only; pass a writeable array")
-    if overlaps_itself(array):
+    if _overlaps_itself(array):
         raise WriteError(f"{subject} has elements that share memory; pass a copy")
 
 
-def overlaps_itself(array: np.ndarray[Any, Any]) -> bool:
+def _overlaps_itself(array: np.ndarray[Any, Any]) -> bool:
     """False for every view that slicing, transposing and reshaping can make."""
     reach = array.itemsize
     for stride, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):

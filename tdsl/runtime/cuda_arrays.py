@@ -1,0 +1,151 @@
+"""Arrays in a GPU's memory: reading them through DLPack, and the libraries that own them."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tdsl.ir.dtypes import numpy_dtype
+from tdsl.ir.errors import DTypeError, TraceError
+from tdsl.runtime.cuda_driver import DEFAULT_STREAM
+
+_CUDA_MEMORY = (2, 13)  # DLPack's codes for a device's own memory, and for managed memory
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
+_BOOL = 6
+
+
+class Outline(np.ndarray[Any, Any]):
+    """Where an array lies on a GPU. Its elements must never be read or written through this.
+
+    As an ndarray it goes through the same signatures, guards and overlap checks as any other.
+    """
+
+    owner: Any = None
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype}{list(self.shape)} on a GPU>"
+
+    __str__ = __repr__
+
+
+def outline(
+    address: int,
+    dtype: np.dtype[Any],
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    is_writeable: bool = True,
+) -> Outline:
+    """Strides are in bytes."""
+    interface = {
+        "version": 3,
+        "data": (address or 256, not is_writeable),  # an empty array may have no address
+        "typestr": f"<u{dtype.itemsize}",
+        "shape": tuple(shape),
+        "strides": None if strides is None else tuple(strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype, Outline)
+
+
+def address_of(array: np.ndarray[Any, Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+class Library(NamedTuple):
+    """What a call needs from a library whose arrays it takes and returns."""
+
+    array_type: str
+    current_stream: Callable[[Any, int], int]  # given the module and a GPU's number
+    empty: Callable[[Any, int, tuple[int, ...], np.dtype[Any]], Any]
+
+
+def _empty_in_cupy(cupy: Any, ordinal: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    with cupy.cuda.Device(ordinal):
+        return cupy.empty(shape, dtype)
+
+
+def _stream_in_cupy(cupy: Any, ordinal: int) -> int:
+    with cupy.cuda.Device(ordinal):
+        return int(cupy.cuda.get_current_stream().ptr)
+
+
+LIBRARIES = {
+    "cupy": Library("ndarray", _stream_in_cupy, _empty_in_cupy),
+    "torch": Library(
+        "Tensor",
+        lambda torch, ordinal: int(torch.cuda.current_stream(ordinal).cuda_stream),
+        lambda torch, ordinal, shape, dtype: torch.empty(
+            shape, dtype=getattr(torch, dtype.name), device=f"cuda:{ordinal}"
+        ),
+    ),
+}
+
+
+def library_of(value: Any) -> str | None:
+    for name, library in LIBRARIES.items():
+        if isinstance(value, getattr(sys.modules.get(name), library.array_type, ())):
+            return name
+    return None
+
+
+def ordinal_of(value: Any) -> int | None:
+    """The number of the GPU that holds `value`, if one does."""
+    if isinstance(value, np.ndarray | type) or not hasattr(value, "__dlpack_device__"):
+        return None
+    kind, ordinal = value.__dlpack_device__()
+    return int(ordinal) if kind in _CUDA_MEMORY else None
+
+
+def stream_of(value: Any) -> int:
+    """The stream that the owner of `value` queues its work on."""
+    if (name := library_of(value)) is None:
+        return DEFAULT_STREAM
+    return (
+        LIBRARIES[name].current_stream(sys.modules[name], ordinal_of(value) or 0) or DEFAULT_STREAM
+    )
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_in_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_Tensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def borrow(value: Any, stream: int, owner: str) -> Outline:
+    """The memory of a DLPack exporter, which makes its contents ready for work on `stream`."""
+    try:
+        capsule = value.__dlpack__(stream=stream)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise TraceError(f"{owner} cannot be read through DLPack: {error}") from error
+    tensor = _in_capsule(capsule, b"dltensor").contents
+    is_known = tensor.code == _BOOL or (tensor.code in _KINDS and tensor.bits in (8, 16, 32, 64))
+    if not is_known or tensor.lanes != 1:
+        raise DTypeError(
+            f"{owner} has a dtype that is not supported; convert it to bool, an integer or a float"
+        )
+    dtype = numpy_dtype("bool" if tensor.code == _BOOL else f"{_KINDS[tensor.code]}{tensor.bits}")
+    address, rank = tensor.data + tensor.byte_offset, tensor.ndim
+    if address % dtype.itemsize:
+        raise TraceError(f"{owner} is not aligned to its elements; pass a copy")
+    strides = [each * dtype.itemsize for each in tensor.strides[:rank]] if tensor.strides else None
+    # Only these libraries are known to have arrays that may change.
+    found = outline(address, dtype, tensor.shape[:rank], strides, library_of(value) is not None)
+    found.owner = capsule  # unconsumed, so it gives the memory back when it is dropped
+    return found
