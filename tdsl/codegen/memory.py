@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tdsl.codegen.accesses import contiguous_base, expand_store
 from tdsl.codegen.builder import Builder, Parts, Value, vector_type
 from tdsl.codegen.instructions import binary, conversion, select
-from tdsl.codegen.lanes import all_on, fits_32_bits, split, terms_of
+from tdsl.codegen.lanes import all_on, any_on, fits_32_bits, split, terms_of
 from tdsl.codegen.vectors import assemble, lanes_of, memory_type, part_lanes, resize, splat
 from tdsl.ir.algebra import cast
 from tdsl.ir.device import Processor
@@ -119,7 +119,11 @@ class Access:
             source = select(builder, self.emitter.scalar(mask), first, self._zeros())
             return self.load(source, 0, TRUE)
         if _has_masks(self.processor, self.dtype):
-            pointers = [self._at(pointer, offset + start) for start in self.starts]
+            # A piece of a concatenation is idle far past its array, and a masked load from an
+            # unmapped page takes hundreds of cycles.
+            is_used = self.emitter.scalar(any_on(mask))
+            first = select(builder, is_used, self._at(pointer, offset), self._zeros())
+            pointers = [self._at(first, start) for start in self.starts]
             return self._masked_reads("load", pointers, self.exact(mask))
         first, slot = self._at(pointer, offset), self.slot()
         with builder.branch(self.emitter.scalar(~all_on(mask)), is_rare=True) as branch:
