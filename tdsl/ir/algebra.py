@@ -25,7 +25,7 @@ _INDEX_RULES: dict[str, Callable[..., Expr]] = {
     "maximum": lambda a, b: index.extreme("maximum", a, b),
     "abs": lambda a: index.extreme("maximum", a, -a),
     "less": index.less,
-    "less_equal": lambda a, b: index.less(a, b + 1),
+    "less_equal": lambda a, b: index.less(a - 1, b) if a.is_constant else index.less(a, b + 1),
     "equal": index.equal,
     "not_equal": lambda a, b: ~index.equal(a, b),
 }
@@ -63,6 +63,8 @@ def where(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
         wrap(if_false, dtype),
     )
     assert condition.dtype is BOOL and if_true.dtype is if_false.dtype
+    if if_true.op == "where" and if_true.args[0] is condition:
+        if_true = if_true.args[1]
     if condition.is_constant or if_true is if_false:
         return if_false if condition is FALSE else if_true
     return make("where", dtype, (condition, if_true, if_false))

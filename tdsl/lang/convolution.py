@@ -13,7 +13,7 @@ from tdsl.ir.errors import ShapeError
 from tdsl.ir.expr import ONE, ZERO, Expr, constant
 from tdsl.ir.graph import Shape
 from tdsl.lang import views
-from tdsl.lang.context import DomainError, decide
+from tdsl.lang.context import DomainError, current, decide
 from tdsl.lang.einsum import sum_of_products
 from tdsl.lang.library import library
 from tdsl.lang.movement import flip
@@ -32,6 +32,8 @@ from tdsl.lang.primitives import (
 from tdsl.lang.promotion import result_type
 from tdsl.lang.shapes import as_sequence, count, describe, equate, extent, hint, integer
 from tdsl.lang.tensor import Tensor
+
+_LONGEST_FIXED_KERNEL = 16  # a model has few kernel sizes, and short loops are best unrolled
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,12 @@ def _margins(padding: Any, length: Expr, span: Expr, stride: int) -> tuple[Expr,
 
 
 def _slides(
-    x: Tensor, kernel: Shape, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
+    x: Tensor,
+    kernel: Sequence[Expr],
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool = False,
 ) -> list[_Slide]:
     rank = len(kernel)
     strides, dilations = _positive("stride", stride, rank), _positive("dilation", dilation, rank)
@@ -136,7 +143,10 @@ def conv(
     if rank < 1 or x.ndim - rank not in (1, 2):
         raise ShapeError(f"{shapes} need the same number of spatial axes, and at least one")
     (groups,) = _positive("groups", groups, 1)
-    (*batch, channels), (outputs, depth), kernel = x.extents[:-rank], w.extents[:2], w.extents[2:]
+    for taps in w.extents[2:]:
+        if decide(taps <= _LONGEST_FIXED_KERNEL):
+            current().sizes.specialize(taps)
+    (*batch, channels), (outputs, depth, *kernel) = x.extents[:-rank], map(integer, w.extents)
     if not equate(channels, depth * groups) or decide((outputs % groups).differs(0)):
         raise ShapeError(
             f"{shapes} do not fit groups={groups}: the input needs {hint(depth) * groups} "
@@ -147,6 +157,7 @@ def conv(
     x, w, *biases = (cast(cast(each, dtype), arithmetic_dtype(dtype)) for each in tensors)
     slides = _slides(x, kernel, stride, padding, dilation)
     steps, width = [slide.steps for slide in slides], extent(outputs // groups)
+    equate(outputs, width * groups)
     # With one group, or one output in each, a single axis serves and nothing needs reshaping.
     is_split = groups > 1 and width is not ONE
     leading = (*batch, *([constant(groups), width] if is_split else [outputs]))

@@ -47,33 +47,31 @@ def join(name: str, pieces: Sequence[Piece], axis: int) -> Tensor:
     shape = with_item(first.extents, axis, extent(ends[-1]))
     dtype, zero = first.element, constant(0, first.element)
 
-    def placed(piece: Piece, start: Expr, stop: Expr) -> Tensor:
-        return reindex(
-            piece.tensor,
-            name,
-            shape,
-            lambda *at: with_item(at, axis, piece.position(at[axis] - start)),
-            mask=lambda *at: (start <= at[axis]) & (at[axis] < stop),
-            fill=zero,
-        )
-
-    def selected(position: Expr) -> Expr:
-        chosen = pieces[-1].position(position - ends[-2])
-        for piece, (start, stop) in reversed(list(zip(pieces[:-1], pairwise(ends), strict=False))):
-            chosen = algebra.where(position < stop, piece.position(position - start), chosen)
-        return chosen
-
     # Along an outer axis of one tensor, choosing the row is cheaper than choosing each element.
     if axis < first.ndim - 1 and all(piece.tensor is first for piece in pieces):
-        return reindex(first, name, shape, lambda *at: with_item(at, axis, selected(at[axis])))
+        row = axes_of(shape)[axis]
+        chosen = pieces[-1].position(row - ends[-2])
+        for k in reversed(range(len(pieces) - 1)):
+            chosen = algebra.where(row < ends[k + 1], pieces[k].position(row - ends[k]), chosen)
+        return reindex(first, name, shape, lambda *at: with_item(at, axis, chosen))
     if len(pieces) > MOST_PIECES_SELECTED:
         return _scatter_pieces(iota(shape, lambda *_: zero), name, pieces, ends, axis)
-    result = placed(pieces[-1], ends[-2], ends[-1])
-    for piece, (start, stop) in reversed(list(zip(pieces[:-1], pairwise(ends), strict=False))):
-        before = iota(shape, lambda *at, stop=stop: at[axis] < stop)
-        result = apply(
-            "where", [before, placed(piece, start, stop), result], [BOOL, dtype, dtype], dtype
-        )
+
+    def placed(k: int, others: Tensor | None) -> Tensor:
+        def inside(*at: Expr) -> Expr:
+            return (ends[k] <= at[axis]) & (at[axis] < ends[k + 1])
+
+        def indices(*at: Expr) -> Sequence[Expr]:
+            return with_item(at, axis, pieces[k].position(at[axis] - ends[k]))
+
+        values = reindex(pieces[k].tensor, name, shape, indices, mask=inside, fill=zero)
+        if others is None:
+            return values
+        return apply("where", [iota(shape, inside), values, others], [BOOL, dtype, dtype], dtype)
+
+    result = placed(len(pieces) - 1, None)
+    for k in reversed(range(len(pieces) - 1)):
+        result = placed(k, result)
     return result
 
 
