@@ -3,6 +3,10 @@ import tempfile
 
 from hypothesis import HealthCheck, settings
 
+from tdsl import pipeline
+
+pipeline.verify_graphs = True
+
 # Tests count compiles, so they must neither find nor fill the user's own cache.
 _cache = tempfile.TemporaryDirectory(prefix="tdsl-tests-")
 os.environ["TDSL_CACHE_DIR"] = _cache.name

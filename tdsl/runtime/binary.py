@@ -23,6 +23,7 @@ from tdsl.runtime.signature import Leaf
 from tdsl.schedule import Context
 
 SIZE_CLASSES = 16  # how many binaries of one graph the disk holds
+_MOST_ELEMENTS = 1 << 50
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,10 @@ def build(leaves: Sequence[Leaf], compilation: Compilation) -> Binary:
 
 
 def _check_sizes(graph: Graph, context: Context) -> None:
-    """Broadcasting can describe more elements than 64-bit positions can count."""
+    """Broadcasting can describe tensors so large that 64-bit estimates of their cost overflow."""
     for shape in {node.shape for node in graph.nodes}:
         extents = tuple(map(context.sizes.hint, shape))
-        if math.prod(extents) >= 1 << 63:
+        if math.prod(extents) > _MOST_ELEMENTS:
             raise MemoryError(f"{graph.name} could not allocate a tensor of shape {extents}")
 
 

@@ -19,6 +19,7 @@ _ANYTHING = (
     Parameter("args", Parameter.VAR_POSITIONAL),
     Parameter("kwargs", Parameter.VAR_KEYWORD),
 )
+_SPELLINGS: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*{}", Parameter.VAR_KEYWORD: "{} or None"}
 _FILE = f"{__file__}:entry"  # in the package, so that errors look past it for the user's line
 _TEMPLATE = """\
 def make_entry(_tdsl_variants, _tdsl_miss):
@@ -35,10 +36,9 @@ class Parameters:
     """A row holds the positional values, the keyword-only ones, and `**kwargs` or None if empty."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
-        try:
+        self._all: tuple[Parameter, ...] = _ANYTHING  # a ufunc, for one, rejects its own defaults
+        if inspect.isfunction(function) or inspect.ismethod(function):
             self._all = tuple(inspect.signature(function, follow_wrapped=False).parameters.values())
-        except (TypeError, ValueError):  # a builtin that does not tell
-            self._all = _ANYTHING
         self._keywords = [p.name for p in self._all if p.kind is Parameter.KEYWORD_ONLY]
         self._has_kwargs = any(p.kind is Parameter.VAR_KEYWORD for p in self._all)
         self._name = name
@@ -60,8 +60,7 @@ class Parameters:
             declared.insert(
                 len(declared) - self._has_kwargs, Parameter("out", Parameter.KEYWORD_ONLY)
             )
-        spellings = {Parameter.VAR_POSITIONAL: "*{}", Parameter.VAR_KEYWORD: "{} or None"}
-        row = ", ".join(spellings.get(p.kind, "{}").format(p.name) for p in self._all)
+        row = ", ".join(_SPELLINGS.get(p.kind, "{}").format(p.name) for p in self._all)
         out = "None" if has_own_out else "out"
         return _TEMPLATE.format(signature=inspect.Signature(declared), out=out, row=row)
 

@@ -93,7 +93,7 @@ def load_variant(
     code = keep.hold(load_object(binary.kernels_code))
     captured = captured_arrays(graph)
     checks = {n: graph.checks[s[0]] for n, s in enumerate(layout.steps) if isinstance(s[0], int)}
-    parts = {
+    parts: dict[tuple[str, str], Sequence[Any]] = {
         ("leaves", "leaf_count"): _leaves(recording.signature.leaves, writes.written),
         ("watches", "watch_count"): [_watch(watch) for watch in recording.watches],
         ("results", "result_count"): [_result(*result) for result in layout.results],

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import gc
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -62,7 +63,7 @@ class _Search:
         self.watches: dict[tuple[int, str], Watch] = {}
         self._seen: dict[int, Any] = {}
         self._attributes, self._keys = {"__call__", "__wrapped__"}, set[str]()
-        self._namespaces: list[tuple[Any, set[str]]] = []  # each with the names to look up in it
+        self._namespaces: list[tuple[dict[str, Any], set[str]]] = []  # and names to look up
 
     def visit(self, value: Any) -> None:
         kind = type(value)
@@ -78,7 +79,8 @@ class _Search:
                 self._namespaces.append((vars(value), self._attributes))
         elif issubclass(kind, type):
             classes = [each for each in value.__mro__ if self._is_users(each.__module__)]
-            self._namespaces += [(vars(each), self._attributes) for each in classes]
+            # The launcher needs the dict itself, and `vars` of a class gives only a proxy of it.
+            self._namespaces += [(gc.get_referents(vars(c))[0], self._attributes) for c in classes]
         elif issubclass(kind, dict | list | tuple):
             if issubclass(kind, dict):
                 self._namespaces.append((value, self._keys))
@@ -92,10 +94,7 @@ class _Search:
     def look_up_names(self) -> None:
         for namespace, names in self._namespaces:
             for name in [name for name in names if name in namespace]:
-                if isinstance(namespace, dict) and name != "__wrapped__":
-                    self._watch(namespace, name)
-                elif id(namespace[name]) not in self._seen and type(namespace[name]) not in _ATOMS:
-                    self.pending.append(namespace[name])
+                self._watch(namespace, name)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         self.pending.append(vars(function).get("__wrapped__"))

@@ -13,7 +13,7 @@ from tdsl.lang import nested
 from tdsl.lang.tracing import Slot
 from tdsl.runtime.arguments import as_array
 
-_OVERLAP_EFFORT = 100_000  # deciding overlap is NP-hard; past this, assume the worst
+_OVERLAP_EFFORT: Any = 100_000  # deciding overlap is NP-hard; past this, assume the worst
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from tdsl.runtime.native.words import Value, Word, outside_address, outside_call
 
 HEAD = object.__basicsize__  # an object's own fields start here, and its type is just before
-ALIGNED, WRITEABLE = 0x100, 0x400  # flags of an array
+CONTIGUOUS, ALIGNED, WRITEABLE = 0x3, 0x100, 0x400  # flags of an array; the first in either order
 
 _PYTHON_FUNCTIONS: list[str] = []
 _NUMPY_FUNCTIONS = {"PyArray_Return": 76, "PyArray_NewFromDescr": 94, "PyDataMem_SetHandler": 304}
@@ -102,7 +102,7 @@ def symbols() -> dict[str, int]:
     """The address of everything above."""
     pointer, name = ctypes.c_void_p, ctypes.c_char_p
     unwrap = python_function("PyCapsule_GetPointer", pointer, ctypes.py_object, name)
-    table = (pointer * 307).from_address(unwrap(np._core.multiarray._ARRAY_API, None))  # type: ignore[attr-defined]
+    table: Any = (pointer * 307).from_address(unwrap(np._core.multiarray._ARRAY_API, None))  # type: ignore[attr-defined]
     handler = ctypes.py_object.from_address(table[_NUMPY_DEFAULT_HANDLER]).value
     addresses = {
         **{n: ctypes.cast(ctypes.pythonapi[n], pointer).value for n in _PYTHON_FUNCTIONS},

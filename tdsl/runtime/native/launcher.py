@@ -130,10 +130,14 @@ def updates_are_safe(record: Word, leaves: Word) -> Value:
     table = Table(record)
     for n in count(table.leaf_count):
         leaf = Leaf(table.leaves, n)
-        with when(leaf.is_written), when(is_exposed(record, leaves, leaves[n], leaf.item_shift, n)):
-            returned = c.call_object(table.check_updates, leaves, table.leaf_count, 0)
-            c.drop(returned)
-            return_(returned != 0)
+        with when(leaf.is_written):
+            may_overlap_itself = (c.Array(leaves[n]).flags & c.CONTIGUOUS) == 0
+            with when(
+                may_overlap_itself | is_exposed(record, leaves, leaves[n], leaf.item_shift, n)
+            ):
+                returned = c.call_object(table.check_updates, leaves, table.leaf_count, 0)
+                c.drop(returned)
+                return_(returned != 0)
     return 1
 
 

@@ -140,7 +140,7 @@ def prepare_seats(threads: Word) -> None:
     state = pool()
     for number in count(threads, state.seats):
         seat = _seat(number)
-        seat.is_asleep, seat.lock = 0, c.new_lock()
+        seat.address_of("is_asleep")[0], seat.lock = 0, c.new_lock()
         return_if(seat.lock == 0)
         c.lock(seat.lock, 0)
         with when(number), when(c.start_thread(worker.address, number) == -1):

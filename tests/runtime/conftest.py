@@ -1,0 +1,46 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import tdsl
+
+
+@pytest.fixture(autouse=True)
+def no_stored_variants(monkeypatch, request):
+    """These tests count compiles, and many of them trace the same little graphs."""
+    if "uses_disk" not in request.fixturenames:
+        monkeypatch.setattr("tdsl.runtime.binary.stored", lambda key: iter(()))
+
+
+@pytest.fixture
+def uses_disk(monkeypatch, tmp_path):
+    monkeypatch.setenv("TDSL_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def threads():
+    before = tdsl.get_num_threads()
+    yield tdsl.set_num_threads
+    tdsl.set_num_threads(before)
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    """Run source in a new interpreter, and give what it printed."""
+
+    def run(source, **variables):
+        script = tmp_path / "script.py"
+        script.write_text("import numpy as np\nimport tdsl\n" + textwrap.dedent(source))
+        environment = os.environ | {"PYTHONPATH": str(Path(tdsl.__file__).parents[1])} | variables
+        done = subprocess.run(
+            [sys.executable, script], capture_output=True, text=True, env=environment, timeout=120
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run
