@@ -12,7 +12,7 @@ from tdsl.ir import index
 from tdsl.ir.expr import ONE, ZERO, Expr
 from tdsl.ir.graph import Argument, Node, Reindex, axes_of
 from tdsl.lang.context import decide
-from tdsl.lang.shapes import count
+from tdsl.lang.shapes import count, integer
 from tdsl.lang.tensor import Tensor
 
 
@@ -59,9 +59,8 @@ def _strides(x: Tensor) -> Sequence[Expr] | None:
     return strides
 
 
-def can_merge(x: Tensor, groups: Sequence[Sequence[int]]) -> bool | None:
-    """Whether each group of axes steps through memory as one axis would."""
-    pairs = [pair for group in groups for pair in pairwise(group)]
+def _can_merge(x: Tensor, pairs: Sequence[tuple[int, int]]) -> bool | None:
+    """Whether each pair of axes steps through memory as one axis would."""
     if not pairs:
         return True
     steps = _strides(x)
@@ -70,9 +69,24 @@ def can_merge(x: Tensor, groups: Sequence[Sequence[int]]) -> bool | None:
     return all(decide(steps[a].equals(steps[b] * x.extents[b])) for a, b in pairs)
 
 
+def _neighbours(x: Tensor) -> list[tuple[int, int]]:
+    return list(pairwise(k for k, length in enumerate(x.extents) if length is not ONE))
+
+
+def can_reshape(x: Tensor, shape: Sequence[Expr]) -> bool | None:
+    """Neighbouring axes must merge, unless the new shape has a boundary between them too."""
+    boundaries = [count(shape[k:]) for k in range(1, len(shape))]
+
+    def is_kept(axis: int) -> bool:
+        inner = integer(count(x.extents[axis:]))
+        return inner in map(integer, boundaries) or any(decide(inner.equals(n)) for n in boundaries)
+
+    return _can_merge(x, [(a, b) for a, b in _neighbours(x) if not is_kept(b)])
+
+
 def is_contiguous(x: Tensor) -> bool | None:
     axes = [k for k, length in enumerate(x.extents) if length is not ONE]
     strides = _strides(x)
     if strides is None:
         return None
-    return not axes or (decide(strides[axes[-1]].equals(1)) and can_merge(x, [axes]))
+    return not axes or (decide(strides[axes[-1]].equals(1)) and _can_merge(x, _neighbours(x)))

@@ -200,7 +200,7 @@ def reshaped(x: Tensor, shape: Shape, *, needs_contiguous: bool = False) -> Tens
     def is_shared() -> bool | None:
         if needs_contiguous:
             return layout.is_contiguous(x)
-        return layout.can_merge(x, [sources for sources, _ in groups])
+        return is_empty or layout.can_reshape(x, shape)
 
     return primitives.view(
         x,

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -238,3 +238,48 @@ def test_long_chains_of_views_and_writes_do_not_recurse():
         return y
 
     check(function, sample(3))
+
+
+STEPS = st.sampled_from(
+    [
+        *(np.transpose, np.ravel, np.squeeze, np.copy, lambda x: np.ascontiguousarray(x)),
+        *(lambda x: x[None], lambda x: x[..., ::2], lambda x: x[::-1], lambda x: x[1:]),
+        *(lambda x: x.reshape(-1), lambda x: x.reshape(x.shape[::-1]), lambda x: x * 2),
+        *(lambda x: x.reshape(-1, x.shape[-1]), lambda x: x.reshape(*x.shape[:-1], 2, -1)),
+    ]
+)
+FULL_SHAPES = st.tuples(*[st.sampled_from([2, 3, 4, 6])] * 3)
+
+
+@settings(max_examples=60)
+@given(st.lists(STEPS, min_size=1, max_size=4), st.integers(0, 4), FULL_SHAPES, FULL_SHAPES)
+def test_a_write_reaches_the_views_that_it_reaches_in_numpy(steps, written, shape, other_shape):
+    def function(x):
+        chain = [x]
+        for step in steps:
+            chain.append(step(chain[-1]))
+        target = chain[written % len(chain)]
+        target += 1
+        target[..., :1] = 7
+        return chain
+
+    try:
+        function(sample(*shape))
+    except (ValueError, IndexError, TypeError):
+        assume(False)
+    try:
+        recording = Recording(function, sample(*shape))
+    except tdsl.TraceError as error:
+        assume("layout" not in str(error))
+        raise
+    check(function, sample(*shape), runner=recording)
+    if recording.accepts(sample(*other_shape)):
+        check(function, sample(*other_shape), runner=recording)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 2), (2, 3, 4)])
+def test_a_reshape_is_a_view_if_its_extents_happen_to_stay(shape):
+    def function(x):
+        x.T.reshape(x.shape)[0] = 7
+
+    check(function, sample(*shape))
