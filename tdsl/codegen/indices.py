@@ -18,16 +18,14 @@ def expand_comparison(expr: Expr, processor: Processor) -> Expr | None:
     if expr.width == 1:
         return None
     if known := threshold(expr):
-        if (
-            processor.has("avx512bw")
-            and expr.width <= 64
-            and known.keys == tuple(range(expr.width))
-        ):
+        keys, limit, least = known
+        if least < min(keys):
+            limit = _unproved("maximum", limit, constant(min(keys)))
+        if processor.has("avx512bw") and expr.width <= 64 and keys == tuple(range(expr.width)):
             # Mask registers are set from an integer, which ties up no vector register.
-            count = cast(_unproved("maximum", known.limit, ZERO), INT64)
-            return mask_of_bits((1 << count) - 1, expr.width)
-        limit = _clamp(known.limit, min(known.keys), max(known.keys) + 1)
-        return pattern(known.keys, INT32) < cast(limit, INT32)
+            return mask_of_bits((1 << cast(limit, INT64)) - 1, expr.width)
+        limit = _unproved("minimum", limit, constant(max(keys) + 1))
+        return pattern(keys, INT32) < cast(limit, INT32)
     if all(map(fits_32_bits, expr.args)):
         return apply(expr.op, *[cast(arg, INT32) for arg in expr.args])
     return None
@@ -106,10 +104,6 @@ def _low_32_bits(index: Expr) -> Expr | None:
 
 def _wrapped(number: int) -> int:
     return (number + (1 << 31)) % (1 << 32) - (1 << 31)
-
-
-def _clamp(index: Expr, low: int, high: int) -> Expr:
-    return _unproved("maximum", _unproved("minimum", index, constant(high)), constant(low))
 
 
 def _unproved(op: str, left: Expr, right: Expr) -> Expr:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tdsl.codegen.primitives import any_lane
 from tdsl.ir.algebra import all_of, evaluate
 from tdsl.ir.dtypes import BOOL, INDEX, INT32
-from tdsl.ir.expr import ZERO, Expr, constant, make, postorder
+from tdsl.ir.expr import TRUE, ZERO, Expr, constant, make, postorder
 from tdsl.ir.index import bounds, linear
 
 
@@ -25,9 +25,10 @@ class Threshold(NamedTuple):
 
     keys: tuple[int, ...]
     limit: Expr  # a scalar
+    least: float  # that the limit can be
 
     def passes(self, key: int) -> Expr:
-        return make("less", BOOL, (constant(key), self.limit))
+        return TRUE if key < self.least else make("less", BOOL, (constant(key), self.limit))
 
 
 def terms_of(index: Expr) -> tuple[int, list[tuple[int, Expr]]]:
@@ -79,7 +80,11 @@ def threshold(mask: Expr) -> Threshold | None:
     base, steps, rest = split(linear([(1, left), (-1, right)]))
     if rest is not ZERO or len(steps) != mask.width or max(map(abs, steps)) >= INT32.highest:
         return None
-    return Threshold(steps, linear([(-1, base)], int(is_inverted)))
+    limit = linear([(-1, base)], int(is_inverted))
+    # A loop's position is below its extent, which often cancels the rest of the limit.
+    offset, terms = terms_of(limit)
+    lowest = [(scale, t.args[0] - 1 if t.op == "axis" and scale < 0 else t) for scale, t in terms]
+    return Threshold(steps, limit, bounds(linear(lowest, offset))[0])
 
 
 def conjuncts(mask: Expr) -> tuple[Expr, list[Expr]]:

@@ -119,10 +119,11 @@ class Access:
             source = select(builder, self.emitter.scalar(mask), first, self._zeros())
             return self.load(source, 0, TRUE)
         if _has_masks(self.processor, self.dtype):
-            # A piece of a concatenation is idle far past its array, and a masked load from an
-            # unmapped page takes hundreds of cycles.
-            is_used = self.emitter.scalar(any_on(mask))
-            first = select(builder, is_used, self._at(pointer, offset), self._zeros())
+            first = self._at(pointer, offset)
+            if (is_used := any_on(mask)) is not TRUE:
+                # A piece of a concatenation is idle far past its array, and a masked load from
+                # an unmapped page takes hundreds of cycles.
+                first = select(builder, self.emitter.scalar(is_used), first, self._zeros())
             pointers = [self._at(first, start) for start in self.starts]
             return self._masked_reads("load", pointers, self.exact(mask))
         first, slot = self._at(pointer, offset), self.slot()

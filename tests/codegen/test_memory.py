@@ -8,8 +8,8 @@ from tdsl.codegen.host import AARCH64, X86_64, processor_for
 from tdsl.codegen.machine import assembly
 from tdsl.ir.algebra import cast, evaluate, load
 from tdsl.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, UINT8
-from tdsl.ir.expr import TRUE, buffer, constant, lane, symbol
-from tdsl.ir.loops import Store
+from tdsl.ir.expr import TRUE, axis, buffer, constant, lane, symbol
+from tdsl.ir.loops import For, Store
 from tests.codegen.kernels import build, each_processor, fenced, function_of, run
 
 BASE, STRIDE, COUNT = symbol("base"), symbol("stride"), symbol("count")
@@ -70,6 +70,20 @@ def test_accesses_touch_only_lanes_that_are_on(processor, offset_name, mask_name
                 kernel(source, read, target, fenced(written, at_end), base, -5, count)
                 np.testing.assert_array_equal(read, expected_read, f"{dtype} {width} {count}")
                 np.testing.assert_array_equal(target, expected_target, f"{dtype} {width} {count}")
+
+
+@each_processor
+@pytest.mark.parametrize(("dtype", "width"), [(FLOAT32, 48), (UINT8, 64), (FLOAT64, 112)], ids=str)
+def test_a_masked_loop_stops_at_the_end(processor, dtype, width):
+    source, target, position = buffer("a", dtype), buffer("b", dtype), axis("i", COUNT)
+    offset = position + lane(width)
+    copy = Store(target, offset, load(source, COUNT - 1 - offset, offset < COUNT), offset < COUNT)
+    kernel = build(processor, [source, target, COUNT], [For(position, COUNT, (copy,), step=width)])
+    for count in (0, 1, width - 1, width, width + 1, 250):
+        data = fenced(np.arange(count).astype(dtype.numpy), at_end=False)
+        got = fenced(np.zeros_like(data))
+        kernel(data, got, count)
+        np.testing.assert_array_equal(got, data[::-1])
 
 
 @each_processor
