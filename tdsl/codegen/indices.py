@@ -41,9 +41,14 @@ def expand_division(expr: Expr) -> Expr:
         if rest is ZERO and max(steps) - min(steps) < 1 << 20:
             quotient = _quotient_of_steps(base, steps, _unproved("maximum", divisor, ONE))
             return quotient if is_quotient else dividend - quotient * divisor
-    if expr.width == 1 and bounds(dividend)[0] >= 0 and bounds(divisor)[0] >= 0:
+    if expr.width == 1 and bounds(divisor)[0] >= 0:
         safe = divisor if divisor.is_constant else _unproved("maximum", divisor, ONE)
-        return instruction("udiv" if is_quotient else "urem", dividend, safe)
+        if bounds(dividend)[0] >= 0:
+            return instruction("udiv" if is_quotient else "urem", dividend, safe)
+        if not divisor.is_constant:
+            sign = instruction("ashr", dividend, constant(63))  # a // d is ~(~a // d)
+            quotient = instruction("udiv", dividend ^ sign, safe) ^ sign
+            return quotient if is_quotient else dividend - quotient * safe
     return cast(apply(expr.op, cast(dividend, INT64), cast(divisor, INT64)), INDEX)
 
 
