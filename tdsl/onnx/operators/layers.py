@@ -1,0 +1,150 @@
+"""Matrix products and normalizations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import tdsl
+from tdsl import Tensor
+from tdsl.lang.shapes import normalize_axis
+from tdsl.onnx.operators.table import operator, per_channel, widened
+
+
+@operator("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return tdsl.matmul(a, b)
+
+
+@operator("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Any:
+    y = widened(a.mT if transA and a.ndim > 1 else a) @ widened(b.mT if transB else b)
+    y = y if alpha == 1 else y * alpha
+    if c is not None and beta != 0:
+        y = y + tdsl.broadcast_to(c if beta == 1 else widened(c) * beta, y.shape)
+    return y.astype(a.dtype)
+
+
+@operator("Einsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return tdsl.asarray(tdsl.einsum(equation, *operands), operands[0].dtype)
+
+
+def _trailing(x: Tensor, axis: int) -> tuple[int, ...]:
+    return tuple(range(normalize_axis(axis, x.ndim), x.ndim))
+
+
+def _softmax(function: Callable[..., Any]) -> Callable[..., Any]:
+    def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Any:
+        if opset >= 13:
+            return function(x, -1 if axis is None else axis)
+        return function(x, _trailing(x, 1 if axis is None else axis))
+
+    return softmax
+
+
+operator("Softmax")(_softmax(tdsl.softmax))
+operator("LogSoftmax")(_softmax(tdsl.log_softmax))
+
+
+def _standardize(x: Tensor, axes: tuple[int, ...], epsilon: float) -> tuple[Any, Any, Any]:
+    """Also the mean, and the reciprocal of the standard deviation."""
+    mean = widened(x).mean(axes, keepdims=True)
+    centered = widened(x) - mean
+    scale = tdsl.rsqrt((centered * centered).mean(axes, keepdims=True) + epsilon)
+    return centered * scale, mean, scale
+
+
+@operator("LayerNormalization")
+def layer_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: Literal[1] = 1,
+) -> Any:
+    y, *statistics = _standardize(x, _trailing(x, axis), epsilon)
+    y = y * scale if bias is None else y * scale + bias
+    return y.astype(x.dtype), *[each.astype(tdsl.float32) for each in statistics]
+
+
+@operator("RMSNormalization")
+def rms_norm(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Any:
+    wide = widened(x)
+    y = wide * tdsl.rsqrt((wide * wide).mean(_trailing(x, axis), keepdims=True) + epsilon)
+    return (y * scale).astype(scale.dtype)
+
+
+@operator("InstanceNormalization")
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Any:
+    y = _standardize(x, _trailing(x, 2), epsilon)[0]
+    return (y * per_channel(scale, x.ndim) + per_channel(bias, x.ndim)).astype(x.dtype)
+
+
+@operator("GroupNormalization")
+def group_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Any:
+    groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    y = _standardize(groups, _trailing(groups, 2), epsilon)[0]
+    # There is a scale for each channel, or before opset 21, for each group.
+    shape = (num_groups, -1, *[1] * (x.ndim - 2))
+    return (y * scale.reshape(shape) + bias.reshape(shape)).reshape(x.shape).astype(x.dtype)
+
+
+@operator("BatchNormalization")
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    outputs: int,
+) -> Any:
+    wide, used, running = widened(x), [mean, variance], []
+    if training_mode or outputs > 1:
+        others = tuple(axis for axis in range(x.ndim) if axis != 1)
+        used = [wide.mean(others), wide.var(others)]
+        for old, new in zip((mean, variance), used, strict=True):
+            running.append((widened(old) * momentum + new * (1 - momentum)).astype(old.dtype))
+    factor = widened(scale) * tdsl.rsqrt(widened(used[1]) + epsilon)
+    center, factor, bias = (per_channel(each, x.ndim) for each in (used[0], factor, bias))
+    return ((wide - center) * factor + bias).astype(x.dtype), *running, *used
+
+
+@operator("LpNormalization")
+def lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Any:
+    total = (abs(widened(x)) ** p).sum(axis, keepdims=True)
+    return tdsl.where(total == 0, 0, x / total ** (1 / p)).astype(x.dtype)
+
+
+@operator("LRN")
+def local_response_norm(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Any:
+    squares = tdsl.pad(widened(x) ** 2, {1: ((size - 1) // 2, size // 2)})
+    total = tdsl.sliding_window_view(squares, size, axis=1).sum(-1)
+    return (x / (bias + alpha / size * total) ** beta).astype(x.dtype)
