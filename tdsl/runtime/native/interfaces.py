@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,16 @@ def default_allocator() -> Word:
     return outside_address("tdsl_default_allocator")
 
 
+def yield_core() -> None:
+    outside_call("tdsl_yield", (), "i32")
+
+
+def _yield_function() -> Any:
+    if sys.platform == "win32":
+        return ctypes.windll.kernel32.SwitchToThread
+    return ctypes.CDLL(None).sched_yield
+
+
 def type_of(value: Word) -> Word:
     return (value + HEAD)[-1]
 
@@ -108,6 +119,7 @@ def symbols() -> dict[str, int]:
         **{n: ctypes.cast(ctypes.pythonapi[n], pointer).value for n in _PYTHON_FUNCTIONS},
         **{n: table[position] for n, position in _NUMPY_FUNCTIONS.items()},
         **{n: id(value) for n, value in _OBJECTS.items()},
+        "yield": ctypes.cast(_yield_function(), pointer).value,
         "default_allocator": unwrap(handler, b"mem_handler") + 128,  # past its name and version
     }
     return {f"tdsl_{n}": address for n, address in addresses.items()}

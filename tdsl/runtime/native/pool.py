@@ -32,6 +32,7 @@ MOST_THREADS = 1024
 CYCLES_PER_THREAD = 8_000  # less than this is done before another thread could help
 _CYCLES_PER_CLAIM = 4_000  # a claim may miss the cache, so it has to be worth that
 _SPINS = 8_192  # 0.1 to 0.4 ms, which bridges the Python between two calls
+_SPINS_PER_YIELD = 256
 _OPEN, _ONE_INSIDE = 1, 2
 
 
@@ -77,9 +78,12 @@ def _seat(number: Value) -> Seat:
 @native
 def wait_for_change(number: Word, address: Word, old: Word) -> None:
     """Spin, then sleep until woken. It may return early."""
-    for _ in count(_SPINS):
+    for spin in count(_SPINS):
         return_if(address.load_atomic() != old)
         pause()
+        # An idle worker may be on the caller's core. The caller keeps its own, to return promptly.
+        with when((number != 0) & ((spin & (_SPINS_PER_YIELD - 1)) == _SPINS_PER_YIELD - 1)):
+            c.yield_core()
     seat = _seat(number)
     seat.address_of("is_asleep").atomic("xchg", 1)
     with when(address.load_atomic() != old):
