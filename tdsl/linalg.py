@@ -2,11 +2,13 @@
 
 from tdsl.lang.linalg import (
     cross,
+    diagonal,
     matrix_norm,
     multi_dot,
     norm,
     outer,
     tensordot,
+    trace,
     vecdot,
     vector_norm,
 )
@@ -15,6 +17,7 @@ from tdsl.lang.views import matrix_transpose
 
 __all__ = [
     "cross",
+    "diagonal",
     "matmul",
     "matrix_norm",
     "matrix_transpose",
@@ -22,6 +25,7 @@ __all__ = [
     "norm",
     "outer",
     "tensordot",
+    "trace",
     "vecdot",
     "vector_norm",
 ]

@@ -11,8 +11,8 @@ from tdsl.ir.scalar_ops import SCALAR_OPS, ScalarFunction
 
 _LARGEST_TREE = 40  # beyond this a value stays in the graph, where sharing is explicit
 _LARGEST_SCALE = 1 << 20
-_NEVER_WRAP = frozenset({"less", "less_equal", "equal", "not_equal", "minimum", "maximum"})
-_MAY_WRAP = frozenset({"add", "subtract", "negative", "multiply", "abs"})
+_INDEX_OPS = {"add", "subtract", "negative", "multiply", "abs", "minimum", "maximum", "where"}
+_INDEX_OPS |= {"less", "less_equal", "equal", "not_equal"}
 
 
 def fold_map(op: str | ScalarFunction, values: Sequence[Expr], dtype: DType) -> Expr | None:
@@ -43,18 +43,17 @@ def _fold_indices(op: str, values: Sequence[Expr]) -> Expr | None:
     if not all(n.is_constant or (n.op == "cast" and n.args[0].dtype is INDEX) for n in numbers):
         return None
     args = [algebra.cast(value, INDEX) if value.dtype is INT64 else value for value in values]
-    if op == "where" or op in _NEVER_WRAP:
-        return algebra.apply(op, *args)
-    if op in _MAY_WRAP or (op in ("floor_divide", "remainder") and index.bounds(args[1])[0] > 0):
-        result = algebra.apply(op, *args)
-        return result if _cannot_wrap(result) else None
-    return None
+    is_division = op in ("floor_divide", "remainder") and index.bounds(args[1])[0] > 0
+    if not (op in _INDEX_OPS or is_division) or not _cannot_wrap(args):
+        return None
+    result = algebra.apply(op, *args)
+    return result if _cannot_wrap([result]) else None
 
 
-def _cannot_wrap(result: Expr) -> bool:
+def _cannot_wrap(values: Sequence[Expr]) -> bool:
     """True of small multiples of positions and extents, which memory keeps far below 2**63."""
-    for expr in postorder([result], lambda expr: expr.op == "axis"):
-        if expr.op == "product" or (expr.op == "symbol" and expr.value[1] is None):
+    for expr in postorder(values, lambda expr: expr.op == "axis"):
+        if expr.op in ("product", "cast") or (expr.op == "symbol" and expr.value[1] is None):
             return False
         if expr.op in ("sum", "constant"):
             offset, scales = expr.value if expr.op == "sum" else (expr.value, ())

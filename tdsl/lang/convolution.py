@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from tdsl.ir import algebra
 from tdsl.ir.dtypes import DType
@@ -13,7 +17,7 @@ from tdsl.ir.errors import ShapeError
 from tdsl.ir.expr import ONE, ZERO, Expr, constant
 from tdsl.ir.graph import Shape
 from tdsl.lang import views
-from tdsl.lang.context import DomainError, current, decide
+from tdsl.lang.context import DomainError, current, decide, located, user_source
 from tdsl.lang.einsum import sum_of_products
 from tdsl.lang.library import library
 from tdsl.lang.movement import flip
@@ -257,34 +261,33 @@ def avg_pool(
     return cast(total / divisor_override, dtype)
 
 
-def _convolution_of_rank(rank: int) -> Any:
-    def convolve(input: ArrayLike, weight: ArrayLike, *args: Any, **options: Any) -> Tensor:
-        weight = as_tensor(weight)
-        if weight.ndim != rank + 2:
-            raise ShapeError(
-                f"the weight needs {rank + 2} axes, not shape {describe(weight.extents)}"
-            )
-        return conv(input, weight, *args, **options)
+def _of_rank(function: Any, rank: int) -> Any:
+    """`function` for exactly `rank` spatial axes, which its second argument tells."""
+    name, parameter = f"{function.__name__}{rank}d", "weight" if function is conv else "kernel_size"
 
-    convolve.__name__ = convolve.__qualname__ = f"conv{rank}d"
-    convolve.__doc__ = f"`conv` over the last {('axis', 'two axes', 'three axes')[rank - 1]}."
-    return library()(convolve)
+    @functools.wraps(function)
+    def fixed(*args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        given = bound.arguments[parameter]
+        try:
+            if function is not conv:
+                bound.arguments[parameter] = _for_each_axis(parameter, given, rank)
+            elif np.ndim(given) != rank + 2:
+                raise ShapeError(f"the weight needs {rank + 2} axes, not {np.ndim(given)}")
+        except ShapeError as error:
+            raise located(error, user_source(name)) from None
+        return function(*bound.args, **bound.kwargs)
 
-
-def _pooling_of_rank(function: Any, rank: int) -> Any:
-    def pool(input: ArrayLike, kernel_size: Any, *args: Any, **options: Any) -> Any:
-        return function(input, _for_each_axis("kernel_size", kernel_size, rank), *args, **options)
-
-    pool.__name__ = pool.__qualname__ = f"{function.__name__}{rank}d"
-    pool.__doc__ = (
+    fixed.__name__ = fixed.__qualname__ = name
+    fixed.__doc__ = (
         f"`{function.__name__}` over the last {('axis', 'two axes', 'three axes')[rank - 1]}."
     )
-    return library()(pool)
+    return fixed
 
 
-conv1d, conv2d, conv3d = map(_convolution_of_rank, (1, 2, 3))
-max_pool1d, max_pool2d, max_pool3d = (_pooling_of_rank(max_pool, rank) for rank in (1, 2, 3))
-avg_pool1d, avg_pool2d, avg_pool3d = (_pooling_of_rank(avg_pool, rank) for rank in (1, 2, 3))
+conv1d, conv2d, conv3d = (_of_rank(conv, rank) for rank in (1, 2, 3))
+max_pool1d, max_pool2d, max_pool3d = (_of_rank(max_pool, rank) for rank in (1, 2, 3))
+avg_pool1d, avg_pool2d, avg_pool3d = (_of_rank(avg_pool, rank) for rank in (1, 2, 3))
 
 
 @library()

@@ -25,7 +25,7 @@ from tdsl.lang.primitives import (
     reindex,
     view,
 )
-from tdsl.lang.promotion import result_type
+from tdsl.lang.promotion import require_castable, result_type
 from tdsl.lang.shapes import count, describe, equate, hint, integer
 from tdsl.lang.tensor import Tensor
 
@@ -114,7 +114,9 @@ def _extents(terms: Sequence[Term]) -> dict[Hashable, Expr]:
 
 
 @library()
-def einsum(*operands: ArrayLike, dtype: Any = None, optimize: Any = False) -> Tensor:
+def einsum(
+    *operands: ArrayLike, dtype: Any = None, casting: str = "safe", optimize: Any = False
+) -> Tensor:
     """Einstein summation, as in NumPy.
 
     Three or more operands are contracted cheapest pair first, whatever `optimize` says.
@@ -139,6 +141,8 @@ def einsum(*operands: ArrayLike, dtype: Any = None, optimize: Any = False) -> Te
     output = _parse(result, len(result.replace("...", "")) + unnamed)
     if len(set(output)) < len(output) or not uses.keys() >= set(output):
         raise DomainError(f"each output label of {subscripts!r} must be an input's, and occur once")
+    for x in tensors if dtype is not None else ():
+        require_castable(x.element, as_dtype(dtype), casting)
     if len(terms) == 1 and len(output) == len(uses) and dtype is None:
         shape = tuple(map(_extents(terms).__getitem__, output))
         return view(tensors[0], "einsum", shape, lambda *at: terms[0].indices(output, at))
@@ -161,7 +165,7 @@ def _from_sublists(operands: Sequence[Any]) -> str:
     letters = dict(enumerate(sorted(ascii_letters))) | {...: "..."}
 
     def text(sublist: Sequence[Any]) -> str:
-        return "".join(letters.get(label, "?") for label in sublist)
+        return "".join(letters.get(label if label is ... else int(label), "?") for label in sublist)
 
     output = f"->{text(operands[-1])}" if len(operands) % 2 else ""
     return ",".join(map(text, operands[1::2])) + output

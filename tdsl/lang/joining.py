@@ -102,7 +102,13 @@ def _tensors(arrays: Any) -> list[Tensor]:
 
 
 @library("concat", "concatenate")
-def concat(arrays: Sequence[ArrayLike], axis: int | None = 0, *, dtype: Any = None) -> Tensor:
+def concat(
+    arrays: Sequence[ArrayLike],
+    axis: int | None = 0,
+    *,
+    dtype: Any = None,
+    casting: str = "same_kind",
+) -> Tensor:
     """Join arrays along an axis that they have; with `axis=None`, flatten them first."""
     tensors = _tensors(arrays)
     if axis is None:
@@ -120,7 +126,7 @@ def concat(arrays: Sequence[ArrayLike], axis: int | None = 0, *, dtype: Any = No
             )
     element = result_type(*tensors) if dtype is None else as_dtype(dtype)
     for each in tensors:
-        require_castable(each.element, element)
+        require_castable(each.element, element, casting)
     return join("concat", [Piece(cast(x, element), x.extents[axis]) for x in tensors], axis)
 
 

@@ -32,6 +32,7 @@ _DESCRIPTIVE = {
     *("axes", "axis", "axis1", "axis2", "source", "destination", "k", "n", "offset", "shift"),
     *("shape", "normalized_shape", "window_shape", "num", "reps", "repeats", "decimals"),
     *("indices_or_sections", "pad_width", "kernel_size", "stride", "padding", "dilation"),
+    *("groups", "N", "M"),
 }
 
 

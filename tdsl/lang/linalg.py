@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tdsl.ir.errors import ShapeError, TraceError
-from tdsl.lang import elementwise, reductions, views
+from tdsl.lang import elementwise, movement, reductions, views
 from tdsl.lang.context import DomainError
 from tdsl.lang.einsum import Term, contract
 from tdsl.lang.joining import stack
@@ -22,6 +22,7 @@ from tdsl.lang.primitives import (
 from tdsl.lang.promotion import reduction_types
 from tdsl.lang.shapes import describe, equate, hint, normalize_axes, normalize_axis
 from tdsl.lang.tensor import Tensor
+from tdsl.lang.writing import store
 
 
 def _match(a: Tensor, b: Tensor, left: int, right: int) -> None:
@@ -50,10 +51,11 @@ def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Tensor:
 
 
 @library()
-def dot(a: ArrayLike, b: ArrayLike) -> Tensor:
+def dot(a: ArrayLike, b: ArrayLike, out: Any = None) -> Tensor:
     """Sum products over the last axis of `a` and the last but one of `b`, or its only one."""
     a, b = as_tensor(a), as_tensor(b)
-    return tensordot(a, b, (-1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else 0)
+    product = tensordot(a, b, (-1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else 0)
+    return product if out is None else store(out, product)
 
 
 @library()
@@ -127,6 +129,18 @@ def cross(a: ArrayLike, b: ArrayLike, *, axis: int = -1) -> Tensor:
         raise ShapeError(f"shapes {describe(u.extents)} and {describe(v.extents)} must end in 3")
     pairs = ((1, 2), (2, 0), (0, 1))
     return stack([u[..., i] * v[..., j] - u[..., j] * v[..., i] for i, j in pairs], axis)
+
+
+@library("linalg.diagonal")
+def diagonal(x: ArrayLike, *, offset: Any = 0) -> Tensor:
+    """A read-only view of a diagonal of the last two axes."""
+    return movement.diagonal(x, offset, -2, -1)
+
+
+@library("linalg.trace")
+def trace(x: ArrayLike, *, offset: Any = 0, dtype: Any = None) -> Tensor:
+    """The sum along a diagonal of the last two axes."""
+    return movement.trace(x, offset, -2, -1, dtype)
 
 
 def _vector_norm(x: Tensor, order: Any, axes: tuple[int, ...]) -> Tensor:

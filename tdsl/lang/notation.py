@@ -113,7 +113,10 @@ def compute(shape: Any, function: Callable[..., Any]) -> Any:
 
 def _finish(value: Any, variables: Sequence[Expr]) -> Tensor:
     if not set(_variables_of([value])) <= set(variables):
-        raise TraceError("the result still depends on a reduce_axis; reduce over it with axis=")
+        raise TraceError(
+            "the result still depends on a reduce_axis, or on an index of an enclosing compute; "
+            "reduce over it with axis="
+        )
     return fresh(_spread(value, variables))
 
 

@@ -29,6 +29,11 @@ _OPTIONS = {
     "no_cfunc_wrapper": True,
 }
 _NEEDS_PYTHON = re.compile(r"_?(numba|NRT|Py|npy)")
+_C_LIBRARY = {
+    f"numba_{name}{suffix}": f"{'tgamma' if name == 'gamma' else name}{suffix}"
+    for name in ("gamma", "ldexp", "frexp", "nextafter")
+    for suffix in ("", "f")
+}
 _RECURSION = "it is recursive, which could overflow the stack; write a loop"
 
 
@@ -135,6 +140,7 @@ def _standalone(text: str, name: str) -> tuple[str, bool]:
         str(x).strip() for block in body.blocks for x in block.instructions if x.opcode == "ret"
     ]
     for value in (*module.functions, *module.global_variables):
+        value.name = _C_LIBRARY.get(value.name, value.name)
         if value.is_declaration and _NEEDS_PYTHON.match(value.name):
             raise _refusal(f"it needs {value.name} from numba's run time, as lists and printing do")
     defined = [x for x in (*module.functions, *module.global_variables) if not x.is_declaration]

@@ -12,6 +12,7 @@ INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 DTYPES = ["bool", "float16", *INTEGERS, *["float32"] * 6, *["float64", "int32"] * 2]
 EXTENTS = [0, *[1, 2, 3, 4, 5, 7, 8, 16, 17, 33] * 3, 64, 67, 130, 300, 1031, 70001]
 LITERALS = ["0", "1", "2", "3", "-1", "-2", "7", "100", "0.5", "-0.0", "0.1", "True", "np.inf"]
+LITERALS += ["n", "alpha"] * 3
 OPERATORS = "+ + + - - * * * / // % < <= > >= == != & | ^ << >>".split()  # noqa: SIM905
 EXACT = "abs negative sqrt floor ceil trunc rint square isnan isinf isfinite invert logical_not"
 APPROXIMATE = "exp log tanh sin cos expm1 log1p arctan sinh exp2 log2"
@@ -22,7 +23,8 @@ class Generator:
         self.random = random.Random(seed)
         self.choice = self.random.choice
         self.mutates = self.chance(0.35)
-        self.inputs, self.values, self.steps = {}, {}, []
+        self.numbers = _numbers(self.choice)
+        self.inputs, self.values, self.steps = {}, dict(self.numbers), []
         self.exact = []  # the names that later lines may use
 
     def chance(self, probability):
@@ -33,7 +35,7 @@ class Generator:
         kinds = [self.binary] * 6 + [self.view] * 4 + [self.reduction] * 4 + [self.movement] * 3
         kinds += [self.unary, self.select, self.cast, self.contraction, self.contraction]
         kinds += [self.gather, self.scan, self.approximate, self.approximate]
-        kinds += [self.normalization] * 2 + [self.stencil, self.layer]
+        kinds += [self.normalization] * 2 + [self.stencil, self.layer, self.einsum]
         kinds += [self.mutation] * 8 * self.mutates
         length = self.random.randint(2, 9)
         for _ in range(20 * length):
@@ -51,7 +53,9 @@ class Generator:
         lines = " ".join(step.line.partition("=")[2] for step in self.steps)
         defined = [step.defines for step in self.steps if step.defines]
         results = [name for name in defined if name not in lines or self.chance(0.1)]
-        return Program(self.inputs, tuple(self.steps), tuple(results or self.exact[-1:]))
+        return Program(
+            self.inputs, self.numbers, tuple(self.steps), tuple(results or self.exact[-1:])
+        )
 
     def draw_inputs(self):
         shape = [self.choice(EXTENTS) for _ in range(self.choice([1, 1, 2, 2, 2, 2, 3, 3, 4]))]
@@ -95,6 +99,7 @@ class Generator:
 
     def subscript(self, x, new_axes=True):
         parts = [":", ":", ":", "1:", ":-1", "1:-1", "::2", "::-1", "1::3", "-2:", ":3", "0", "-1"]
+        parts += ["n:", ":n", "n"]
         chosen = [self.choice(parts) for _ in range(self.random.randint(0, x.ndim))]
         for extra in ["..."] * self.chance(0.3) + ["None"] * (new_axes and self.chance(0.3)):
             chosen.insert(self.random.randint(0, len(chosen)), extra)
@@ -122,7 +127,8 @@ class Generator:
     def select(self, a, x):
         other = self.partner(x)
         test = self.choice([f"{a} > {other}", f"{a} != 1", a])
-        return self.define(f"np.where({test}, {a}, {other})")
+        clipped = f"np.clip({a}, {other}, 3) + 0"
+        return self.define(clipped if self.chance(0.2) else f"np.where({test}, {a}, {other})")
 
     def cast(self, a, x):
         dtype = self.choice(DTYPES)
@@ -149,7 +155,7 @@ class Generator:
         )
 
     def movement(self, a, x):
-        axis, b, offset = self.axis(x), self.choice(self.exact), self.random.randint(-2, 2)
+        axis, b, offset = self.axis(x), self.choice(self.exact), self.choice([-2, 0, 1, "n"])
         mode = self.choice(["constant", "edge", "reflect", "symmetric", "wrap"])
         widths = [(self.random.randint(0, 3), self.random.randint(0, 2)) for _ in x.shape]
         return self.define(
@@ -219,6 +225,20 @@ class Generator:
         w = self.new_input(x.dtype.name, shape[::-1] if flipped else shape, "tame")
         return self.define(f"{a} @ {w}{'.T' * flipped} + 0", f"adds_exactly({a}, {w})")
 
+    def einsum(self, a, x):
+        """A contraction whose axes are batched, kept or summed at random."""
+        extents = dict(zip("abcdefgh", x.shape, strict=False)) | {"z": self.choice(EXTENTS[:-3])}
+        if len(self.inputs) > 3 or math.prod(max(n, 1) for n in extents.values()) > 3e6:
+            raise Invalid
+        right, output = (self.random.sample(list(extents), len(extents)) for _ in range(2))
+        left, right = list(extents)[:-1], [label for label in right if self.chance(0.7)]
+        output = [label for label in output if label in left + right and self.chance(0.6)]
+        w = self.new_input(x.dtype.name, tuple(extents[label] for label in right), "tame")
+        subscripts = "{},{}->{}".format(*map("".join, (left, right, output)))
+        # A factor may be summed on its own first, which matters to infinities.
+        requires = f"adds_exactly({a}, {w}, terms={a}.size * {w}.size) and np.isfinite({a}).all()"
+        return self.define(f"np.einsum({subscripts!r}, {a}, {w}) + 0", requires)
+
     def positions(self, a, axis):
         """Code for indices along an axis of `a`, from data or not."""
         b = self.choice(self.exact)
@@ -266,6 +286,10 @@ class Generator:
         return Step(line, None, f"{a}.size and np.can_cast({b}.dtype, {a}.dtype)")
 
 
+def _numbers(choose):
+    return {"n": choose([-3, -1, 0, 1, 2, 5, 40]), "alpha": choose([0.1, -0.0, 2.0, -1.5, 1e30])}
+
+
 def _rows(x):
     return math.prod(max(n, 1) for n in x.shape[:-1])
 
@@ -283,4 +307,4 @@ def resized(program, seed):
         name: (dtype, tuple(new[n] for n in shape), *rest)
         for name, (dtype, shape, *rest) in program.inputs.items()
     }
-    return replace(program, inputs=inputs)
+    return replace(program, inputs=inputs, numbers=choose([program.numbers, _numbers(choose)]))

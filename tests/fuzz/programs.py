@@ -45,12 +45,12 @@ def _empty(dtype, shape, layout):
     return wide[..., 1::2] if layout == "strided" else wide[..., 1 : shape[-1] + 1]
 
 
-def adds_exactly(*factors):
+def adds_exactly(*factors, terms=None):
     """Whether every sum of products of these is exact, in whatever order it is taken."""
     dtype = np.result_type(*factors)
     if dtype.kind != "f":
         return True
-    total = float(max(np.size(factor) for factor in factors))
+    total = float(terms or max(np.size(factor) for factor in factors))
     for factor in factors:
         finite = np.nan_to_num(np.asarray(factor, np.float64), posinf=0, neginf=0)
         if np.any(finite % 1):
@@ -114,6 +114,7 @@ class Step:
 @dataclass(frozen=True)
 class Program:
     inputs: dict  # each name's arguments to `array`
+    numbers: dict  # Python numbers, which an op takes as run-time values
     steps: tuple
     results: tuple
 
@@ -122,7 +123,8 @@ class Program:
 
     def source(self):
         body = [*(step.line for step in self.steps), f"return {', '.join(self.results)},"]
-        return "\n    ".join([f"def program({', '.join(self.inputs)}):", *body])
+        parameters = [*self.inputs, *(f"{name}={x}" for name, x in self.numbers.items())]
+        return "\n    ".join([f"def program({', '.join(parameters)}):", *body])
 
     def function(self):
         scope = {"np": np}
@@ -131,7 +133,7 @@ class Program:
 
     def expected(self):
         """For each result and then each argument: its name, value and tolerance."""
-        names = dict(zip(self.inputs, self.arrays(), strict=True))
+        names = dict(zip(self.inputs, self.arrays(), strict=True)) | self.numbers
         tolerances = {step.defines: step.run(names) for step in self.steps}
         if not names.keys() >= set(self.results):
             raise Invalid("a result is not defined")
@@ -140,4 +142,5 @@ class Program:
     def reproducer(self, device):
         arrays = ", ".join(f"array{recipe}" for recipe in self.inputs.values())
         imports = "import numpy as np, tdsl\nfrom tests.fuzz.programs import array"
-        return f"{imports}\n{self.source()}\ntdsl.op(program, device={device!r})({arrays})"
+        call = f"tdsl.op(program, device={device!r})({arrays}, **{self.numbers})"
+        return f"{imports}\n{self.source()}\n{call}"

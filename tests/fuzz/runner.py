@@ -38,15 +38,15 @@ def check(program, device, seed=0):
     graphs_of(program.function(), *program.arrays())  # verifies each
     op = tdsl.op(program.function(), device=device)
     arrays = program.arrays()
-    _compare_all("compiled", [*op(*arrays), *arrays], expected)
+    _compare_all("compiled", [*op(*arrays, **program.numbers), *arrays], expected)
     other = resized(program, seed)
     try:
         expected = other.expected()
     except Invalid:
         return
     arrays = other.arrays()
-    shapes = [each.shape for each in arrays]
-    _compare_all(f"called again on {shapes}", [*op(*arrays), *arrays], expected)
+    shapes = [each.shape for each in arrays], other.numbers
+    _compare_all(f"called again on {shapes}", [*op(*arrays, **other.numbers), *arrays], expected)
 
 
 def _compare_all(stage, actual, expected):

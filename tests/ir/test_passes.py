@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import tdsl
 from tdsl.ir.graph import Iota, Map, Matmul, Reduce, Reindex, Scatter
 from tdsl.ir.graph_text import format_graph
 from tdsl.ir.interpreter import interpret
@@ -86,6 +87,15 @@ def test_arithmetic_on_positions_still_wraps():
     assert isinstance(graphs["simplified"].results[0], Iota)
     (result,) = interpret(graphs["simplified"], sizes, [ones(5)])
     assert result.tolist() == [False, False, True, True, False]
+
+
+@pytest.mark.parametrize("limit", [2**63 - 1, -(2**63)])
+def test_positions_compare_with_the_extremes(limit):
+    def function(x, given):
+        positions = np.arange(x.shape[0], like=x)
+        return np.stack([positions <= given, positions <= limit, limit <= positions])
+
+    np.testing.assert_array_equal(tdsl.op(function)(ones(19), limit), function(ones(19), limit))
 
 
 def test_equal_scatters_are_not_merged():

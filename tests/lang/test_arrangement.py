@@ -51,6 +51,7 @@ np.repeat(m, 2), m.repeat(3, axis=0), np.repeat(m, [1, 0, 2, 1, 3], axis=0), np.
 np.diff(m), np.diff(t, 2, axis=1), np.diff(b), np.diff(v, prepend=0, append=v[:2]), np.diff(v, 9)
 np.tril(m), np.triu(t, 2), np.tril(v, -1), np.triu(b, -9)
 np.diagonal(m), t.diagonal(-1, 1, 2), np.diagonal(t, 3, 2, 0), np.diagonal(m, 40)
+np.linalg.diagonal(t, offset=1), np.linalg.trace(t)
 np.diag(v), np.diag(v, -2), np.diag(m, 1), np.trace(t, 1, 1, 2), t.trace(dtype='int8')
 np.lib.stride_tricks.sliding_window_view(m, (2, 3))
 np.lib.stride_tricks.sliding_window_view(t, (3, 2), axis=(-1, -1))
@@ -129,4 +130,4 @@ def test_other_sizes_and_shifts_reuse_the_program():
 def test_outside_an_op():
     compare(tdsl.pad(ARRAYS["v"], [(1, 2)]), np.pad(ARRAYS["v"], [(1, 2)]), None)
     compare(tdsl.concat([ARRAYS["m"], ARRAYS["b"]]), np.concat([ARRAYS["m"], ARRAYS["b"]]), None)
-    compare(tdsl.arange(2, 9), np.arange(2, 9), None)
+    compare(tdsl.arange(2, np.int64(9)), np.arange(2, 9), None)

@@ -80,7 +80,7 @@ def test_normalizations(dtype, tolerance):
 
 def test_padding_never_wins_a_maximum():
     x = np.full((1, 1, 4), -128, np.int8)
-    assert tdsl.max_pool(x, 2, padding=1).tolist() == [[[-128] * 3]]
+    assert tdsl.max_pool1d(x, [2], [2], [1]).tolist() == [[[-128] * 3]]
 
 
 @pytest.mark.parametrize(

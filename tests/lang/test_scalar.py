@@ -46,6 +46,12 @@ def test_arguments_broadcast_and_may_be_bools_and_keywords():
     np.testing.assert_array_equal(exceeds(x, flip=flip), (np.sin(x) > 0.5) != flip, strict=True)
 
 
+def test_special_functions_come_from_the_c_library():
+    x = np.arange(1.0, 6.0)
+    actual = tdsl.scalar(lambda x: math.gamma(x) + math.ldexp(x, 2) + math.lgamma(x))(x)
+    np.testing.assert_allclose(actual, [math.gamma(v) + 4 * v + math.lgamma(v) for v in x])
+
+
 def test_division_does_not_trap():
     divide = tdsl.scalar(lambda a, b: a // b + a % b)
     lowest = np.iinfo(np.int64).min
