@@ -36,7 +36,7 @@ from tdsl.ir.errors import (
     TraceError,
     WriteError,
 )
-from tdsl.ir.specs import TensorSpec
+from tdsl.ir.specs import Memory, TensorSpec
 from tdsl.lang.convolution import (
     avg_pool,
     avg_pool1d,
@@ -267,9 +267,11 @@ from tdsl.lang.views import (
     transpose,
 )
 from tdsl.lang.writing import copyto
+from tdsl.runtime.device_tensor import DeviceTensor, to_device
 from tdsl.runtime.host import get_num_threads, set_num_threads
 from tdsl.runtime.op import Op, op
 from tdsl.runtime.program import Program
+from tdsl.schedule.options import Schedule
 
 _Eager.compile = op
 

@@ -14,10 +14,15 @@ from tdsl.ir.infer import infer_shapes
 from tdsl.ir.legalize import legalize_broadcasts
 from tdsl.ir.loops import LoopProgram
 from tdsl.ir.loops_text import format_loops
+from tdsl.ir.placement import insert_conversions
 from tdsl.ir.promote import promote_types
 from tdsl.ir.simplify import simplify_graph
 from tdsl.ir.verify import verify
-from tdsl.schedule import Context, format_fused, format_plan, fuse, lower, plan_kernels
+from tdsl.schedule.context import Context
+from tdsl.schedule.fusion import fuse
+from tdsl.schedule.lowering import lower
+from tdsl.schedule.plan import plan_kernels
+from tdsl.schedule.text import format_fused, format_plan
 
 verify_graphs = False  # the tests switch this on
 
@@ -54,7 +59,7 @@ PASSES = (
     _graph_pass("traced"),
     _graph_pass("inferred", infer_shapes),
     _graph_pass("promoted", promote_types),
-    _graph_pass("legalized", legalize_broadcasts, simplify_graph),
+    _graph_pass("legalized", legalize_broadcasts, simplify_graph, insert_conversions),
     Pass("fused", fuse, format_fused),
     Pass("scheduled", plan_kernels, format_plan),
     Pass("loops", lower, lambda loops, context: format_loops(loops)),

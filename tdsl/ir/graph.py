@@ -15,6 +15,7 @@ import numpy as np
 from tdsl.ir.dtypes import INDEX, DType
 from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, symbol
 from tdsl.ir.scalar_ops import ScalarFunction
+from tdsl.ir.specs import TensorSpec
 
 Shape: TypeAlias = tuple[Expr, ...]
 
@@ -52,6 +53,7 @@ class Argument(Node):
 
     name: str
     strides: tuple[Expr, ...]
+    stored: TensorSpec | None = None  # if it is a device's pages, which have no real strides
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

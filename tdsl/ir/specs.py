@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any
 
 from tdsl.ir.device import Device, as_grid
-from tdsl.ir.dtypes import BFLOAT16, FROM_NUMPY, DType, numpy_dtype
+from tdsl.ir.dtypes import BFLOAT16, FROM_NUMPY, UINT8, DType, numpy_dtype
 from tdsl.ir.errors import DTypeError, ScheduleError, ShapeError
 
 TILE = 32
@@ -189,6 +189,11 @@ def _padded(length: int | str) -> int | str:
 def element_of(spec: TensorSpec) -> DType:
     """The dtype that an op sees."""
     return BFLOAT16 if isinstance(spec.dtype, BlockFloat) else FROM_NUMPY[spec.dtype]
+
+
+def page_element(spec: TensorSpec) -> DType:
+    """What its pages are an array of."""
+    return UINT8 if isinstance(spec.dtype, BlockFloat) else element_of(spec)
 
 
 def is_plain(spec: TensorSpec) -> bool:

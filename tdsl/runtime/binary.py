@@ -20,7 +20,7 @@ from tdsl.pipeline import Compilation
 from tdsl.runtime import disk
 from tdsl.runtime.frame import Layout, lay_out, leaf_slots
 from tdsl.runtime.signature import Leaf
-from tdsl.schedule import Context
+from tdsl.schedule.context import Context
 
 SIZE_CLASSES = 16  # how many binaries of one graph the disk holds
 _MOST_ELEMENTS = 1 << 50

@@ -15,19 +15,23 @@ from tdsl.codegen.host import host_processor
 from tdsl.ir.algebra import evaluate
 from tdsl.ir.device import Device, Processor
 from tdsl.ir.errors import TraceError, WriteError
+from tdsl.ir.placement import result_formats
 from tdsl.ir.specs import TensorSpec
 from tdsl.lang import nested
 from tdsl.lang.context import current
 from tdsl.lang.tracing import is_tracing, trace
 from tdsl.pipeline import Compilation
 from tdsl.runtime import arguments, binary, host
+from tdsl.runtime.device_tensor import DeviceTensor, Placement, nesting_of, unwrap
 from tdsl.runtime.parameters import Parameters
 from tdsl.runtime.signature import FixedLeaf, Signature
 from tdsl.runtime.variant import Guards, Recording, Variant, load_variant
 from tdsl.runtime.watches import find_watches
-from tdsl.schedule import Context
+from tdsl.schedule.context import Context
+from tdsl.schedule.options import Schedule
 
 MOST_VARIANTS = 64
+_UPDATABLE = np.ndarray | np.generic | DeviceTensor
 _log = logging.getLogger("tdsl")
 
 
@@ -35,7 +39,7 @@ _log = logging.getLogger("tdsl")
 class Options:
     device: Device | str
     promotion: str
-    schedule: Any
+    schedule: Schedule | None
     fidelity: str | None
 
 
@@ -55,7 +59,7 @@ class Cache:
         self.variants: list[Variant] = []  # newest first; the launcher reads this very list
         self._launches = ctypes.c_int64()
         self._misses = self._compiles = self._disk_hits = 0
-        self._skips_disk = False
+        self._skips_disk = self._pins = False
 
     def info(self) -> CacheInfo:
         hits = max(self._launches.value - self._misses, 0)
@@ -80,7 +84,13 @@ class Cache:
         runtime = host.runtime()
         variant = runtime.find(self.variants, None, *leaves)
         if variant is NotImplemented:
-            variant = self._variant_for_call(leaves)
+            try:
+                variant = self._variant_for_call(leaves)
+            except TraceError:
+                if not self.start_pinning(given):
+                    raise
+        if variant is NotImplemented:
+            return self.call(out, *row)
         written = variant.writes.written
         if written and arrays is not given:
             self._check_converted(given, variant)
@@ -96,15 +106,23 @@ class Cache:
         return result
 
     def names(self, leaves: Sequence[Any]) -> list[str]:
-        nesting = leaves[0]
+        nesting = nesting_of(leaves[0])
         row_length = len(leaves) - 1 if nesting is None else len(nesting)
         return arguments.leaf_names(nesting, self.parameters.names(row_length))
 
     def convert(self, given: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The leaves as arrays over the caller's memory, and as the launcher can read them."""
         owners = [f"{self.name}: {name}" for name in self.names(given)]
-        arrays = list(map(self.as_array, given, owners))
+        given = list(map(arguments.pinned, given)) if self._pins else given
+        arrays = list(map(self.as_array, unwrap(given, owners, self.options.device), owners))
         return arrays, list(map(arguments.cleaned, arrays, owners))
+
+    def start_pinning(self, given: Sequence[Any]) -> bool:
+        """Whether a failed trace may do better with the values of NumPy scalars and lists."""
+        if self._pins or all(arguments.pinned(value) is value for value in given):
+            return False
+        self._pins = True
+        return True
 
     def as_array(self, value: Any, owner: str) -> Any:
         return arguments.as_array(value, owner)
@@ -122,10 +140,21 @@ class Cache:
         signature = Signature(leaves, self.names(leaves), host.get_num_threads())
         fixed = [leaf.value for leaf in signature.leaves[1:] if isinstance(leaf, FixedLeaf)]
         watches = find_watches(self.function, fixed)
-        args, kwargs = self.parameters.spread(arguments.unflatten(signature.stand_ins()))
+        stand_ins = [nesting_of(leaves[0]), *signature.stand_ins()[1:]]
+        stand_ins = [s.value if type(s) is arguments.Pinned else s for s in stand_ins]
+        args, kwargs = self.parameters.spread(arguments.unflatten(stand_ins))
         sizes, device, promotion = signature.sizes, self.options.device, self.options.promotion
         traced = trace(self.function, args, kwargs, sizes, name=self.name, promotion=promotion)
-        context = Context(sizes, Device.named(device), self.processor())
+        if type(leaves[0]) is Placement:  # the host too reads pages as a modeled device does
+            device = replace(leaves[0].device, kind="tiled")
+        context = Context(
+            sizes,
+            Device.named(device),
+            self.processor(),
+            self.options.schedule or Schedule(),
+            self.options.fidelity,
+            result_formats(traced.graph),
+        )
         key = binary.key_of(signature.leaves, traced.graph, context)
         # What the function itself rebinds, such as a counter, would otherwise never hold.
         return Recording(signature, traced, [w for w in watches if w.holds()], key), context
@@ -179,7 +208,7 @@ class Cache:
         """A NumPy scalar may be updated in its copy, since `x += 1` only rebinds the name."""
         for position in variant.writes.written:
             value = given[position]
-            if not (isinstance(value, np.ndarray | np.generic) or hasattr(value, "__dlpack__")):
+            if not (isinstance(value, _UPDATABLE) or hasattr(value, "__dlpack__")):
                 raise WriteError(
                     f"{self.name} updates {variant.writes.names[position]}, which is a "
                     f"{type(value).__name__}; pass a NumPy array"

@@ -112,6 +112,13 @@ if hasattr(os, "register_at_fork"):
         after_in_child=_after_fork_in_child,
     )
 
+# The rates are nominal ones for estimates: nothing measures this machine.
 NAMED_DEVICES["cpu"] = lambda: Device(
-    "cpu", (get_num_threads(), 1), host_processor().l2_cache_bytes, kind="host"
+    "cpu",
+    (get_num_threads(), 1),
+    host_processor().l2_cache_bytes,
+    kind="host",
+    dram_gb_per_second=min(15 * get_num_threads(), 100),
+    clock_ghz=3,
+    launch_seconds=1e-6,
 )

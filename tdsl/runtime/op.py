@@ -16,6 +16,7 @@ from tdsl.lang.promotion import TABLES
 from tdsl.runtime import arguments, host
 from tdsl.runtime.cache import Cache, CacheInfo, Options
 from tdsl.runtime.program import Program, result_specs
+from tdsl.schedule.options import Schedule, check_options
 
 
 class Op:
@@ -41,14 +42,17 @@ class Op:
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program:
         """Compile without running. Each array may be given as a `TensorSpec`."""
-        return Program(self._cache, self._entry, self._leaves(args, kwargs))
+        return self._with_leaves(args, kwargs, functools.partial(Program, self._cache, self._entry))
 
     def output_specs(self, /, *args: Any, **kwargs: Any) -> tuple[TensorSpec, ...]:
         """The shape and dtype of each result, from tracing alone. Takes what `compile` takes."""
-        leaves = self._leaves(args, kwargs)
-        with host.compiling():
-            recording, context = self._cache.record(leaves)
-            return result_specs(recording.traced.graph, context.sizes)
+
+        def specs(leaves: list[Any]) -> tuple[TensorSpec, ...]:
+            with host.compiling():
+                recording, context = self._cache.record(leaves)
+                return result_specs(recording.traced.graph, context.sizes)
+
+        return self._with_leaves(args, kwargs, specs)
 
     def cache_info(self) -> CacheInfo:
         """The counts `compiles`, `hits`, `disk_hits` and `variants`."""
@@ -58,11 +62,17 @@ class Op:
         """Forget all traces, machine code and counts, so that the next call starts afresh."""
         self._cache.clear()
 
-    def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def _with_leaves(self, args: Any, kwargs: Any, use: Callable[[list[Any]], Any]) -> Any:
         out, row = self._cache.parameters.row(*args, **kwargs)
         if out is not None:
             raise TraceError(f"{self.__name__}: pass out= when calling, not when compiling")
-        return self._cache.convert(arguments.flatten(row))[1]
+        given = arguments.flatten(row)
+        try:
+            return use(self._cache.convert(given)[1])
+        except TraceError:
+            if not self._cache.start_pinning(given):
+                raise
+        return use(self._cache.convert(given)[1])
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -124,16 +134,17 @@ def op(  # type: ignore[misc]
     fn: Callable[..., Any] | None = None,
     device: Device | str = "cpu",
     promotion: str = "numpy",
-    schedule: Any = None,
+    schedule: Schedule | None = None,
     fidelity: str | None = None,
 ) -> Any:
     """Compile a function of arrays to fused machine code. Use it as a call or as a decorator.
 
     The function is traced at its first call, and again only when a call has other dtypes, ranks or
     layouts, or fails a guard. `device` is a `Device` or its name. `promotion` is "numpy" or "torch"
-    and says whose dtype rules apply.
+    and says whose dtype rules apply. `schedule` is a `Schedule`. `fidelity` is "lofi", "hifi2",
+    "hifi3" or "hifi4", and affects only the estimate of a modeled device's matrix products.
     """
-    Device.named(device)  # a wrong name is reported here, and not at the first call
+    check_options(Device.named(device), schedule, fidelity)  # here, and not at the first call
     if promotion not in TABLES:
         raise ValueError(f"promotion must be one of {', '.join(TABLES)}, not {promotion!r}")
     if fn is None:

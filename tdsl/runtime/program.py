@@ -14,13 +14,16 @@ from tdsl.ir.dtypes import INDEX
 from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.expr import Expr, constant
 from tdsl.ir.graph import Graph
+from tdsl.ir.placement import result_formats
 from tdsl.ir.sizes import Sizes
-from tdsl.ir.specs import TensorSpec
+from tdsl.ir.specs import TensorSpec, is_plain
 from tdsl.pipeline import STAGES
 from tdsl.runtime import arguments, host
 from tdsl.runtime.cache import Cache
-from tdsl.schedule import Context, describe_kernels
-from tdsl.schedule.text import KernelInfo
+from tdsl.runtime.device_tensor import DeviceTensor, Placement, check_spec, nesting_of
+from tdsl.schedule.context import Context
+from tdsl.schedule.estimate import Estimate, estimate
+from tdsl.schedule.text import KernelInfo, describe_kernels
 
 
 def result_specs(graph: Graph, sizes: Sizes) -> tuple[TensorSpec, ...]:
@@ -35,7 +38,9 @@ def result_specs(graph: Graph, sizes: Sizes) -> tuple[TensorSpec, ...]:
         expr = substitute(sizes.resolve(expr), known)
         return int(sizes.hint(expr)) if sizes.assumed.isdisjoint(expr.free) else str(expr)
 
-    return tuple(TensorSpec([*map(extent, n.shape)], n.dtype.numpy) for n in graph.results)
+    formats = result_formats(graph) or [TensorSpec((), n.dtype.numpy) for n in graph.results]
+    pairs = zip(formats, graph.results, strict=True)
+    return tuple(replace(spec, shape=[*map(extent, node.shape)]) for spec, node in pairs)
 
 
 class Program:
@@ -50,13 +55,15 @@ class Program:
     _bound: tuple[Any, ...] = ()  # the instance, if the op is a method
 
     def __init__(self, cache: Cache, entry: Callable[..., Any], leaves: Sequence[Any]) -> None:
-        self._cache, self._entry, self._nesting = cache, entry, leaves[0]
+        self._cache, self._entry, self._nesting = cache, entry, nesting_of(leaves[0])
         self._specs = [
             TensorSpec(leaf.shape, leaf.dtype)
             if isinstance(leaf, np.ndarray | TensorSpec)
             else None
             for leaf in leaves
         ]
+        if type(leaves[0]) is Placement:
+            self._specs = [a or b for a, b in zip(leaves[0].specs, self._specs, strict=True)]
         self._owners = [f"{cache.name}: {name}" for name in cache.names(leaves)]
         with host.compiling():
             recording, context = cache.record(leaves)
@@ -76,17 +83,21 @@ class Program:
         return self._entry(*args, **kwargs)
 
     def _check(self, value: Any, spec: TensorSpec, owner: str, named: dict[str, int]) -> None:
-        array = value if type(value) is np.ndarray else self._cache.as_array(value, owner)
         remedy = "call the op itself, or compile it for these arguments"
-        if not isinstance(array, np.ndarray):
-            raise DTypeError(f"{owner} is a {type(value).__name__}, not {spec}; {remedy}")
-        if array.dtype != spec.dtype and array.dtype.newbyteorder("=") != spec.dtype:
-            raise DTypeError(f"{owner} has dtype {array.dtype}, not {spec.dtype}; {remedy}")
+        if type(value) is DeviceTensor or not is_plain(spec):
+            array: Any = value
+            check_spec(value, spec, owner)
+        else:
+            array = value if type(value) is np.ndarray else self._cache.as_array(value, owner)
+            if not isinstance(array, np.ndarray):
+                raise DTypeError(f"{owner} is a {type(value).__name__}, not {spec}; {remedy}")
+            if array.dtype != spec.dtype and array.dtype.newbyteorder("=") != spec.dtype:
+                raise DTypeError(f"{owner} has dtype {array.dtype}, not {spec.dtype}; {remedy}")
         if array.shape == spec.shape:
             return
         pairs = zip(spec.shape, array.shape, strict=False)
         wanted = tuple(named.setdefault(e, n) if isinstance(e, str) else e for e, n in pairs)
-        if array.shape != wanted or array.ndim != spec.ndim:
+        if array.shape != wanted or len(array.shape) != spec.ndim:
             known = "".join(f", {name} = {n}" for name, n in named.items() if name in spec.shape)
             raise ShapeError(f"{owner} has shape {array.shape}, not {spec.shape}{known}; {remedy}")
 
@@ -100,6 +111,14 @@ class Program:
         """One entry for each launch, in order."""
         with host.compiling():
             return describe_kernels(*self._plan())
+
+    def estimate(self) -> Estimate:
+        """What a cost model predicts: `seconds`, `bound`, `dram_bytes`, `noc_bytes` and `flops`.
+
+        Its `kernels` gives the same for each launch.
+        """
+        with host.compiling():
+            return estimate(*self._plan())
 
     def _plan(self) -> tuple[Any, Context]:
         """The code may have been planned for other sizes, so the context gets this program's."""

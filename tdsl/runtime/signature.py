@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,9 @@ from tdsl.ir.expr import ONE, ZERO, Expr, constant, symbol
 from tdsl.ir.graph import Argument
 from tdsl.ir.loops import THREADS
 from tdsl.ir.sizes import Sizes
-from tdsl.ir.specs import TensorSpec, element_of
+from tdsl.ir.specs import TensorSpec, element_of, page_element
+from tdsl.runtime.device_tensor import Placement
+from tdsl.runtime.paging import flat_form
 
 # Plans for a named extent are made for this size. Other sizes compile again if they need to.
 ASSUMED_EXTENT = 1024
@@ -71,7 +73,10 @@ class Signature:
         specs = [value for value in values if isinstance(value, TensorSpec)]
         self._taken = {THREADS.name, *(n for s in specs for n in s.shape if isinstance(n, str))}
         self._counters = {"n": itertools.count(), "s": itertools.count()}
-        self.leaves = [FixedLeaf(values[0], True), *map(self._leaf, values[1:], names[1:])]
+        stored = values[0].specs if type(values[0]) is Placement else [None] * len(values)
+        self.leaves: list[Leaf] = [FixedLeaf(values[0], True)]
+        for value, name, spec in zip(values[1:], names[1:], stored[1:], strict=True):
+            self.leaves.append(self._pages(spec, name) if spec else self._leaf(value, name))
 
     def stand_ins(self) -> list[Any]:
         """What the tracer gets in place of each leaf."""
@@ -96,6 +101,14 @@ class Signature:
             self.sizes.hints[number] = value
             return NumberLeaf(number)
         return _fixed(value, name)
+
+    def _pages(self, spec: TensorSpec, name: str) -> ArrayLeaf:
+        """The launcher sees a flat array, and the trace sees the tensor that it holds."""
+        logical = self._leaf(spec, name)
+        assert isinstance(logical, ArrayLeaf)
+        sized = replace(spec, shape=[self.sizes.hint(each) for each in logical.shape])
+        length, node = flat_form(sized)[1][0], replace(logical.node, stored=spec)
+        return ArrayLeaf(page_element(spec), (constant(length),), (None,), node)
 
     def _array(
         self, name: str, element: DType, shape: tuple[Expr, ...], strides: Sequence[Expr]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,6 +20,7 @@ from tdsl.ir.sizes import Sizes
 from tdsl.lang.tracing import Slot, Traced
 from tdsl.pipeline import Compilation
 from tdsl.runtime.binary import Binary
+from tdsl.runtime.device_tensor import DeviceWrites, Placement
 from tdsl.runtime.frame import SIZES_FUNCTION, Layout, captured_arrays, leaf_slots
 from tdsl.runtime.native import tables
 from tdsl.runtime.native.interfaces import dtype_code
@@ -89,6 +90,16 @@ def load_variant(
 ) -> Variant:
     graph, structure, layout = recording.traced.graph, recording.traced.structure, binary.layout
     writes = Writes(graph.name, recording.signature.names, recording.written, structure)
+    placement = recording.signature.stand_ins()[0]
+    if is_paged := type(placement) is Placement:
+        context = compilation.after("traced")[1]
+        specs = [
+            replace(spec, shape=[context.sizes.hint(each) for each in node.shape])
+            for spec, node in zip(context.result_formats, graph.results, strict=True)
+        ]
+        writes = DeviceWrites(**vars(writes), device=placement.device, specs=specs)
+    # The launcher returns bare arrays itself, and leaves all else to `writes`.
+    bare = None if is_paged else structure
     keep = _Referents([hits])
     code = keep.hold(load_object(binary.kernels_code))
     captured = captured_arrays(graph)
@@ -112,8 +123,8 @@ def load_variant(
         hits=ctypes.addressof(hits),
         writes_arguments=bool(writes.written),
         may_write_out=not checks,
-        returns_array=isinstance(structure, Slot),
-        returns_tuple=type(structure) is tuple and all(isinstance(s, Slot) for s in structure),
+        returns_array=isinstance(bare, Slot),
+        returns_tuple=type(bare) is tuple and all(isinstance(each, Slot) for each in bare),
         check_updates=id(keep.hold(writes.check_updates)),
         check_out=id(keep.hold(writes.check_out)),
         package=id(keep.hold(writes.package)),

@@ -12,8 +12,9 @@ from tdsl.ir.infer import infer_shapes
 from tdsl.ir.simplify import expand_composites
 from tdsl.schedule import reshaping
 from tdsl.schedule.axes import stride
-from tdsl.schedule.context import SMALL_WORK, Context, gpu_rules
+from tdsl.schedule.context import SMALL_WORK, Context, gpu_rules, tiled_rules
 from tdsl.schedule.contraction import find_contraction
+from tdsl.schedule.options import cut_nodes
 from tdsl.schedule.stages import Stage, Storage, extent, volume
 from tdsl.schedule.staging import build_stages
 
@@ -43,13 +44,19 @@ class Fused:
 
 def fuse(graph: Graph, context: Context) -> Fused:
     known = len(context.sizes.replacements)
-    reshaping.specialize_short_axes(graph, context)
+    is_tiled = context.device.kind == "tiled"
+    (tiled_rules().fix_extents if is_tiled else reshaping.specialize_short_axes)(graph, context)
     if len(context.sizes.replacements) > known:
         graph = infer_shapes(graph, context.sizes)
-    stages, storage = build_stages(expand_composites(graph, context.sizes))
+    graph = expand_composites(graph, context.sizes)
+    stages, storage = build_stages(graph, cut_nodes(graph, context.schedule))
+    if is_tiled:
+        tiled_rules().store_pages(stages, storage, graph, context)
     stages = reshaping.merge_siblings(stages)
     stages = reshaping.gather_operands(stages, storage)
-    stages = reshaping.split_long_reductions(stages, storage, context)
+    stages = (tiled_rules() if is_tiled else reshaping).split_long_reductions(
+        stages, storage, context
+    )
     if context.device.kind == "gpu":
         stages = gpu_rules().split_long_scans(stages, storage, context)
     groups = _Grouping(storage, context).run(stages)
@@ -110,6 +117,9 @@ class _Grouping:
         """The members of one kernel for both groups, or the reason why there is none."""
         if stage.kind == "scatter" or self.order[producer] <= self.barrier:
             return "an update in place comes between them"
+        cut = (each.args[0] for each in stage.reads if each.args[0] in self.storage.cuts)
+        if any(self.writers.get(each) in producer.members for each in cut):
+            return "the schedule cuts between them"
         if producer in self.awaited and not latest:
             return "another kernel has to run between them"
         if len(group.members) + len(producer.members) > _MOST_STAGES:
@@ -124,6 +134,8 @@ class _Grouping:
             return gpu_rules().objection(members, self.storage, self.context) or members
         if all(len(slots) == len(next(iter(g.members.values()))) for g in (group, producer)):
             return members
+        if self.context.device.kind == "tiled":
+            return tiled_rules().objection(members, self.storage, self.context) or members
         return self._objection(members, producer) or members
 
     def _agreed_axes(self, stage: Stage, producer: Group) -> dict[Expr, int]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import reduce
 
-from tdsl.ir.algebra import maximum, minimum, substitute, substitute_all
-from tdsl.ir.expr import ONE, ZERO, Expr, axis, buffer, postorder, symbol
+from tdsl.ir.algebra import maximum, substitute, substitute_all
+from tdsl.ir.expr import ZERO, Expr, axis, buffer, postorder, symbol
 from tdsl.ir.loops import (
     Abort,
     Assign,
@@ -25,7 +25,7 @@ from tdsl.ir.loops import (
     Temporary,
 )
 from tdsl.schedule.context import Context
-from tdsl.schedule.plan import Kernel, Plan
+from tdsl.schedule.plan import Kernel, Plan, tile_count
 from tdsl.schedule.stages import Layout, Storage
 
 
@@ -60,13 +60,9 @@ def scratch_bytes(kernel: Kernel) -> Expr:
     return substitute(reduce(maximum, kernel.scratch_offsets()[1], ZERO), _tile_arguments(kernel))
 
 
-def _tile_count(slot: int) -> Expr:
-    return symbol(f"tiles{slot}", lowest=1)
-
-
 def _tile_arguments(kernel: Kernel) -> dict[Expr, Expr]:
     tiles = {each.tile: tile for each, tile in zip(kernel.grid, kernel.tiles, strict=True)}
-    return tiles | {_tile_count(slot): count for slot, count in enumerate(kernel.counts)}
+    return tiles | {tile_count(slot): count for slot, count in enumerate(kernel.counts)}
 
 
 def _signature(kernel: Kernel) -> tuple[list[Expr], tuple[object, ...]]:
@@ -83,20 +79,13 @@ def _signature(kernel: Kernel) -> tuple[list[Expr], tuple[object, ...]]:
         )
         for nest in kernel.nests
     ]
-    return buffers, (kernel.grid, *kernel.local.values(), *shapes, *substitute_all(roots, neutral))
+    shared = kernel.grid, kernel.particulars(buffers), *kernel.local.values()
+    return buffers, (*shared, *shapes, *substitute_all(roots, neutral))
 
 
 def _lower_kernel(kernel: Kernel, context: Context) -> Function:
     unit = axis("unit", symbol("units", lowest=1))
-    body: list[Statement] = []
-    rest = unit
-    for slot, each in reversed(list(enumerate(kernel.grid))):
-        number, rest = (
-            (rest % _tile_count(slot), rest // _tile_count(slot)) if slot else (rest, rest)
-        )
-        body.append(Assign((each.start,), (number * each.tile,)))
-        if each.count is not ONE:
-            body.append(Assign((each.count,), (minimum(each.tile, each.extent - each.start),)))
+    body = kernel.locate(unit)
     for nest in kernel.nests:
         if context.device.kind == "gpu" and nest is not kernel.nests[0]:
             body.append(Barrier())

@@ -5,20 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tdsl.ir import index
-from tdsl.ir.algebra import ceil_divide, load, rewrite, substitute, substitute_all
-from tdsl.ir.expr import ONE, ZERO, Expr, axis, buffer
+from tdsl.ir.algebra import ceil_divide, load, minimum, rewrite, substitute, substitute_all
+from tdsl.ir.expr import ONE, ZERO, Expr, axis, buffer, symbol
+from tdsl.ir.loops import Assign, Statement
 from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride
 from tdsl.schedule.blocked import plan_contraction
-from tdsl.schedule.context import Context, gpu_rules
+from tdsl.schedule.context import Context, gpu_rules, tiled_rules
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.elementwise import plan_elementwise
 from tdsl.schedule.fusion import Fused, Group
 from tdsl.schedule.nest import Nest, Planners, Site
 from tdsl.schedule.reduction import plan_reduction, plan_scan
 from tdsl.schedule.stages import Layout, Stage, Storage, extent
-from tdsl.schedule.tiles import GridAxis, choose_tiles, lay_grid
+from tdsl.schedule.tiles import GridAxis, choose_tiles, lay_grid, split_work
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _PLANNERS = Planners(plan_elementwise, plan_reduction, plan_scan, plan_contraction)
 
 
@@ -39,6 +40,25 @@ class Kernel:
     def units(self) -> Expr:
         return index.product(self.counts)
 
+    def work(self, context: Context) -> dict[tuple[int, int], range]:
+        return split_work(context.device.grid, context.sizes.hint(self.units))
+
+    def locate(self, unit: Expr) -> list[Statement]:
+        """Set the names that say where a unit's tile lies."""
+        body: list[Statement] = []
+        rest = unit
+        for slot, each in reversed(list(enumerate(self.grid))):
+            count = tile_count(slot)
+            number, rest = (rest % count, rest // count) if slot else (rest, rest)
+            body.append(Assign((each.start,), (number * each.tile,)))
+            if each.count is not ONE:
+                body.append(Assign((each.count,), (minimum(each.tile, each.extent - each.start),)))
+        return body
+
+    def particulars(self, buffers: list[Expr]) -> object:
+        """Whatever shapes its code, besides its grid and its stages."""
+        return None
+
     def scratch_offsets(self) -> tuple[dict[Expr, Expr], list[Expr]]:
         """Where each local buffer starts, and where each nest's scratch ends.
 
@@ -51,11 +71,15 @@ class Kernel:
             for each, elements in buffers.items():
                 offsets[each] = start
                 size = substitute(elements, full) * each.dtype.bytes
-                start += ceil_divide(size, _ALIGNMENT) * _ALIGNMENT
+                start += ceil_divide(size, ALIGNMENT) * ALIGNMENT
             return start
 
         shared = place(self.local, ZERO)
         return offsets, [place(nest.scratch, shared) for nest in self.nests]
+
+
+def tile_count(slot: int) -> Expr:
+    return symbol(f"tiles{slot}", lowest=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +90,8 @@ class Plan:
 
 
 def plan_kernels(fused: Fused, context: Context) -> Plan:
+    if context.device.kind == "tiled":
+        return tiled_rules().plan_kernels(fused, context)
     kernels = [
         _plan_kernel(f"kernel{number}", group, fused.storage, context)
         for number, group in enumerate(fused.groups)
@@ -101,7 +127,7 @@ def _onto_grid(group: Group, storage: Storage, context: Context) -> tuple[list[S
     ]
     local = {each: buffer(each.name, each.dtype, "local") for each in group.local}
     stages = [
-        _rename(stage, dict(zip(own, shared, strict=True)) | local).transform(storage.flatten)
+        renamed(stage, dict(zip(own, shared, strict=True)) | local).transform(storage.flatten)
         for stage, own in group.members.items()
     ]
     if not any(map(find_contraction, stages)):
@@ -109,16 +135,16 @@ def _onto_grid(group: Group, storage: Storage, context: Context) -> tuple[list[S
             a for stage in stages[::-1] for a in (*stage.targets, *stage.reads) if a.op == "load"
         ]
         shared = list(order_by_stride(shared, loads, Site(context, {}, "", ZERO).hint))
-    if len(shared) > 1:
+    if len(shared) > 1 and context.schedule.block is None:
         roots = [
             each for stage in stages for each in (*stage.expressions, *map(extent, stage.serial))
         ]
         merged, values = collapse(shared, index_roots(roots, shared))
-        stages, shared = [_rename(stage, values) for stage in stages], list(merged)
+        stages, shared = [renamed(stage, values) for stage in stages], list(merged)
     return stages, shared
 
 
-def _rename(stage: Stage, values: dict[Expr, Expr]) -> Stage:
+def renamed(stage: Stage, values: dict[Expr, Expr]) -> Stage:
     if not values:
         return stage
     axes = tuple(each for each in substitute_all(stage.axes, values) if each is not ZERO)

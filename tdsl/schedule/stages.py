@@ -15,6 +15,7 @@ from tdsl.ir.dtypes import INDEX, DType
 from tdsl.ir.expr import ONE, ZERO, Expr, buffer, postorder
 from tdsl.ir.graph import Check, Source
 from tdsl.ir.scalar_ops import SCALAR_OPS
+from tdsl.ir.specs import TensorSpec
 
 ACCESSES = ("read", "load")
 _CALL_COST = 100
@@ -118,6 +119,8 @@ class Storage:
     constants: dict[Expr, np.ndarray[Any, Any]] = field(default_factory=dict)
     results: list[tuple[Expr, tuple[Expr, ...]]] = field(default_factory=list)  # with the shape
     checks: dict[Expr, Check] = field(default_factory=dict)
+    stored: dict[Expr, TensorSpec] = field(default_factory=dict)  # those that are a device's pages
+    cuts: set[Expr] = field(default_factory=set)  # after which the schedule ends a kernel
     _names: set[str] = field(default_factory=set)
 
     def declare(self, dtype: DType, layout: Layout, name: str = "") -> Expr:

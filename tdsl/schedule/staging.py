@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from tdsl.ir import index
 from tdsl.ir.algebra import apply, bitcast, cast, read, rewrite, substitute, substitute_all, where
@@ -34,8 +34,8 @@ _RECOMPUTE_COST = 5
 _LARGEST_EXPRESSION = 160
 
 
-def build_stages(graph: Graph) -> tuple[list[Stage], Storage]:
-    builder = _Builder(graph)
+def build_stages(graph: Graph, cuts: Collection[Node] = ()) -> tuple[list[Stage], Storage]:
+    builder = _Builder(graph, cuts)
     return builder.stages, builder.storage
 
 
@@ -66,7 +66,7 @@ def _used_in_several_places(nodes: Sequence[Node], stored: set[Node]) -> set[Nod
 
 
 class _Builder:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, cuts: Collection[Node]) -> None:
         self.storage = Storage()
         self.stages: list[Stage] = []
         self.values: dict[Node, Expr] = {}  # each over the node's own axes
@@ -102,6 +102,10 @@ class _Builder:
                 self.storage.checks[self.values[node].args[0]] = flags[node]
             elif isinstance(node, Map) and self._worth_storing(node, node in stored, several):
                 self._store(node)
+            if node in cuts and ZERO not in node.shape:
+                if self.values[node].op != "read":
+                    self._store(node)
+                self.storage.cuts.add(self.values[node].args[0])
             for each in node.inputs:
                 self._release(each)
         for node in graph.results:

@@ -12,12 +12,11 @@ from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import Expr, postorder
 from tdsl.ir.expr_text import format_expr
 from tdsl.ir.graph import Source
-from tdsl.schedule.context import Context
+from tdsl.schedule.context import Context, tiled_rules
 from tdsl.schedule.fusion import Fused, Group
 from tdsl.schedule.lowering import scratch_bytes
 from tdsl.schedule.plan import Kernel, Plan
 from tdsl.schedule.stages import ACCESSES, Stage, Storage, extent
-from tdsl.schedule.tiles import split_work
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def _describe(kernel: Kernel, context: Context) -> KernelInfo:
         kernel.name,
         shape,
         tuple(map(min, shape, map(hint, kernel.tiles))),
-        split_work(context.device.grid, hint(kernel.units)),
+        kernel.work(context),
         hint(scratch_bytes(kernel)),
         tuple({source: None for stage in kernel.group.members for source in stage.sources}),
         tuple(kernel.group.refusals),
@@ -91,7 +90,9 @@ def _format_stage(stage: Stage, group: Group, storage: Storage) -> list[str]:
 
 def format_plan(plan: Plan, context: Context) -> str:
     device = context.device
-    lines = [f"device {device.name}: {_by(device.grid)} cores"]
+    if device.kind == "tiled":
+        return str(tiled_rules().format_plan(plan, context))
+    lines = [f"device {device.name}: {by(device.grid)} cores"]
     for kernel in plan.kernels:
         info = _describe(kernel, context)
         whole: dict[Expr, Expr] = {}
@@ -104,19 +105,19 @@ def format_plan(plan: Plan, context: Context) -> str:
         lines += [
             "",
             f"{kernel.name}:",
-            f"  tiles    {_by(info.shape)} in tiles of {_by(info.tile)}",
-            f"  cores    {_format_work(info.work)}",
+            f"  tiles    {by(info.shape)} in tiles of {by(info.tile)}",
+            f"  cores    {format_work(info.work)}",
             f"  scratch  {info.local_bytes:,} bytes a core{_format_buffers(kernel, value)}",
         ]
         lines += [f"  {n.stage.kind:8} {n.stage.name}: {n.describe()}" for n in kernel.nests]
     return "\n".join(lines) + "\n"
 
 
-def _by(numbers: Sequence[int]) -> str:
+def by(numbers: Sequence[int]) -> str:
     return " x ".join(map(str, numbers)) or "1"
 
 
-def _format_work(work: dict[tuple[int, int], range]) -> str:
+def format_work(work: dict[tuple[int, int], range]) -> str:
     shares = Counter(map(len, work.values()))
     return ", ".join(f"{cores} with {units} each" for units, cores in shares.items())
 

@@ -8,6 +8,7 @@ from functools import reduce
 from operator import add, mul
 
 from tdsl.ir.algebra import cast, ceil_divide, maximum, minimum, substitute, where
+from tdsl.ir.device import as_grid, whole_number
 from tdsl.ir.dtypes import INDEX, UINT64
 from tdsl.ir.expr import ONE, ZERO, Expr, constant, symbol, variable
 from tdsl.ir.loops import THREADS
@@ -17,7 +18,6 @@ from tdsl.schedule.reshaping import SHORT_AXIS
 from tdsl.schedule.stages import extent
 
 _UNIT_CYCLES = 1 << 13  # enough to hide what a unit costs to start
-_DEVICE_TILE = 32
 _TILED_AXES = 3
 
 
@@ -61,7 +61,7 @@ def split_work(
     The first cores take one more if they must. Cores are counted down each column, or along each
     row if `row_wise`; those left without work are not listed.
     """
-    across, down = grid
+    (across, down), units = as_grid(grid), whole_number(units, "units", least=0)
     cores = min(units, across * down)
     work, start = {}, 0
     for core in range(cores):
@@ -81,11 +81,14 @@ def choose_tiles(
     """The length and number of tiles along each axis. No choice here changes a result."""
     if context.device.kind == "host":
         tiles = _HostTiles(grid, nests, local, cycles, context.device.l1_bytes).choose()
-    elif context.device.kind == "gpu":
-        tiles = gpu_rules().choose_tiles(grid, nests, local, context)
+        if (block := context.schedule.block) is not None and grid:
+            # One axis is the rows if the stages have others to themselves.
+            is_rows = len(grid) == 1 and any(len(n.stage.axes + n.stage.serial) > 1 for n in nests)
+            asked = block[:1] if is_rows else block[-len(grid) :]
+            for slot, length in enumerate(asked, len(grid) - len(asked)):
+                tiles[slot] = minimum(grid[slot].extent, min(length, 1 << 62))
     else:
-        tiles = [minimum(each.extent, _DEVICE_TILE) for each in grid[-2:]]
-        tiles = [ONE] * (len(grid) - len(tiles)) + tiles
+        tiles = gpu_rules().choose_tiles(grid, nests, local, context)
     counts = [ceil_divide(each.extent, tile) for each, tile in zip(grid, tiles, strict=True)]
     return tuple(tiles), tuple(counts)
 

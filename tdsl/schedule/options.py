@@ -1,0 +1,113 @@
+"""What a user may ask of the scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tdsl.ir.device import Device, as_grid, whole_number
+from tdsl.ir.errors import ScheduleError
+from tdsl.ir.graph import Argument, Constant, Graph, Iota, Node, Reindex
+from tdsl.ir.specs import TILE, tiles_in
+
+FIDELITIES = ("lofi", "hifi2", "hifi3", "hifi4")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Overrides of the scheduler's choices, for `tdsl.op(schedule=...)`. None changes the answer.
+
+    `block` is the (rows, columns) of the result that one unit of work covers. `cut_after` names
+    library functions, such as "exp" or "matmul", whose results go to memory and end a kernel;
+    `fuse=False` cuts after every function.
+
+    The rest are for modeled devices. `grid` is the (x, y) cores to use. `depth` is how many
+    elements of a reduced or streamed axis move at a time. With `row_wise`, work goes to the cores
+    along each row instead of down each column.
+    """
+
+    grid: tuple[int, int] | None = None
+    block: tuple[int, int] | None = None
+    depth: int | None = None
+    row_wise: bool = False
+    cut_after: Sequence[str] = ()
+    fuse: bool = True
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        if self.grid is not None:
+            fields["grid"] = as_grid(self.grid)
+        if self.block is not None:
+            if not isinstance(self.block, tuple | list) or len(self.block) != 2:
+                raise ScheduleError(f"block must be a pair (rows, columns), not {self.block!r}")
+            fields["block"] = tuple(whole_number(n, "each side of block") for n in self.block)
+        if self.depth is not None:
+            fields["depth"] = whole_number(self.depth, "depth")
+        for name in ("row_wise", "fuse"):
+            if not isinstance(fields[name], bool):
+                raise ScheduleError(f"{name} must be True or False, not {fields[name]!r}")
+        cuts = self.cut_after if isinstance(self.cut_after, tuple | list) else [self.cut_after]
+        if not all(isinstance(each, str) for each in cuts):
+            raise ScheduleError(f"cut_after takes the names of functions, not {cuts!r}")
+        fields["cut_after"] = tuple(cuts)
+
+
+def check_options(device: Device, schedule: object, fidelity: object) -> None:
+    if not isinstance(schedule, Schedule | None):
+        raise ScheduleError(f"schedule must be a tdsl.Schedule, not {schedule!r}")
+    if fidelity is not None and fidelity not in FIDELITIES:
+        raise ScheduleError(f"fidelity must be one of {', '.join(FIDELITIES)}, not {fidelity!r}")
+    if schedule is not None:
+        _check_schedule(schedule, device)
+
+
+def _check_schedule(schedule: Schedule, device: Device) -> None:
+    """Refuse what this device cannot honour, whatever the program."""
+    if device.kind != "tiled":
+        names = ["grid", "depth", "row_wise"] + ["block"] * (device.kind == "gpu")
+        if asked := [name for name in names if getattr(schedule, name)]:
+            remedy = "; tdsl.set_num_threads sets the host's cores" * (device.kind == "host")
+            raise ScheduleError(
+                f"a Schedule's {asked[0]} has no meaning on {device.name}; leave it out{remedy}"
+            )
+        return
+    if schedule.grid and any(a > b for a, b in zip(schedule.grid, device.grid, strict=True)):
+        raise ScheduleError(
+            f"grid={schedule.grid} does not fit the {device.grid[0]} x {device.grid[1]} cores of "
+            f"{device.name}; grid={tuple(map(min, schedule.grid, device.grid))} would"
+        )
+    if schedule.block and any(length % TILE for length in schedule.block):
+        raise ScheduleError(
+            f"block={schedule.block} is not made of whole {TILE} x {TILE} tiles, as {device.name} "
+            f"needs; block={tuple(TILE * tiles_in(n) for n in schedule.block)} would be"
+        )
+    if schedule.depth and schedule.depth % TILE:
+        raise ScheduleError(
+            f"depth={schedule.depth} is not a whole number of tiles, as {device.name} needs; "
+            f"depth={TILE * tiles_in(schedule.depth)} would be"
+        )
+
+
+def cut_nodes(graph: Graph, schedule: Schedule) -> set[Node]:
+    """The results of the calls that the schedule cuts after."""
+    if schedule.fuse and not schedule.cut_after:
+        return set()
+    functions = {node.source.function for node in graph.nodes if node.source} - {""}
+    if missing := [name for name in schedule.cut_after if name not in functions]:
+        raise ScheduleError(
+            f"{graph.name} has no {missing[0]!r} to cut after; it calls "
+            + (", ".join(sorted(functions)) or "nothing")
+        )
+    chosen: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node, Argument | Constant | Iota) or node.source is None:
+            continue
+        # A view costs nothing, unless the same call computed what it views.
+        viewed = node.inputs[0]
+        is_view = isinstance(node, Reindex) and not (
+            viewed in chosen and viewed.source is node.source
+        )
+        if node.source.function in schedule.cut_after or not (schedule.fuse or is_view):
+            chosen.add(node)
+    used_outside = (x for user in graph.nodes for x in user.inputs if x.source is not user.source)
+    return chosen.intersection(used_outside)

@@ -1,0 +1,97 @@
+"""The splits that are worth trying for a kernel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from tdsl.ir.expr import Expr
+from tdsl.ir.specs import TILE, tiles_in
+from tdsl.schedule.context import Context
+from tdsl.schedule.contraction import Contraction
+from tdsl.schedule.tiled.geometry import Lengths, length_of, spread, tiles_across
+from tdsl.schedule.tiled.sharding import split_by_shards
+from tdsl.schedule.tiled.splits import Rectangles, Split
+from tdsl.schedule.tiled.streams import Step
+
+_MOST_ASPECT = 8  # a result that is more oblong than this is split along its long side only
+_BLOCK_TILES = (16, 8, 4, 2, 1)
+_MOST_BLOCK_TILES = 64
+
+
+def leading_step(steps: Sequence[Step]) -> Step:
+    """The stage that the kernel's tiles are shaped for."""
+    return max(steps, key=lambda x: (x.geometry.contraction is not None, x.stage.points.value))
+
+
+def smallest_tile(steps: Sequence[Step], shared: Sequence[Expr]) -> Lengths:
+    granules = leading_step(steps).geometry.granules
+    encoded = {each for step in steps for each in step.encoded_axes}
+    return {a: min(max(granules[a], TILE * (a in encoded)), length_of(a)) for a in shared}
+
+
+def candidate_splits(
+    steps: Sequence[Step], smallest: Lengths, context: Context, block: Sequence[int] | None
+) -> Iterator[Split]:
+    schedule, lead = context.schedule, leading_step(steps)
+    grid, row_wise = schedule.grid or context.device.grid, schedule.row_wise
+    tile, found = dict(smallest), lead.geometry.contraction
+    if block is not None:
+        for each, length in zip((lead.geometry.row, lead.geometry.column), block, strict=True):
+            if each is not None and each in tile:
+                tile[each] = min(length, length_of(each))
+    if found is None:
+        transfers = sorted((t for s in steps for t in s.transfers), key=lambda t: not t.is_write)
+        owners = () if schedule.grid or row_wise else (split_by_shards(t, tile) for t in transfers)
+        yield next(filter(None, owners), Split(tile, grid, row_wise))
+        return
+
+    def resized(sides: Sequence[tuple[Expr, ...]], tiles: Sequence[int]) -> Lengths:
+        new = dict(tile)
+        for side, count in zip(sides, tiles, strict=True):
+            lengths = spread(side, count * TILE, lead.pads) if block is None else {}
+            # An axis whose values share exponents is not cut finer than it was.
+            new |= {
+                a: n if a is side[-1] or tile[a] == 1 else tile[a]
+                for a, n in lengths.items()
+                if a in tile
+            }
+        return new
+
+    sides = (found.rows, found.columns)
+    if set(found.rows + found.columns) <= tile.keys():
+        cores, is_2d = _multicast_shape(found, grid, row_wise)
+        whole = [tiles_across([length_of(each) for each in side], lead.pads) for side in sides]
+        for tiles in itertools.product(*map(_cuts, map(tiles_in, whole, cores))):
+            new = resized(sides, tiles)
+            counts = [math.prod(tiles_in(length_of(a), new[a]) for a in side) for side in sides]
+            down, across = map(tiles_in, counts, cores)
+            yield Rectangles(new, grid, row_wise != is_2d, *sides, (down, across), is_2d)
+            if block is not None:
+                break
+        if len(tile) == len(found.rows + found.columns):
+            return
+    # Batches have no operand in common, so each core may as well fetch its own.
+    tried = []
+    for tiles in itertools.product(_BLOCK_TILES, repeat=2):
+        if (new := resized(sides, tiles)) not in tried:
+            tried.append(new)
+            yield Split(new, grid, row_wise)
+
+
+def _multicast_shape(
+    found: Contraction, grid: tuple[int, int], transposed: bool
+) -> tuple[tuple[int, int], bool]:
+    """How many cores share the rows and how many the columns, and whether that is 2-D."""
+    rows, columns = (math.prod(map(length_of, side)) for side in (found.rows, found.columns))
+    if min(rows, columns) > TILE and max(rows, columns) <= _MOST_ASPECT * min(rows, columns):
+        return (grid if transposed else (grid[1], grid[0])), True
+    return ((math.prod(grid), 1) if rows > columns else (1, math.prod(grid))), False
+
+
+def _cuts(tiles: int) -> list[int]:
+    """The lengths of the blocks that a core's share can be cut into, largest first."""
+    few = range(1, math.isqrt(tiles) + 2)
+    lengths = {tiles_in(tiles, n) for n in few} | {n for n in few if n <= tiles}
+    return sorted((n for n in lengths if n <= _MOST_BLOCK_TILES), reverse=True)

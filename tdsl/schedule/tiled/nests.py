@@ -1,0 +1,296 @@
+"""The loops of a stream: readers fill circular buffers, the core computes, a writer empties them.
+
+Terms are combined one tile's run at a time, in an order that no choice of blocks changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tdsl.ir.algebra import ceil_divide, load, minimum, rewrite, substitute_all, where
+from tdsl.ir.combiners import COMBINERS, State
+from tdsl.ir.dtypes import INDEX
+from tdsl.ir.expr import TRUE, ZERO, Expr, axis, buffer, constant, make, variable
+from tdsl.ir.loops import Assign
+from tdsl.ir.specs import FACE, TILE, BlockFloat
+from tdsl.schedule.contraction import swap
+from tdsl.schedule.nest import Nest
+from tdsl.schedule.reduction import add_block, empty_total, identity_of, rounds, state_variables
+from tdsl.schedule.stages import ACCESSES, Layout, calls_user_code, extent
+from tdsl.schedule.tiled import pages
+from tdsl.schedule.tiled.geometry import length_of, logical_indices, padded
+from tdsl.schedule.tiled.streams import BLOCKS_DEEP, Stream, Transfer
+from tdsl.schedule.tiles import GridAxis
+from tdsl.schedule.vectors import Lanes, Statements, accumulate, across_lanes, loop, loops, store
+
+UNIT = variable("unit_number", INDEX)
+
+
+@dataclass(frozen=True)
+class Streamed(Nest):
+    """Its stage keeps its reads, over the whole axes, since a block decides where they lie."""
+
+    stream: Stream
+    grid: dict[Expr, GridAxis]
+    local: dict[Expr, tuple[Expr, ...]]  # the axes of each buffer that stays in L1 between nests
+
+    def describe(self) -> str:
+        return "blocks of " + (" x ".join(map(str, self.stream.blocks.values())) or "1")
+
+    def lower(self) -> Statements:
+        return _Loops(self).build()
+
+
+def masked(roots: Sequence[Expr], mask: Expr) -> list[Expr]:
+    """`roots`, touching memory only where `mask` holds."""
+
+    def rule(expr: Expr) -> Expr:
+        if expr.op not in ACCESSES:
+            return expr
+        return make(expr.op, expr.dtype, (expr.args[0], expr.args[1] & mask, *expr.args[2:]))
+
+    return list(roots) if mask is TRUE else rewrite(roots, rule)
+
+
+def _vectors(axes: Sequence[Expr], width: int, body: Callable[[Lanes], Statements]) -> Statements:
+    """Loops over `axes`, the last by numbered vectors so that their alignment is known."""
+    if not axes:
+        return body(Lanes(variable("nowhere", INDEX), ZERO, 1))
+    *outer, along = axes
+    if width == 1:
+        return loops(axes, body(Lanes(along, along, 1)))
+    number = axis(f"{along.name}_vector", ceil_divide(extent(along), width))
+    return loops([*outer, number], body(Lanes.clipped(along, width, number * width)))
+
+
+def _copy(axes: Sequence[Expr], target: Expr, value: Expr, width: int = FACE) -> Statements:
+    return _vectors(axes, width, lambda lanes: store(*lanes.of([target, value])))
+
+
+class _Loops:
+    def __init__(self, nest: Streamed) -> None:
+        self.nest, self.stream, self.step = nest, nest.stream, nest.stream.step
+        self.stage, self.storage = nest.stage, self.step.storage
+        self.turn: dict[Expr, Expr] = {}  # which block along each axis
+        self.corner: dict[Expr, Expr] = {}  # where that block starts
+        self.inner: dict[Expr, Expr] = {}  # and the position inside it
+        for each, block in self.stream.blocks.items():
+            tiled = nest.grid.get(each)
+            start, count = (ZERO, extent(each)) if tiled is None else (tiled.start, tiled.count)
+            is_cut = self.stream.turns(each) > 1
+            turn = axis(f"{each.name}_block", ceil_divide(count, block)) if is_cut else ZERO
+            is_even = count % block is ZERO
+            length = block if is_even else minimum(count - turn * block, block)
+            self.turn[each], self.corner[each] = turn, start + turn * block
+            self.inner[each] = axis(f"{each.name}_in", length) if block > 1 else ZERO
+        self.positions = {each: self.corner[each] + self.inner[each] for each in self.inner}
+        self.width = 1 if calls_user_code(self.stage.values) else FACE
+        self.held: dict[Expr, Expr] = {}  # for each read, where in L1 the value is found
+
+    def build(self) -> Statements:
+        step, stage = self.step, self.stage
+        before: list[Statements] = [[] for _ in range(len(step.axes) + 1)]
+        after: list[Statements] = [[] for _ in before]
+        reads = {each.access: each for each in step.transfers if not each.is_write}
+        for access in stage.reads:
+            self.held[access] = self._element(access)
+            if transfer := reads.get(access):
+                advance, place = self._next_block(transfer)
+                reader = _copy(self._inside(transfer.axes), place, self.held[access])
+                before[len(self.stream.loops_around(transfer))] += [advance, *reader]
+                self.held[access] = place
+        values = [self._in_block(each) for each in stage.values]
+        outside_serial = len(stage.axes)
+        if stage.kind == "reduce":
+            start, body, finish = self._reduce(values)
+            before[outside_serial] += start
+            after[outside_serial] += finish
+        elif stage.kind == "scatter":
+            body = self._scatter(values[0])
+        else:
+            place, advance, writer = self._destination()
+            if stage.kind == "scan":
+                start, compute = self._scan(place, values[0])
+                before[outside_serial] += start
+            else:
+                compute = _copy(self._inside(step.axes), place, values[0], self.width)
+            body = [*advance, *compute, *writer]
+        for level in reversed(range(len(before))):
+            body = [*before[level], *body, *after[level]]
+            if level and (turn := self.turn[step.axes[level - 1]]) is not ZERO:
+                body = loop(turn, body)
+        return body
+
+    def _inside(self, axes: Sequence[Expr]) -> list[Expr]:
+        inner = (self.inner[each] for each in self.step.in_block_order(tuple(axes)))
+        return [each for each in inner if each is not ZERO]
+
+    def _in_block(self, root: Expr) -> Expr:
+        """`root` at the position in the block, with its reads taken from L1."""
+        return swap(root, self.held | self.positions)
+
+    def _element(self, access: Expr) -> Expr:
+        """Where a read or target really lies."""
+        source, mask = access.args[0], self._in_block(access.args[1])
+        if (spec := self.storage.stored.get(source)) is not None:
+            indices = [self._in_block(each) for each in logical_indices(access, self.storage)]
+            return pages.element(source, spec, indices, mask)
+        indices = [self._in_block(each) for each in access.args[2:]]
+        if source not in self.nest.local:
+            return load(source, self.storage.layouts[source].offset(indices), mask)
+        grid, axes = self.nest.grid, self.nest.local[source]
+        layout = Layout.dense([grid[each].tile if each in grid else extent(each) for each in axes])
+        pairs = zip(indices, axes, strict=True)
+        offset = layout.offset([at - grid[a].start if a in grid else at for at, a in pairs])
+        return load(buffer(source.name, source.dtype, "local"), offset, mask)
+
+    def _offset(self, axes: Sequence[Expr]) -> Expr:
+        ordered = self.step.in_block_order(tuple(axes))
+        layout = Layout.dense([constant(self.stream.blocks[each]) for each in ordered])
+        return layout.offset([self.inner[each] for each in ordered])
+
+    def _next_block(self, transfer: Transfer) -> tuple[Assign, Expr]:
+        """Move on to the other half of a circular buffer, and give the current element there."""
+        assert transfer.circular is not None
+        moved = UNIT
+        for each in self.stream.loops_around(transfer):
+            moved = moved * self.stream.turns(each) + self.turn[each]
+        half = variable(f"{transfer.circular.name}_half", INDEX)
+        offset = half * self.stream.block_elements(transfer.axes) + self._offset(transfer.axes)
+        return Assign((half,), (moved % BLOCKS_DEEP,)), load(transfer.circular, offset)
+
+    def _destination(self) -> tuple[Expr, Statements, Statements]:
+        """Where a map or a scan puts a value, and what comes before and after a block of them."""
+        (target,) = self.stage.targets
+        if target.args[0] in self.nest.local:
+            return self._element(target), [], []
+        advance, place = self._next_block(self.step.transfers[-1])
+        return place, [advance], self._write(target, place)
+
+    def _write(self, target: Expr, value: Expr) -> Statements:
+        """Send a block on from L1. Blocks at the edge of a tensor fill its padding with zeros."""
+        source, spec = target.args[0], self.storage.stored.get(target.args[0])
+        if spec is None or spec.layout != "tile":
+            return _copy(self._inside(target.args[2:]), self._element(target), value)
+        *leading, row, column = (ZERO,) * (2 - spec.ndim) + logical_indices(target, self.storage)
+        axes = self._inside([each for each in leading if each is not ZERO])
+        indices = substitute_all(leading, self.positions)
+        for each, name in ((row, "row"), (column, "column")):
+            corner, inner = self.corner.get(each, ZERO), self.inner.get(each, ZERO)
+            length, whole = extent(inner), length_of(each)
+            if whole % TILE:
+                length = where(corner + length < whole, length, padded(whole) - corner)
+            axes.append(axis(name, length))
+            indices.append(corner + axes[-1])
+            if inner is not ZERO:
+                (value,) = substitute_all([value], {inner: axes[-1]})
+            (value,) = masked([value], axes[-1] < extent(inner))
+        if not isinstance(spec.dtype, BlockFloat):
+            return _copy(axes, pages.element(source, spec, indices, TRUE), value)
+
+        def encode(lanes: Lanes) -> Statements:
+            first = substitute_all(indices, {lanes.axis: lanes.start})
+            return pages.store_face_row(source, spec, first, lanes.of([value])[0])
+
+        return _vectors(axes, FACE, encode)
+
+    def _scatter(self, value: Expr) -> Statements:
+        stage = self.stage
+        target = self._element(stage.targets[0])
+        if (combiner := stage.parts[0].combiner) is not None:
+            (value,) = COMBINERS[combiner].combine((target,), (value,))
+        parallel = self._inside(stage.axes)
+        return loops(self._inside(stage.serial), _copy(parallel, target, value, self.width))
+
+    def _totals(self) -> list[State]:
+        if self.step.in_place:
+            return [(self._element(self.stage.targets[0]),)]
+        offset = self._offset(self.stage.axes)
+        return [tuple(load(each, offset) for each in state) for state in self.step.totals]
+
+    def _fill(self, places: Sequence[Expr], values: Sequence[Expr]) -> Statements:
+        def body(lanes: Lanes) -> Statements:
+            pairs = zip(lanes.of(places), values, strict=True)
+            return [statement for pair in pairs for statement in store(*pair)]
+
+        return _vectors(self._inside(self.stage.axes), FACE, body)
+
+    def _scan(self, place: Expr, value: Expr) -> tuple[Statements, Statements]:
+        (part,), ((carry,),) = self.stage.parts, self._totals()
+        nothing = constant(-0.0, value.dtype) if rounds(part) else identity_of(part)[0]
+        width = self.width if self.step.along in self.stage.axes else 1
+
+        def body(lanes: Lanes) -> Statements:
+            kept, target, term = lanes.of([carry, place, value])
+            total = variable(f"{self.stage.name}_running", value.dtype, lanes.width)
+            step = Assign((total,), COMBINERS[str(part.combiner)].combine((total,), (term,)))
+            run = loops(self._inside(self.stage.serial), [step, *store(target, total)])
+            return [Assign((total,), (kept,)), *run, *store(kept, total)]
+
+        return self._fill([carry], [nothing]), _vectors(self._inside(self.stage.axes), width, body)
+
+    def _reduce(self, values: list[Expr]) -> tuple[Statements, Statements, Statements]:
+        """What comes before the blocks of terms, what each does, and what follows them."""
+        stage, step, totals = self.stage, self.step, self._totals()
+        is_plain = step.geometry.contraction is not None
+        places = [each for state in totals for each in state]
+        empty = [x for p in stage.parts for x in (identity_of(p) if is_plain else empty_total(p))]
+        deep = step.geometry.deep
+        assert deep is not None
+        size = min(step.geometry.granules[deep], TILE)
+        run = axis(f"{deep.name}_run", ceil_divide(extent(self.inner[deep]), size))
+        others = self._inside([each for each in stage.serial if each is not deep])
+
+        def body(lanes: Lanes) -> Statements:
+            kept = lanes.of(places)
+            sums = state_variables(f"{stage.written[0].name}_sum", totals, lanes.width)
+            combine, states = self._combine_run(lanes, values, self.inner[deep], run * size, size)
+            merged = [
+                COMBINERS[str(part.combiner)].combine(total, state)
+                if is_plain
+                else add_block(part, total, state)
+                for part, total, state in zip(stage.parts, sums, states, strict=True)
+            ]
+            flat = sum(sums, ())
+            order = [*others, run] if is_plain else [run, *others]
+            return [
+                Assign(flat, tuple(kept)),
+                *loops(order, [*combine, Assign(flat, sum(merged, ()))]),
+                *(each for pair in zip(kept, flat, strict=True) for each in store(*pair)),
+            ]
+
+        finish: Statements = []
+        for part, total in zip(stage.parts, totals, strict=True):
+            state = (total[0] + total[1],) if rounds(part) and not is_plain else total
+            for target, value in zip(part.targets, state[-len(part.targets) :], strict=True):
+                finish += [] if step.in_place else self._write(target, value)
+        width = 1 if step.along in stage.serial or self.width == 1 else TILE
+        return self._fill(places, empty), _vectors(self._inside(stage.axes), width, body), finish
+
+    def _combine_run(
+        self, lanes: Lanes, values: list[Expr], deep: Expr, first: Expr, size: int
+    ) -> tuple[Statements, list[State]]:
+        """Statements that combine up to `size` terms from `first`, and the states they leave."""
+        parts, name = self.stage.parts, f"{self.stage.written[0].name}_run"
+        identities = [identity_of(part) for part in parts]
+        if self.step.along in self.stage.serial and self.width > 1 and deep is not ZERO:
+            across = Lanes.clipped(deep, size, first)
+            held = state_variables(name, identities, size)
+            pairs = zip(across.of(values), sum(identities, ()), strict=True)
+            take = Assign(sum(held, ()), tuple(where(across.mask, *pair) for pair in pairs))
+            return [take], [
+                across_lanes(str(p.combiner), s) for p, s in zip(parts, held, strict=True)
+            ]
+        term = axis(f"{name}_term", minimum(extent(deep) - first, size))
+        terms = iter(lanes.of(values, {} if deep is ZERO else {deep: first + term}))
+        held = state_variables(name, identities, lanes.width)
+        added = [
+            accumulate(str(part.combiner), state, [next(terms) for _ in part.values])
+            for part, state in zip(parts, held, strict=True)
+        ]
+        flat = sum(held, ())
+        return [
+            Assign(flat, sum(identities, ())),
+            *loop(term, [Assign(flat, sum(added, ()))]),
+        ], held

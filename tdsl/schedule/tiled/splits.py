@@ -1,0 +1,116 @@
+"""Which core takes which tile of a kernel's grid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+from tdsl.ir.algebra import minimum
+from tdsl.ir.expr import Expr, constant
+from tdsl.ir.specs import tiles_in
+from tdsl.schedule.tiled.geometry import Lengths, length_of
+from tdsl.schedule.tiles import split_work
+
+Core = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Split:
+    """The tiles are numbered in row-major order, and `split_work` shares them evenly."""
+
+    tile: Lengths  # for each axis of the grid
+    grid: tuple[int, int]
+    row_wise: bool
+
+    @cached_property
+    def counts(self) -> Lengths:
+        return {each: tiles_in(length_of(each), length) for each, length in self.tile.items()}
+
+    @cached_property
+    def units(self) -> int:
+        return math.prod(self.counts.values())
+
+    @property
+    def most(self) -> int:
+        """The units of the busiest core."""
+        return tiles_in(self.units, math.prod(self.grid))
+
+    def work(self) -> dict[Core, range]:
+        return split_work(self.grid, self.units, self.row_wise)
+
+    def tile_numbers(self, unit: Expr) -> dict[Expr, Expr]:
+        return self._unfold(unit, tuple(self.tile))
+
+    def receivers(self, axes: Collection[Expr]) -> float:
+        """How many cores, on average, need each block of an operand over `axes` at one time."""
+        return self.units / self.most if self.tile.keys().isdisjoint(axes) else 1
+
+    def _unfold(self, number: Expr, axes: tuple[Expr, ...]) -> dict[Expr, Expr]:
+        numbers = {}
+        for each in reversed(axes):
+            numbers[each] = number if each is axes[0] else number % self.counts[each]
+            number //= self.counts[each]
+        return numbers
+
+
+@dataclass(frozen=True)
+class Rectangles(Split):
+    """Each core owns a rectangle of tiles, and goes through any other axes on its own.
+
+    Units are numbered core by core. If `is_2d`, rectangles lie on the cores as they do in the
+    tensor, or transposed if not `row_wise`; if not, they are a strip laid along the cores.
+    """
+
+    rows: tuple[Expr, ...]  # the axes that fold into the height
+    columns: tuple[Expr, ...]
+    share: tuple[int, int]  # the most tiles in a core's rectangle, down and across
+    is_2d: bool
+
+    @cached_property
+    def outer(self) -> tuple[Expr, ...]:
+        return tuple(each for each in self.tile if each not in self.rows + self.columns)
+
+    @cached_property
+    def folded(self) -> list[int]:
+        """The number of tiles along the outer axes, the height and the width."""
+        groups = self.outer, self.rows, self.columns
+        return [math.prod(self.counts[each] for each in group) for group in groups]
+
+    @property
+    def most(self) -> int:
+        return self.folded[0] * math.prod(self.share)
+
+    def work(self) -> dict[Core, range]:
+        (repeats, height, width), (down, across) = self.folded, self.share
+        strip = list(split_work(self.grid, math.prod(self.grid), self.row_wise))
+        work, start = {}, 0
+        for y, top in enumerate(range(0, height, down)):
+            for x, left in enumerate(range(0, width, across)):
+                stop = start + repeats * min(down, height - top) * min(across, width - left)
+                core = ((x, y) if self.row_wise else (y, x)) if self.is_2d else strip[x + y]
+                work[core], start = range(start, stop), stop
+        return work
+
+    def tile_numbers(self, unit: Expr) -> dict[Expr, Expr]:
+        (repeats, height, width), (down, across) = self.folded, self.share
+
+        def clipped(size: int, whole: int, start: Expr) -> Expr:
+            return minimum(size, whole - start) if whole % size else constant(size)
+
+        band = repeats * down * width
+        top, rest = unit // band * down, unit % band
+        rows = clipped(down, height, top)
+        rectangle = repeats * across * rows
+        left, rest = rest // rectangle * across, rest % rectangle
+        columns = clipped(across, width, left)
+        return {
+            **self._unfold(rest // columns // rows, self.outer),
+            **self._unfold(top + rest // columns % rows, self.rows),
+            **self._unfold(left + rest % columns, self.columns),
+        }
+
+    def receivers(self, axes: Collection[Expr]) -> float:
+        sides = zip((self.rows, self.columns), self.folded[1:], self.share, strict=True)
+        return math.prod(count / own for side, count, own in sides if set(side).isdisjoint(axes))
