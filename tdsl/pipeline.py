@@ -76,11 +76,15 @@ class Compilation:
         self.graph = graph
         self._reached: list[tuple[Any, Context]] = [(graph, context)]
 
+    @property
+    def passes_done(self) -> int:
+        return len(self._reached) - 1
+
     def after(self, stage: str) -> tuple[Any, Context]:
         """The IR of a stage, and the context with the guards made up to there."""
         if stage not in STAGES:
             raise ValueError(f"there is no stage {stage!r}; choose from {', '.join(STAGES)}")
-        for each in PASSES[len(self._reached) - 1 : STAGES.index(stage) + 1]:
+        for each in PASSES[self.passes_done : STAGES.index(stage) + 1]:
             ir, context = self._reached[-1]
             # A copy, so that a pass that is interrupted leaves nothing behind.
             context = replace(context, sizes=context.sizes.copy())

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch.fx import Node
@@ -17,7 +18,8 @@ from torch.fx.node import map_aggregate
 import tdsl
 from tdsl.lang import nested
 from tdsl.pytorch.lowerings.table import lowering_of
-from tdsl.pytorch.tensors import DTYPES, Borrower, to_tensor
+from tdsl.pytorch.tensors import DTYPES, Borrower
+from tdsl.runtime.torch_tensors import to_tensor
 
 # What a graph does with Python values, and how that is traced.
 PYTHON_FUNCTIONS: dict[Any, Callable[..., Any]] = {
@@ -89,7 +91,9 @@ class Segment:
         for programs in _recordings:
             if (program := self._op.compile(*arguments)) not in programs:
                 programs.append(program)
-        return list(map(to_tensor, results, self._inverse_orders))
+        # NumPy does the transposing, so that autograd does not take a result for a view.
+        pairs = zip(results, self._inverse_orders, strict=True)
+        return [to_tensor(np.asarray(result).transpose(axes)) for result, axes in pairs]
 
     def _trace(self, arguments: Sequence[Any]) -> list[tdsl.Tensor]:
         _tie_extents([value_of(node) for node in self._inputs], arguments)

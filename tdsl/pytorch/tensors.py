@@ -1,4 +1,4 @@
-"""Torch tensors as arrays and back, without copies."""
+"""Torch tensors as arrays, without copies."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdsl.ir.dtypes import BFLOAT16, TENSOR_DTYPES
+from tdsl.ir.dtypes import TENSOR_DTYPES
 
 DTYPES = {getattr(torch, each.numpy.name): each.numpy for each in TENSOR_DTYPES}
 
@@ -48,11 +48,3 @@ def _array_at(
         "typestr": np.dtype(f"u{dtype.itemsize}").str,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(DTYPES[dtype])
-
-
-def to_tensor(result: Any, axes: Sequence[int]) -> torch.Tensor:
-    """`result.transpose(axes)`. NumPy transposes, so that autograd does not see a view."""
-    array = np.asarray(result).transpose(axes)
-    if array.dtype == BFLOAT16.numpy:
-        return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
-    return torch.from_numpy(array)

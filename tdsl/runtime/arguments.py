@@ -5,16 +5,21 @@ The first leaf describes how the others were nested, and is None if they were no
 
 from __future__ import annotations
 
+import copy
+import pickle
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tdsl.ir.dtypes import FROM_NUMPY, DType
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
+from tdsl.runtime.torch_tensors import is_tensor, to_array
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
+_MOST_AXES = 64
 _PLAIN = frozenset({np.ndarray, int, float, bool, str, type(None)})
 
 
@@ -88,7 +93,8 @@ def element_type(dtype: np.dtype[Any], owner: str) -> DType:
 def is_clean(value: Any) -> bool:
     """Whether `as_array` and `cleaned` would leave a common value as it is."""
     if type(value) is np.ndarray:
-        return value.dtype in FROM_NUMPY and value.flags.aligned
+        known = FROM_NUMPY.get(value.dtype)
+        return known is not None and known.numpy is value.dtype and value.flags.aligned
     return type(value) in _PLAIN
 
 
@@ -110,7 +116,9 @@ def as_array(value: Any, owner: str) -> Any:
             raise ShapeError(f"{owner} is not a regular array: {error}") from None
     try:
         if hasattr(value, "__dlpack__"):
-            return np.from_dlpack(value)
+            return to_array(value, owner) if is_tensor(value) else np.from_dlpack(value)
+    except TraceError:
+        raise
     except (BufferError, RuntimeError, TypeError) as error:
         raise TraceError(f"{owner} cannot be read through DLPack: {error}") from error
     return np.asarray(value) if hasattr(value, "__array__") else value
@@ -121,4 +129,25 @@ def cleaned(value: Any, owner: str) -> Any:
     if not isinstance(value, np.ndarray):
         return value
     dtype = element_type(value.dtype, owner).numpy
-    return value if value.dtype.isnative and value.flags.aligned else value.astype(dtype)
+    if not (value.dtype.isnative and value.flags.aligned):
+        return value.astype(dtype)
+    # The launcher knows only one spelling of "q" and "l", or of "<f4" and "=f4".
+    return value if value.dtype is dtype else value.view(dtype)
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """A NumPy scalar or a short list of numbers that the trace sees as itself, not as a tensor."""
+
+    bits: bytes  # they tell apart what `==` does not: 1 and 1.0, 0.0 and -0.0
+    value: Any = field(compare=False)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def pinned(value: Any) -> Any:
+    is_short_list = isinstance(value, list) and len(value) <= _MOST_AXES
+    if is_short_list or isinstance(value, np.number | np.bool_):
+        return Pinned(pickle.dumps(value), copy.deepcopy(value))
+    return value

@@ -21,7 +21,7 @@ from tdsl.lang import nested
 from tdsl.lang.context import current
 from tdsl.lang.tracing import is_tracing, trace
 from tdsl.pipeline import Compilation
-from tdsl.runtime import arguments, binary, host
+from tdsl.runtime import arguments, binary, host, progress, torch_tensors
 from tdsl.runtime.device_tensor import DeviceTensor, Placement, nesting_of, unwrap
 from tdsl.runtime.parameters import Parameters
 from tdsl.runtime.signature import FixedLeaf, Signature
@@ -103,7 +103,8 @@ class Cache:
         for position in written:
             if leaves[position] is not arrays[position]:
                 np.copyto(arrays[position], leaves[position])
-        return result
+        torch_tensors.mark_written([given[position] for position in written])
+        return torch_tensors.like_arguments(result, given) if out is None else result
 
     def names(self, leaves: Sequence[Any]) -> list[str]:
         nesting = nesting_of(leaves[0])
@@ -189,7 +190,8 @@ class Cache:
                 return self.load(recording, compilation, found, guards), "loaded"
             number += 1
         compilation = Compilation(recording.traced.graph, context)
-        built = binary.build(leaves, compilation)
+        with progress.shown(compilation):
+            built = binary.build(leaves, compilation)
         self._compiles += 1
         binary.store(recording.key, built, number)
         return self.load(recording, compilation, built, Guards(built)), "compiled"

@@ -32,6 +32,7 @@ from tdsl.runtime.cuda_arrays import (
 )
 from tdsl.runtime.cuda_driver import Stream
 from tdsl.runtime.cuda_variant import CudaVariant
+from tdsl.runtime.torch_tensors import like_arguments
 from tdsl.runtime.variant import Guards, Recording
 from tdsl.runtime.writes import Writes
 
@@ -109,7 +110,7 @@ class CudaCache(Cache):
             finally:
                 stream.release()
         if out is None and not library:
-            values = [each[()] if each.ndim == 0 else each for each in values]
+            values = like_arguments([x[()] if x.ndim == 0 else x for x in values], given)
         return nested.map_leaves(
             lambda leaf: values[leaf.position] if isinstance(leaf, Slot) else leaf, writes.structure
         )

@@ -12,6 +12,7 @@ from tdsl.ir.errors import DTypeError, ShapeError, WriteError
 from tdsl.lang import nested
 from tdsl.lang.tracing import Slot
 from tdsl.runtime.arguments import as_array
+from tdsl.runtime.torch_tensors import mark_written
 
 _OVERLAP_EFFORT: Any = 100_000  # deciding overlap is NP-hard; past this, assume the worst
 
@@ -66,6 +67,7 @@ class Writes:
             for target, result in zip(self._targets(out), results, strict=True):
                 np.copyto(target, result)
             values = self.given(out)
+            mark_written(values)
         return nested.map_leaves(
             lambda leaf: values[leaf.position] if isinstance(leaf, Slot) else leaf, self.structure
         )
