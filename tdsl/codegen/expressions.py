@@ -35,7 +35,7 @@ class ExpressionEmitter:
 
     def bind(self, name: Expr, *parts: Value) -> None:
         """Give a name its value from here on: a pointer for a buffer, an i1 for a bool."""
-        if name.op == "variable" or name in self.builder.values:
+        if name in self.builder.values:
             self.forget([name])
         self.builder.remember(name, [part.at(self.builder.depth) for part in parts])
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 
-from tdsl.ir.dtypes import INDEX
+from tdsl.ir.dtypes import BOOL, INDEX
 from tdsl.ir.expr import NAMES, TRUE, ZERO, Expr, postorder
 from tdsl.ir.expr_text import format_expr
 from tdsl.ir.loops import (
@@ -26,7 +26,8 @@ from tdsl.ir.loops import (
 )
 
 _INDENT = "    "
-_SHORT, _LONG = 24, 64  # shared text this short is repeated, and any this long gets a name
+_STEMS = {BOOL: "mask", INDEX: "index"}
+_SHORT, _LONG = 18, 56  # shared text this short is repeated, and any this long gets a name
 
 
 def format_loops(program: LoopProgram) -> str:
@@ -35,33 +36,44 @@ def format_loops(program: LoopProgram) -> str:
 
 
 def format_function(function: Function) -> str:
-    printer = _Printer()
+    printer = _Printer([*function.parameters, *[local.buffer for local in function.locals]])
     printer.lines.append(f"def {function.name}({_signature(function.parameters)}):")
+    names: dict[Expr, str] = {}
+    uses = _uses([local.offset for local in function.locals])
     for local in function.locals:
-        where = format_expr(local.offset)
+        (where,) = printer.texts([local.offset], uses, names, _INDENT)
         printer.lines.append(f"{_INDENT}{_declaration(local.buffer)} = scratch(at={where})")
     printer.lines.append(f"{_INDENT}for {function.unit.name} in units:")
-    printer.block(function.body, 2, {})
+    printer.block(function.body, 2, names)
     return "\n".join(printer.lines)
 
 
 def _format_call(program: LoopProgram) -> str:
-    lines = [
-        f"{_declaration(buffer)} = constant(shape={array.shape})"
-        for buffer, array in program.constants
-    ]
+    launches = [step for step in program.steps if isinstance(step, Launch)]
+    uses = _uses(
+        [e for step in launches for e in (step.units, step.scratch_bytes, *step.arguments)]
+    )
+    printer = _Printer(program.arguments)
+    names: dict[Expr, str] = {}
+
+    def listed(*exprs: Expr) -> str:
+        return ", ".join(printer.texts(exprs, uses, names, ""))
+
+    lines = printer.lines
+    for buffer, array in program.constants:
+        lines.append(f"{_declaration(buffer)} = constant(shape={array.shape})")
     for result in program.results:
-        layout = f"shape=[{_listed(result.shape)}], strides=[{_listed(result.strides)}]"
+        layout = f"shape=[{listed(*result.shape)}], strides=[{listed(*result.strides)}]"
         lines.append(f"{_declaration(result.buffer)} = result({layout})")
     for temporary in program.temporaries:
-        names = " = ".join(buffer.name for buffer in temporary.buffers)
-        lines.append(f"{names} = temporary(bytes={format_expr(temporary.bytes)})")
+        targets = " = ".join(buffer.name for buffer in temporary.buffers)
+        lines.append(f"{targets} = temporary(bytes={listed(temporary.bytes)})")
     for step in program.steps:
         if isinstance(step, Launch):
-            sizes = f"units={format_expr(step.units)}"
+            arguments, sizes = listed(*step.arguments), f"units={listed(step.units)}"
             if step.scratch_bytes is not ZERO:
-                sizes += f", scratch={format_expr(step.scratch_bytes)}"
-            lines.append(f"launch({step.function.name}, {sizes})({_listed(step.arguments)})")
+                sizes += f", scratch={listed(step.scratch_bytes)}"
+            lines.append(f"launch({step.function.name}, {sizes})({arguments})")
         else:
             lines.append(f"if {step.flag.name}[0]:")
             lines.append(f"{_INDENT}raise {step.error.__name__}({step.message!r})")
@@ -116,37 +128,49 @@ def _is_leaf(expr: Expr) -> bool:
     return expr.op in NAMES or expr.is_constant
 
 
+def _uses(roots: list[Expr]) -> Counter[Expr]:
+    return Counter(roots + [arg for expr in postorder(roots, _is_leaf) for arg in expr.args])
+
+
 class _Printer:
-    def __init__(self) -> None:
+    """Its `names` arguments hold the subexpressions that are bound, and have not changed since."""
+
+    def __init__(self, taken: Iterable[Expr]) -> None:
         self.lines: list[str] = []
-        self._numbers = count()
+        self._taken = {each.name for each in taken}
+        self._numbers: dict[str, Iterator[int]] = defaultdict(count)
         self._declared: set[Expr] = set()
 
+    def texts(
+        self, roots: Sequence[Expr], uses: Counter[Expr], names: dict[Expr, str], indent: str
+    ) -> list[str]:
+        """The text of each root, after lines that name its shared and its long parts."""
+        for expr in postorder(roots, lambda expr: _is_leaf(expr) or expr in names):
+            text = format_expr(expr, names)
+            if len(text) > _SHORT if uses[expr] > 1 else len(text) > _LONG and expr not in roots:
+                names[expr] = self._fresh(_STEMS.get(expr.dtype, "v"))
+                self.lines.append(f"{indent}{names[expr]} = {text}")
+        return [format_expr(root, names) for root in roots]
+
+    def _fresh(self, stem: str) -> str:
+        candidates = (f"{stem}{number}" for number in self._numbers[stem])
+        return next(name for name in candidates if name not in self._taken)
+
     def block(self, body: Sequence[Statement], depth: int, names: dict[Expr, str]) -> None:
-        """`names` has the subexpressions that are bound, and still have the value they had."""
-        roots = [root for statement in body for root in _operands(statement)]
-        uses = Counter(roots + [arg for expr in postorder(roots, _is_leaf) for arg in expr.args])
+        uses = _uses([root for statement in body for root in _operands(statement)])
         indent = _INDENT * depth
         if not body:
             self.lines.append(indent + "pass")
         for statement in body:
-            for expr in postorder(_operands(statement), lambda e: _is_leaf(e) or e in names):
-                text = format_expr(expr, names)
-                is_shared = uses[expr] > 1
-                if len(text) > (_SHORT if is_shared else _LONG) and (
-                    is_shared or expr not in _operands(statement)
-                ):
-                    names[expr] = f"t{next(self._numbers)}"
-                    self.lines.append(f"{indent}{names[expr]} = {text}")
-            self.lines += [indent + line for line in self._head(statement, names)]
+            texts = self.texts(_operands(statement), uses, names, indent)
+            self.lines += [indent + line for line in self._head(statement, texts)]
             changed = _changes(statement)
             for stale in [expr for expr in names if not changed.isdisjoint(expr.free)]:
                 del names[stale]
             if isinstance(statement, For | If):
                 self.block(statement.body, depth + 1, dict(names))
 
-    def _head(self, statement: Statement, names: dict[Expr, str]) -> list[str]:
-        texts = [format_expr(operand, names) for operand in _operands(statement)]
+    def _head(self, statement: Statement, texts: list[str]) -> list[str]:
         match statement:
             case For(position, step=step):
                 limits = texts[1:] if statement.start is ZERO and step == 1 else texts

@@ -15,8 +15,8 @@ from tdsl.codegen.machine import assembly, compile_object, load_object
 from tdsl.ir.algebra import apply, cast, evaluate, load, minimum, shuffle, where
 from tdsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT32, INT64
 from tdsl.ir.expr import ONE, ZERO, axis, buffer, constant, lane, make, symbol, variable
-from tdsl.ir.loops import Assign, Comment, For, If, Local, Prefetch, Store
-from tdsl.ir.loops_text import format_function
+from tdsl.ir.loops import Assign, Comment, For, If, Launch, Local, LoopProgram, Prefetch, Store
+from tdsl.ir.loops_text import format_function, format_loops
 from tdsl.ir.scalar_ops import ScalarFunction
 from tests.codegen.kernels import build, each_processor, fenced, function_of, run
 
@@ -242,7 +242,16 @@ def test_loops_print_like_python():
         "    for unit in units:",
         "        total: f32x8 = 0.0",
         "        for i in range(0, n, 8):",
-        "            t0 = x[i + lanes(8) if i + lanes(8) < n]",
-        "            total = total + t0 * t0",
+        "            v0 = x[i + lanes(8) if i + lanes(8) < n]",
+        "            total = total + v0 * v0",
         "            x[i + lanes(8) if i + lanes(8) < n] = total",
     ]
+
+
+def test_shared_parts_of_a_launch_are_printed_once():
+    size = N
+    for _ in range(40):
+        size = minimum(size // 2 + 7, size % 9)
+    launch = Launch(function_of([Y, N], []), (Y, size), size, ZERO, ZERO)
+    program = LoopProgram("call", (Y,), (), (), (), (launch,))
+    assert len(format_loops(program)) < 4000

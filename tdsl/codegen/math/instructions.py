@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tdsl.codegen.builder import Builder, Value
 from tdsl.codegen.math.huge_angles import declare_fold_angle
 from tdsl.codegen.vectors import resize
@@ -30,4 +32,4 @@ def _fold_angle(builder: Builder, expr: Expr, x: Value) -> Value:
     return resize(builder, builder.instruction(x.element, padded.lanes, text), x.lanes)
 
 
-MATH_INSTRUCTIONS = {"avx512": _avx512, "fold_angle": _fold_angle}
+MATH_INSTRUCTIONS: dict[str, Callable[..., Value]] = {"avx512": _avx512, "fold_angle": _fold_angle}
