@@ -94,8 +94,14 @@ def is_clean(value: Any) -> bool:
     """Whether `as_array` and `cleaned` would leave a common value as it is."""
     if type(value) is np.ndarray:
         known = FROM_NUMPY.get(value.dtype)
-        return known is not None and known.numpy is value.dtype and value.flags.aligned
+        return known is not None and known.numpy is value.dtype and _steps_by_elements(value)
     return type(value) in _PLAIN
+
+
+def _steps_by_elements(array: np.ndarray[Any, Any]) -> bool:
+    """It may start at any address, as the weights in a mapped safetensors file do."""
+    pairs = zip(array.strides, array.shape, strict=True)
+    return all(stride % array.itemsize == 0 or extent < 2 for stride, extent in pairs)
 
 
 def as_array(value: Any, owner: str) -> Any:
@@ -125,11 +131,11 @@ def as_array(value: Any, owner: str) -> Any:
 
 
 def cleaned(value: Any, owner: str) -> Any:
-    """An array is copied if it is byte-swapped or not aligned."""
+    """An array is copied if it is byte-swapped, or its strides are not whole elements."""
     if not isinstance(value, np.ndarray):
         return value
     dtype = element_type(value.dtype, owner).numpy
-    if not (value.dtype.isnative and value.flags.aligned):
+    if not (value.dtype.isnative and _steps_by_elements(value)):
         return value.astype(dtype)
     # The launcher knows only one spelling of "q" and "l", or of "<f4" and "=f4".
     return value if value.dtype is dtype else value.view(dtype)

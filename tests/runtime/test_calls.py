@@ -127,6 +127,21 @@ def test_refused_arguments(value, error, words):
         affine(value)
 
 
+def test_other_spellings_of_a_dtype():
+    for dtype in (
+        "q",
+        "l",
+        "Q",
+        "i",
+        np.dtype("f4").newbyteorder("<"),
+        np.dtype("f4").newbyteorder(">"),
+    ):
+        x, out = X.astype(dtype), np.empty(X.shape, dtype)
+        assert_array_equal(affine(x), 2 * X + 1)
+        assert_array_equal(affine(x, out=out), 2 * X + 1)
+    assert affine(np.longlong(3)) == 7
+
+
 def test_results_alias_nothing():
     first, second, third = tdsl.op(lambda x: (x, x, x.T))(X)
     assert_array_equal(third, X.T)

@@ -44,6 +44,19 @@ def test_values_that_the_trace_needs():
     assert f.cache_info().compiles == 5
 
 
+def test_numpy_scalars_and_lists_that_the_trace_needs():
+    def function(x, shape, axis):
+        return x.reshape(shape).astype(np.float32).sum(axis) * axis
+
+    f, shape = tdsl.op(function), [2, 6]
+    for axis in np.array([0, 1, 1, 0]):
+        assert_array_equal(f(X, shape, axis), function(X, shape, axis), strict=True)
+    assert f.cache_info().compiles == 2
+    shape.reverse()
+    assert_array_equal(f(X, shape, axis), function(X, shape, axis))
+    assert tdsl.op(function).compile(X, shape, axis)(X, shape, axis).shape == (2,)
+
+
 def test_a_guard_protects_the_division_after_it():
     f = tdsl.op(lambda x, n: x + 1 if n != 0 and x.shape[1] % n == 0 else x)
     for n, expected in [(2, X + 1), (0, X), (3, X), (-1, X + 1)]:

@@ -53,13 +53,14 @@ def read_leaf(record: Word, value: Word, frame: Word) -> Word:
         return_if(_is_array(value) == 0)
         array, rank = c.Array(value), leaf.rank
         return_if((array.dtype_code != leaf.dtype_code) | (array.rank != rank))
-        return_if((array.flags & c.ALIGNED) == 0)
         slots[0] = array.data
         for axis in count(rank):
             extent = array.shape[axis]
             return_if((extent > 1) != ((leaf.long_axes >> axis) & 1))
             slots[1 + axis] = extent
-            slots[1 + rank + axis] = array.byte_strides[axis] >> leaf.item_shift
+            stride = array.byte_strides[axis] >> leaf.item_shift
+            return_if((extent > 1) & (stride << leaf.item_shift != array.byte_strides[axis]))
+            slots[1 + rank + axis] = stride
         return_(1)
     with when(kind >= tables.EQUAL):
         return_if(value == leaf.expected, 1)
