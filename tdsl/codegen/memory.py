@@ -1,4 +1,4 @@
-"""Loads and stores: scalar, contiguous or scattered, with masks on every processor."""
+"""Loads and stores: scalar, contiguous or scattered, at any address and with masks."""
 
 from __future__ import annotations
 
@@ -137,7 +137,7 @@ class Access:
         if mask is TRUE:
             for start, value in zip(self.starts, values, strict=True):
                 target = self._at(pointer, offset + start)
-                builder.line(f"store {value}, {target}, align {self.dtype.bytes}")
+                builder.line(f"store {value}, {target}, align 1")
             return
         if self.processor.has("avx512bw"):
             self._masked_store(pointer, offset, values, mask)
@@ -176,7 +176,7 @@ class Access:
         lanes = min(self.lanes, self.width)
         overlap = max(start + lanes - self.width, 0)
         source = self._at(pointer, offset + start - overlap)
-        text = f"load {vector_type(self.element, lanes)}, {source}, align {self.dtype.bytes}"
+        text = f"load {vector_type(self.element, lanes)}, {source}, align 1"
         part = self.builder.instruction(self.element, lanes, text)
         return assemble(self.builder, lanes_of([part])[overlap:], lanes)[0] if overlap else part
 
@@ -191,25 +191,25 @@ class Access:
                 parts.append(self._plain_scalar(select(self.builder, mask, pointer, self._zeros())))
                 continue
             kind = vector_type(self.element, mask.lanes)
-            args = f"{self._aligned(pointer)}, {mask}, {kind} zeroinitializer"
+            args = f"{self._unaligned(pointer)}, {mask}, {kind} zeroinitializer"
             text = f"call {kind} @llvm.masked.{how}({args})"
             parts.append(self.builder.instruction(self.element, mask.lanes, text))
         return parts
 
     def _plain_scalar(self, pointer: Value) -> Value:
-        return self.builder.instruction(self.element, 1, f"load {self.element}, {pointer}")
+        return self.builder.instruction(self.element, 1, f"load {self.element}, {pointer}, align 1")
 
     def _masked_writes(self, how: str, values: Parts, pointers: Parts, masks: Parts) -> None:
         for value, pointer, mask in zip(values, pointers, masks, strict=True):
             if mask.lanes == 1:
                 target = select(self.builder, mask, pointer, self.builder.stack_slot(8))
-                self.builder.line(f"store {value}, {target}")
+                self.builder.line(f"store {value}, {target}, align 1")
             else:
-                args = f"{value}, {self._aligned(pointer)}, {mask}"
+                args = f"{value}, {self._unaligned(pointer)}, {mask}"
                 self.builder.line(f"call void @llvm.masked.{how}({args})")
 
-    def _aligned(self, pointer: Value) -> str:
-        return f"{pointer.type} align {self.dtype.bytes} {pointer.text}"
+    def _unaligned(self, pointer: Value) -> str:
+        return f"{pointer.type} align 1 {pointer.text}"
 
     def _pointers(self, source: Expr, offset: Expr) -> Parts:
         base = split(offset).base
@@ -247,8 +247,8 @@ test:
 copy:
   %from.at = getelementptr TYPE, ptr %from, i64 %lane
   %to.at = getelementptr TYPE, ptr %to, i64 %lane
-  %element = load TYPE, ptr %from.at
-  store TYPE %element, ptr %to.at
+  %element = load TYPE, ptr %from.at, align 1
+  store TYPE %element, ptr %to.at, align 1
   br label %step
 step:
   %next = add i64 %lane, 1
