@@ -46,7 +46,7 @@ class DeviceTensor:
         return self._spec.dtype
 
     def numpy(self) -> np.ndarray[Any, Any]:
-        """A new array of its values. Block floats come back as float32, which holds them exactly."""
+        """A new array of its values. Block floats come back exactly, as float32."""
         return paging.from_pages(self._pages, self._spec)
 
     def tobytes(self) -> bytes:
@@ -115,6 +115,10 @@ def nesting_of(first_leaf: Any) -> Any:
     return first_leaf.nesting if type(first_leaf) is Placement else first_leaf
 
 
+def stored_specs(leaves: Sequence[Any]) -> Sequence[TensorSpec | None]:
+    return leaves[0].specs if type(leaves[0]) is Placement else [None] * len(leaves)
+
+
 def unwrap(given: Sequence[Any], owners: Sequence[str], chosen: Device | str) -> Sequence[Any]:
     """The leaves, with pages for each DeviceTensor. An op for the host runs where those are."""
     stored = [
@@ -169,7 +173,7 @@ class DeviceWrites(Writes):
     specs: Sequence[TensorSpec]
 
     def check_out(self, out: Any, results: Sequence[np.ndarray[Any, Any]]) -> None:
-        targets = self._given(out)
+        targets = self.given(out)
         if len(targets) != len(results):
             raise ShapeError(
                 f"{self.op} has {len(results)} results, but out= holds {len(targets)}; "
@@ -192,7 +196,7 @@ class DeviceWrites(Writes):
             pairs = zip(results, self.specs, strict=True)
             tensors = [DeviceTensor(pages, spec, self.device) for pages, spec in pairs]
         else:
-            tensors = self._given(out)
+            tensors = self.given(out)
             for tensor, pages in zip(tensors, results, strict=True):
                 np.copyto(tensor._pages, pages)
         return nested.map_leaves(

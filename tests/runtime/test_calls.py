@@ -191,3 +191,11 @@ def test_pickling():
     assert pickle.loads(pickle.dumps(affine)) is affine
     landed = pickle.loads(pickle.dumps(tdsl.op(_plain, promotion="torch")))
     assert_array_equal(landed(X), X - 1)
+
+
+def test_an_array_at_an_odd_address():
+    x = np.zeros(8 * 1000 + 1, np.uint8)[1:].view(np.float64)
+    x[:] = np.arange(1000)
+    assert not x.flags.aligned
+    assert_array_equal(affine(x), 2 * x + 1)
+    assert_array_equal(affine(x[::-3]), 2 * x[::-3] + 1)
