@@ -20,14 +20,14 @@ class Combiner:
     name: str
     identity: Callable[[DType], State]
     combine: Callable[[State, State], State]
+    follow: Callable[[State, State], State]  # the same, if the right side comes after the left
 
 
 def _of_scalar_op(name: str, op: str, identity: Callable[[DType], float]) -> Combiner:
-    return Combiner(
-        name,
-        lambda dtype: (constant(identity(dtype), dtype),),
-        lambda left, right: (apply(op, left[0], right[0]),),
-    )
+    def combine(left: State, right: State) -> State:
+        return (apply(op, left[0], right[0]),)
+
+    return Combiner(name, lambda dtype: (constant(identity(dtype), dtype),), combine, combine)
 
 
 def _position_of(name: str, largest: bool) -> Combiner:
@@ -35,7 +35,7 @@ def _position_of(name: str, largest: bool) -> Combiner:
 
     def identity(dtype: DType) -> State:
         worst = dtype.lowest if largest else dtype.highest
-        return constant(worst, dtype), constant(INT64.highest, INT64)
+        return constant(worst, dtype), constant(0, INT64)  # right too if every value is the worst
 
     def combine(left: State, right: State) -> State:
         (old, old_position), (new, new_position) = left, right
@@ -46,7 +46,14 @@ def _position_of(name: str, largest: bool) -> Combiner:
         take = better | (tied & (new_position < old_position))
         return where(take, new, old), where(take, new_position, old_position)
 
-    return Combiner(name, identity, combine)
+    def follow(left: State, right: State) -> State:
+        (old, old_position), (new, new_position) = left, right
+        take = ~(new <= old if largest else new >= old)
+        if old.dtype.is_float:
+            take &= old.equals(old)
+        return where(take, new, old), where(take, new_position, old_position)
+
+    return Combiner(name, identity, combine, follow)
 
 
 # On bools, "max" is `any` and "min" is `all`.

@@ -170,3 +170,5 @@ class Graph:
     results: tuple[Node, ...]
     updates: tuple[Update, ...] = ()
     checks: tuple[Check, ...] = ()
+    # Positions of results that may lie in memory as their operands do. Others are row-major.
+    any_order: tuple[int, ...] = ()

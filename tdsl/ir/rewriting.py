@@ -42,6 +42,7 @@ def rewrite_graph(graph: Graph, rule: Callable[[Node], Node]) -> Graph:
         tuple(new[result] for result in graph.results),
         tuple(Update(new[update.argument], new[update.value]) for update in graph.updates),
         tuple(replace(check, failed=new[check.failed]) for check in graph.checks),
+        graph.any_order,
     )
 
 

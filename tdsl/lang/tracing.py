@@ -84,6 +84,8 @@ def _record(recording: Trace, function: Callable[..., Any], inputs: Any, name: s
             return tensor
         return number(leaf) if isinstance(leaf, Expr) else leaf
 
+    any_order: list[int] = []
+
     def leave(leaf: Any) -> Any:
         if leaf is None or isinstance(leaf, str):
             return leaf
@@ -94,7 +96,10 @@ def _record(recording: Trace, function: Callable[..., Any], inputs: Any, name: s
                 f"{name} returned a {type(leaf).__name__}; an op returns arrays and numbers, or "
                 "tuples, lists and dicts of them"
             )
-        results.append(as_tensor(leaf).node)
+        result = as_tensor(leaf)
+        if result.link is None and result.origin is not None:
+            any_order.append(len(results))
+        results.append(result.node)
         return Slot(len(results) - 1)
 
     args, kwargs = nested.map_leaves(enter, inputs)
@@ -107,6 +112,7 @@ def _record(recording: Trace, function: Callable[..., Any], inputs: Any, name: s
         tuple(results),
         tuple(updates),
         tuple(recording.checks),
+        tuple(any_order),
     )
     return Traced(graph, structure)
 

@@ -86,7 +86,7 @@ def key_of(leaves: Sequence[Leaf], graph: Graph, context: Context) -> str:
     text = _KeyText()
     for node in graph.nodes:
         text.add(node, text.of_record(node))
-    interface = graph.name, graph.results, graph.updates, graph.checks
+    interface = graph.name, graph.results, graph.updates, graph.checks, graph.any_order
     slots = tuple(tuple(leaf_slots(leaf)) for leaf in leaves)
     rest = text.of((interface, slots, tuple(context.sizes.guards)))
     settings = {name: value for name, value in vars(context).items() if name != "sizes"}

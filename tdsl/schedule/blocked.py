@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tdsl.ir.algebra import ceil_divide, load, minimum, substitute
 from tdsl.ir.combiners import COMBINERS
-from tdsl.ir.expr import TRUE, Expr, axis, lane, variable
-from tdsl.ir.loops import Assign, If, Store
+from tdsl.ir.expr import TRUE, ZERO, Expr, axis, lane, variable
+from tdsl.ir.loops import Assign, For, If, Prefetch, Store
 from tdsl.schedule.contraction import Contraction, find_contraction, swap
 from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
 from tdsl.schedule.stages import Stage, accesses, cost, extent
@@ -22,9 +22,10 @@ from tdsl.schedule.vectors import (
     transposing_copy,
 )
 
-_DEPTH = 256  # terms that are added in a row, which also bounds the rounding error
+_DEPTH = 512  # terms that are added in a row, which also bounds the rounding error
 _PACKED_ROWS = 96
 _FEW_ROWS = 8
+_CACHE_LINE = 64
 _STREAMED_DEPTH = 16
 
 
@@ -45,16 +46,17 @@ def plan_contraction(stage: Stage, site: Site) -> Nest | None:
     few_rows = site.matters(extent(row) <= _FEW_ROWS)
     streamed = few_rows and all(_is_plain(each, column) for each in found.right)
     dots = all(_runs_along(each, term) for each in (*found.left, *found.right))
-    thin = minimum(extent(row), extent(column)) <= 3
+    thin = minimum(extent(row), extent(column)) <= 6
     if dots and site.matters(thin & (extent(term) >= 64)):
         return None  # a few dot products for each vector read: packing would cost more
 
     processor, lanes = site.context.processor, site.lanes(stage)
     # Three quarters of the registers accumulate; the rest hold operands.
     vectors = processor.vector_registers // 8
-    while vectors > 1 and site.matters(extent(column) <= lanes * vectors // 2):
+    length = site.whole(extent(column))
+    while vectors > 1 and length.is_constant and length.value <= lanes * vectors // 2:
         vectors //= 2
-    rows = 4 if few_rows else 6 if vectors == processor.vector_registers // 8 else 8
+    rows = 4 if few_rows else 6
     width = lanes * vectors
     # The packed columns take half of the second-level cache, at most.
     column_bytes = _DEPTH * sum(each.dtype.bytes for each in found.right)
@@ -71,7 +73,10 @@ def plan_contraction(stage: Stage, site: Site) -> Nest | None:
                 scratch, each.dtype, (depth + width) * (_PACKED_ROWS + width)
             )
     columns *= 8 if streamed else 1
-    return Blocked(stage, found, rows, width, columns, depth, lanes, packed, scratch=scratch)
+    # Columns that leave most of a block idle go one vector at a time.
+    ragged = vectors > 1 and site.matters(-length % width // lanes * lanes * 16 > length)
+    sizes = rows, width, columns, depth, lanes
+    return Blocked(stage, found, *sizes, ragged, packed, scratch=scratch)
 
 
 @dataclass(frozen=True)
@@ -82,13 +87,16 @@ class Blocked(Nest):
     columns: int  # of the packed block
     depth: int
     lanes: int
+    ragged: bool
     packed: dict[Expr, Expr]  # the scratch for each operand that is packed
 
     @property
     def wishes(self) -> list[Wish]:
+        # The tiles of a triangle differ in cost, so there have to be enough to even out.
+        rows = 1024 if self.stage.targets[0].args[1] is TRUE else 256
         return [
             Wish(self.found.columns[-1], self.columns, self.width, self.width),
-            Wish(self.found.rows[-1], 1024, 4 * self.rows, self.rows),
+            Wish(self.found.rows[-1], rows, 4 * self.rows, self.rows),
         ]
 
     def cycles(self, lanes: int) -> float:
@@ -131,8 +139,15 @@ class Blocked(Nest):
         if packs_left:
             body = loop(rows, body, _PACKED_ROWS)
         body = loops(stage.serial[:-1], loop(terms, pack_right + body, self.depth))
+        body = _if_needed(stage.targets[0], {rows: ZERO, columns: columns + self.columns - 1}, body)
         outer = [each for each in stage.axes if each is not rows and each is not columns]
         return loops(outer, loop(columns, body, self.columns))
+
+
+def _if_needed(target: Expr, corner: dict[Expr, Expr], body: Statements) -> Statements:
+    """Skip a block that lies wholly below the diagonal of a triangular result."""
+    needed = substitute(target.args[1], corner)
+    return body if needed is TRUE else [If(needed, tuple(body))]
 
 
 @dataclass(frozen=True)
@@ -144,23 +159,19 @@ class _Block:
     column: Expr
     term: Expr
 
-    @property
-    def panel(self) -> Expr:
-        return axis(f"{self.column.name}_panel", ceil_divide(extent(self.column), self.nest.width))
-
-    @property
-    def lanes(self) -> Lanes:
-        return Lanes.clipped(self.column, self.nest.width, self.panel * self.nest.width)
-
     def right(self, value: Expr, scratch: Expr) -> tuple[Expr, Statements]:
         """Pack into panels of one register block's width, each of them contiguous."""
-        column, term, width = self.column, self.term, self.nest.width
-        panel_size = ceil_divide(extent(term), 8) * 8 * width
-        packed = load(scratch, self.panel * panel_size + term * width + lane(width))
-        if _runs_along(value, term) and not _runs_along(value, column) and width >= 8:
-            target = load(scratch, column // width * panel_size + term * width + column % width)
-            return packed, transposing_copy(value, term, column, extent(self.panel) * width, target)
-        return packed, loops([term, self.panel], store(packed, self.lanes.of([value])[0]))
+        column, term, nest = self.column, self.term, self.nest
+        panel_size = ceil_divide(extent(term), 8) * 8 * nest.width
+        within = term * nest.width + column % nest.width
+        packed = load(scratch, column // nest.width * panel_size + within)
+        step = nest.lanes if nest.ragged else nest.width
+        if _runs_along(value, term) and not _runs_along(value, column) and nest.width >= 8:
+            stop = ceil_divide(extent(column), step) * step
+            return packed, transposing_copy(value, term, column, stop, packed)
+        (vector,) = Lanes.clipped(column, step).of([value])
+        copy = Store(scratch, packed.args[2] + lane(step), vector)
+        return packed, loop(term, loop(column, [copy], step))
 
     def left(self, value: Expr, scratch: Expr) -> tuple[Expr, Statements]:
         """Copy in whichever order the operand lies; its elements are read one at a time."""
@@ -173,22 +184,49 @@ class _Block:
         return load(scratch, offset), loop(outer, copy)
 
     def products(self, target: Expr, value: Expr, later: Expr) -> Statements:
-        nest, row, lanes = self.nest, self.row, self.lanes
-        combiner = COMBINERS[str(nest.stage.parts[0].combiner)]
-        (identity,) = combiner.identity(value.dtype)
-        name = nest.stage.name
-        sums = [variable(f"{name}_row{k}", value.dtype, nest.width) for k in range(nest.rows)]
-        # Rows past the end repeat the last one: they compute the same values for the same place.
-        rows = [minimum(row + k, extent(row) - 1) if k else row for k in range(nest.rows)]
-        places, terms = zip(*(lanes.of([target, value], {row: each}) for each in rows), strict=True)
-        steps = [
-            accumulate(combiner.name, *pair)[0] for pair in zip(zip(sums), zip(terms), strict=True)
-        ]
-        joined = [combiner.combine(*pair)[0] for pair in zip(zip(places), zip(sums), strict=True)]
+        """`later` tells whether earlier terms have already left their total in `target`."""
+        nest, column = self.nest, self.column
+        if not nest.ragged:
+            body = loop(column, self._in_registers(target, value, later, nest.width), nest.width)
+            return loop(self.row, body, nest.rows)
+        stop = (extent(column) + nest.lanes - 1) // nest.width * nest.width
+        wide, narrow = (
+            self._in_registers(target, value, later, n) for n in (nest.width, nest.lanes)
+        )
         body = [
-            Assign(tuple(sums), (identity,) * nest.rows),
-            *loop(self.term, [Assign(tuple(sums), tuple(steps))]),
+            For(column, stop, tuple(wide), step=nest.width),
+            For(column, extent(column), tuple(narrow), start=stop, step=nest.lanes),
+        ]
+        return loop(self.row, body, nest.rows)
+
+    def _in_registers(self, target: Expr, value: Expr, later: Expr, width: int) -> Statements:
+        nest, row, lanes = self.nest, self.row, Lanes.clipped(self.column, width)
+        combiner = COMBINERS[str(nest.stage.parts[0].combiner)]
+        # A panel is padded and contiguous, so it is loaded whole from where its first lane is.
+        panels = {
+            each: variable(f"{each.args[0].name}_panel", each.dtype, width)
+            for each in accesses([value])
+            if each.args[0] in nest.packed.values() and self.column in each.free
+        }
+        vectors = tuple(load(each.args[0], each.args[2] + lane(width)) for each in panels)
+        unmasked = load(target.args[0], target.args[2])
+        sums, places, steps, joined = [], [], [], []
+        for k in range(nest.rows):
+            # Rows past the end repeat the last one: they give the same values to the same place.
+            real = minimum(row + k, extent(row) - 1) if k else row
+            place, term = lanes.of([unmasked, swap(value, panels)], {row: real})
+            total = variable(f"{nest.stage.name}_row{k}", value.dtype, width)
+            sums.append(total)
+            places.append(place)
+            steps += accumulate(combiner.name, (total,), [term])
+            joined += combiner.combine((place,), (total,))
+        lines = range(0, width, _CACHE_LINE // target.dtype.bytes)
+        fetch = [Assign(tuple(panels.values()), vectors)] if panels else []
+        body = [
+            Assign(tuple(sums), combiner.identity(value.dtype) * nest.rows),
+            *(Prefetch(a.args[0], a.args[2] - lane(width) + k) for a in places for k in lines),
+            *loop(self.term, [*fetch, Assign(tuple(sums), tuple(steps))]),
             If(later, (Assign(tuple(sums), tuple(joined)),)),
             *(each for pair in zip(places, sums, strict=True) for each in store(*pair)),
         ]
-        return loop(row, loop(self.panel, body), nest.rows)
+        return _if_needed(target, {self.column: self.column + width - 1}, body)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from tdsl.ir.algebra import load, minimum, substitute, substitute_all
 from tdsl.ir.combiners import COMBINERS
-from tdsl.ir.expr import TRUE, Expr, axis, lane
+from tdsl.ir.expr import TRUE, Expr, axis, constant, lane
 from tdsl.ir.loops import For
-from tdsl.schedule.axes import stride
+from tdsl.schedule.axes import positions_in, stride
 from tdsl.schedule.contraction import swap
 from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
 from tdsl.schedule.reshaping import SHORT_AXIS
-from tdsl.schedule.stages import Stage, cost, extent
+from tdsl.schedule.stages import Stage, cost, extent, volume
 from tdsl.schedule.vectors import (
     TRANSPOSE_BLOCK,
     Statements,
@@ -26,22 +27,19 @@ from tdsl.schedule.vectors import (
 )
 
 _HEAVY = 16  # a body this costly hides the price of a mask, and needs unrolling to hide latency
-_BLOCK_ROWS, _BLOCK_COLUMNS = 16, 128
+_BLOCK_ROWS, _BLOCK_COLUMNS = 128, 256
 _PITCH = _BLOCK_COLUMNS + 16  # rows a power of two apart would share a few cache sets
-_MOST_TRANSPOSED = 6
+_MOST_TRANSPOSED = 4
 
 
 def plan_elementwise(stage: Stage, site: Site) -> Nest:
     lanes = site.lanes(stage)
     if not stage.axes or lanes == 1:
         return Sweep(stage, None, 1, False)
-    *outer, inner = stage.axes
-    (target,) = stage.targets
+    if (folded := _folded(stage, lanes)) is not None:
+        return folded
+    (target,), inner = stage.targets, stage.axes[-1]
     length = extent(inner)
-    if outer and not stage.serial and length.is_constant and length.value <= SHORT_AXIS:
-        dense = is_contiguous(target, inner) and stride(target, outer[-1]) is length
-        if dense and all(each.args[1] is TRUE for each in (target, *stage.reads)):
-            return Folded(stage, lanes)
     if not is_contiguous(target, inner) or (length.is_constant and length.value < lanes // 2):
         inner = site.best_axis(stage, stage.axes)
     heavy = cost(stage.values, inner) >= _HEAVY
@@ -81,27 +79,49 @@ class Sweep(Nest):
         return loops(outer, inner)
 
 
+def _folded(stage: Stage, lanes: int) -> Nest | None:
+    (target,), size, split = stage.targets, 1, len(stage.axes)
+    while split > 1:
+        length, step = extent(stage.axes[split - 1]), stride(target, stage.axes[split - 1])
+        short = length.is_constant and length.value <= SHORT_AXIS and size < SHORT_AXIS
+        if not short or step is not constant(size) or size * length.value > 2 * SHORT_AXIS:
+            break
+        size, split = size * length.value, split - 1
+    folded = stage.axes[split - 1 :]
+    if size == 1 or stage.serial or stride(target, folded[0]) is not constant(size):
+        return None
+    # Every load has to be a shuffle of a few contiguous ones.
+    steps = [stride(each, along) for each in stage.reads for along in folded]
+    if any(step is None or not step.is_constant or abs(step.value) > 4 * size for step in steps):
+        return None
+    if any(each.args[1] is not TRUE for each in (target, *stage.reads)):
+        return None
+    return Folded(stage, split - 1, lanes // math.gcd(lanes, size))
+
+
 @dataclass(frozen=True)
 class Folded(Nest):
     """A vector holds several whole rows, because one is too short to fill it."""
 
+    split: int  # the axis that counts the rows; those after it make up one row
     rows: int
 
     @property
     def wishes(self) -> list[Wish]:
-        return [Wish(self.stage.axes[-2], 256, 64, self.rows)]
+        return [Wish(self.stage.axes[self.split], 256, 64, self.rows)]
 
     def describe(self) -> str:
-        return f"{self.rows} rows of {extent(self.stage.axes[-1])} in each vector"
+        return f"{self.rows} rows of {volume(self.stage.axes[self.split + 1 :])} at a time"
 
     def lower(self) -> Statements:
         stage = self.stage
-        *outer, row, column = stage.axes
-        lanes = lane(self.rows * extent(column).value)
-        positions = {row: row + lanes // extent(column), column: lanes % extent(column)}
+        outer, (row, *within) = stage.axes[: self.split], stage.axes[self.split :]
+        lanes = lane(self.rows * volume(within).value)
+        first, *places = positions_in(lanes, [row, *within])
+        positions = {row: row + first, **dict(zip(within, places, strict=True))}
         stop = extent(row) // self.rows * self.rows
         whole = _write(stage, at(stage.expressions, positions))
-        rest = loop(column, _write(stage, stage.expressions))
+        rest = loops(within, _write(stage, stage.expressions))
         body: Statements = [
             For(row, stop, tuple(whole), step=self.rows),
             For(row, extent(row), tuple(rest), start=stop),
@@ -145,7 +165,7 @@ class Transposing(Nest):
     def wishes(self) -> list[Wish]:
         return [
             Wish(self.columns, _BLOCK_COLUMNS, 32, 32),
-            Wish(self.rows, 2 * _BLOCK_ROWS, 16, 16),
+            Wish(self.rows, _BLOCK_ROWS, 16, 16),
         ]
 
     def describe(self) -> str:

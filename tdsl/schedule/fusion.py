@@ -49,11 +49,13 @@ def fuse(graph: Graph, context: Context) -> Fused:
     if len(context.sizes.replacements) > known:
         graph = infer_shapes(graph, context.sizes)
     graph = expand_composites(graph, context.sizes)
-    stages, storage = build_stages(graph, cut_nodes(graph, context.schedule))
+    stages, storage = build_stages(graph, context, cut_nodes(graph, context.schedule))
     if is_tiled:
         tiled_rules().store_pages(stages, storage, graph, context)
     stages = reshaping.merge_siblings(stages)
     stages = reshaping.gather_operands(stages, storage)
+    if context.device.kind == "host":
+        stages = reshaping.mirror_symmetric(stages, storage, context)
     stages = (tiled_rules() if is_tiled else reshaping).split_long_reductions(
         stages, storage, context
     )

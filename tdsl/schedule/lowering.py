@@ -50,7 +50,10 @@ def lower(plan: Plan, context: Context) -> LoopProgram:
         plan.name,
         tuple(storage.arguments),
         tuple(storage.constants.items()),
-        tuple(Result(each, shape, Layout.dense(shape).strides) for each, shape in storage.results),
+        tuple(
+            Result(each, shape, storage.result_strides.get(each, Layout.dense(shape).strides))
+            for each, shape in storage.results
+        ),
         _share_temporaries(steps, storage),
         tuple(steps),
     )

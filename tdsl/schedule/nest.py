@@ -106,6 +106,8 @@ class Site:
             used = min(length.value, lanes) if length.is_constant else lanes
             if along in stage.serial and length.is_constant:
                 total += 16 * lanes / max(length.value, lanes)  # for combining the lanes
+            elif along in stage.serial:
+                total += 0.5
             return total / used
 
         return min(reversed(candidates), key=price)

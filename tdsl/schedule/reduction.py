@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tdsl.ir.algebra import ceil_divide, load, minimum, shuffle, substitute, where
+from tdsl.ir.algebra import cast, ceil_divide, load, minimum, shuffle, substitute, where
 from tdsl.ir.combiners import COMBINERS, State
-from tdsl.ir.expr import TRUE, ZERO, Expr, axis, constant, lane, variable
-from tdsl.ir.index import bounds
+from tdsl.ir.dtypes import INDEX
+from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, constant, lane, variable
+from tdsl.ir.index import bounds, coefficient
 from tdsl.ir.loops import Assign, For, If, Store
 from tdsl.schedule.nest import Nest, Site, Wish
-from tdsl.schedule.stages import Part, Stage, accesses, cost, extent, volume
+from tdsl.schedule.stages import Part, Stage, cost, extent, volume
 from tdsl.schedule.vectors import (
     Lanes,
     Statements,
@@ -24,7 +25,6 @@ from tdsl.schedule.vectors import (
     loop,
     loops,
     masked_loop,
-    prefetches,
     store,
     tail,
 )
@@ -32,20 +32,19 @@ from tdsl.schedule.vectors import (
 _BLOCK = 16
 _ROWS_AT_ONCE = 8  # as many streams as a hardware prefetcher follows well
 _FEW_TERMS = 64
-AHEAD = C_AHEAD = 0
-COLUMNS = 2048
+_HEAVY = 16
 
 
 def plan_reduction(stage: Stage, site: Site) -> Nest:
     along = site.best_axis(stage, [*stage.axes, *stage.serial])
-    # Accumulators hide the latency of a light body; a heavy one needs the registers.
-    light = len(stage.values) < 3 and cost(stage.values, along) < 16
-    width = site.width(stage, along, 4 if light and len(stage.values) < 2 else 2)
+    heavy = cost(stage.values, along) >= _HEAVY
     if along in stage.serial:
-        return RowReduction(stage, along, width)
-    terms = bounds(volume(stage.serial))[1]
-    if terms <= _FEW_TERMS:
-        return ColumnReduction(stage, along, width if terms <= _BLOCK else site.lanes(stage), ())
+        # Accumulators hide the latency of a light body; a heavy one needs the registers.
+        vectors = 2 if heavy or len(stage.values) > 1 else 4
+        return RowReduction(stage, along, site.width(stage, along, vectors))
+    width = site.lanes(stage) * (2 if heavy else 1)
+    if bounds(volume(stage.serial))[1] <= _FEW_TERMS:
+        return ColumnReduction(stage, along, width, ())
     scratch: dict[Expr, Expr] = {}
     padded = ceil_divide(extent(along), width) * width
     totals = tuple(
@@ -56,7 +55,8 @@ def plan_reduction(stage: Stage, site: Site) -> Nest:
 
 
 def identity_of(part: Part) -> State:
-    return COMBINERS[str(part.combiner)].identity(part.values[0].dtype)
+    identity = COMBINERS[str(part.combiner)].identity(part.values[0].dtype)
+    return tuple(cast(a, value.dtype) for a, value in zip(identity, part.values, strict=True))
 
 
 def rounds(part: Part) -> bool:
@@ -99,7 +99,11 @@ def assign_states(variables: Sequence[State], values: Sequence[State]) -> Statem
 
 def store_state(targets: Sequence[Expr], state: State) -> Statements:
     pairs = zip(targets, state[-len(targets) :], strict=True)
-    return [statement for target, value in pairs for statement in store(target, value)]
+    return [
+        statement
+        for target, value in pairs
+        for statement in store(target, cast(value, target.dtype))
+    ]
 
 
 @dataclass(frozen=True)
@@ -115,11 +119,19 @@ class _Reduction(Nest):
     def accumulators(self) -> list[State]:
         return state_variables(self.stage.written[0].name + "_part", self.identities, self.width)
 
+    def _is_in_order(self, part: Part) -> bool:
+        """Whether the positions of an argmax reach each accumulator in rising order."""
+        position, serial = part.values[-1], self.stage.serial
+        if len(part.values) < 2 or len(serial) > 1 or position.op != "cast":
+            return False
+        return position.args[0].dtype is INDEX and coefficient(position.args[0], serial[0]) is ONE
+
     def _step(self, values: Sequence[Expr], mask: Expr = TRUE) -> Statements:
         """Add one value to each accumulator. Lanes outside `mask` keep what they have."""
         remaining, states = iter(values), []
         for part, state in zip(self.stage.parts, self.accumulators, strict=True):
-            new = accumulate(str(part.combiner), state, [next(remaining) for _ in part.values])
+            terms = [next(remaining) for _ in part.values]
+            new = accumulate(str(part.combiner), state, terms, self._is_in_order(part))
             states.append(tuple(where(mask, *pair) for pair in zip(new, state, strict=True)))
         return assign_states(self.accumulators, states)
 
@@ -137,8 +149,7 @@ class RowReduction(_Reduction):
         stop = extent(along) // width * width
 
         def step(lanes: Lanes) -> Statements:
-            values = lanes.of(stage.values)
-            return prefetches(accesses(values), AHEAD) + self._step(values, lanes.mask)
+            return self._step(lanes.of(stage.values), lanes.mask)
 
         whole = tuple(step(Lanes(along, along, width)))
         body: Statements = [] if stop is ZERO else [For(along, stop, whole, step=width)]
@@ -174,7 +185,7 @@ class ColumnReduction(_Reduction):
 
     @property
     def wishes(self) -> list[Wish]:
-        return [Wish(self.along, COLUMNS, 256, self.width)]
+        return [Wish(self.along, 8192, 256, self.width)]
 
     def describe(self) -> str:
         return f"{self.width} results at a time along {self.along}"
@@ -224,10 +235,17 @@ class ColumnReduction(_Reduction):
             ]
 
         def add_rows(lanes: Lanes) -> Statements:
-            values = lanes.of(stage.values, {rows: rows + row})
+            if cost(stage.values, along) >= _HEAVY:
+                steps = loop(row, self._step(lanes.of(stage.values, {rows: rows + row})))
+            else:
+                # With a load instruction of its own, each row is prefetched as a stream.
+                steps = self._step(lanes.of(stage.values))
+                for k in range(1, _ROWS_AT_ONCE):
+                    step = self._step(lanes.of(stage.values, {rows: rows + k}))
+                    steps.append(If(rows + k < extent(rows), tuple(step)))
             return [
                 *assign_states(self.accumulators, self.identities),
-                *loop(row, prefetches(accesses(values), C_AHEAD) + self._step(values)),
+                *steps,
                 *save(list(map(add_block, stage.parts, totals, self.accumulators))),
             ]
 

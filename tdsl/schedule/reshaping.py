@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tdsl.ir.algebra import ceil_divide, maximum, minimum, read
+from tdsl.ir.algebra import ceil_divide, maximum, minimum, read, substitute, where
 from tdsl.ir.expr import ONE, Expr, axis
-from tdsl.ir.graph import Argument, Graph
+from tdsl.ir.graph import Graph
 from tdsl.ir.index import product
 from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride, stride
 from tdsl.schedule.context import SMALL_WORK, Context
@@ -23,17 +23,19 @@ _MOST_SIBLINGS = 4
 
 
 def specialize_short_axes(graph: Graph, context: Context) -> None:
-    """Fix the extent of a very short innermost axis of a large array, such as colour channels."""
+    """In a large program, fix the extents of very short innermost axes, such as colour channels."""
+    sizes = context.sizes
+    volumes = dict.fromkeys(map(product, dict.fromkeys(node.shape for node in graph.nodes)))
+    large = max(volumes, key=sizes.hint, default=ONE) >= SMALL_WORK
     for argument in graph.arguments:
-        for length in _innermost(argument):
-            large = product(argument.shape) >= SMALL_WORK
-            if context.sizes.decide((length <= SHORT_AXIS) & large):
-                context.sizes.specialize(length)
-
-
-def _innermost(argument: Argument) -> list[Expr]:
-    pairs = zip(argument.shape, argument.strides, strict=True)
-    return [length for length, step in pairs if step is ONE and not length.is_constant]
+        lengths = {
+            s: n for s, n in zip(argument.strides, argument.shape, strict=True) if n is not ONE
+        }
+        inner = lengths.get(ONE, ONE)
+        for length in (inner, lengths.get(inner, ONE)):
+            if not sizes.decide((length <= SHORT_AXIS) & (large | length.is_constant)):
+                break
+            sizes.specialize(length)
 
 
 def merge_siblings(stages: list[Stage]) -> list[Stage]:
@@ -97,6 +99,35 @@ def _operands_with_axes(
     ]
 
 
+def mirror_symmetric(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:
+    """Compute one triangle of a product of a matrix with its own transpose, and copy the other."""
+    result = []
+    for stage in stages:
+        found = find_contraction(stage)
+        if found is None or not _is_symmetric(stage, found, context):
+            result.append(stage)
+            continue
+        (row,), (column,), (part,) = found.rows, found.columns, stage.parts
+        triangle = storage.declare_over(part.targets[0].dtype, stage.axes)
+        upper = replace(part, targets=(read(triangle, stage.axes, row <= column),))
+        direct = read(triangle, stage.axes)
+        whole = where(row <= column, direct, substitute(direct, {row: column, column: row}))
+        result.append(replace(stage, parts=(upper,)))
+        result.append(Stage("map", stage.axes, (), (Part(part.targets, (whole,)),), stage.sources))
+    return result
+
+
+def _is_symmetric(stage: Stage, found: Contraction, context: Context) -> bool:
+    (value,), row, column = stage.values, found.rows[0], found.columns[0]
+    return (
+        len(found.rows) == len(found.columns) == 1
+        and extent(row) is extent(column)
+        and value.op == "multiply"
+        and substitute(value.args[0], {row: column, column: row}) is value.args[1]
+        and context.sizes.decide((extent(row) >= 128) & (volume(stage.serial) >= 128))
+    )
+
+
 def split_long_reductions(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:
     """Cut a reduction with few results into chunks that cores can share, and a final stage."""
     result = []
@@ -147,7 +178,8 @@ def _in_chunks(stage: Stage, storage: Storage, context: Context) -> list[Stage]:
     partial, final = [], []
     for part, original in zip(chunked.parts, stage.parts, strict=True):
         state = tuple(read(storage.declare_over(value.dtype, axes), axes) for value in part.values)
-        partial.append(replace(part, targets=state))
+        needed = original.targets[0].args[1]
+        partial.append(replace(part, targets=tuple(read(a.args[0], axes, needed) for a in state)))
         final.append(replace(original, values=state))
     reduced = tuple(within if each is cut else each for each in merged.serial)
     return [

@@ -118,6 +118,7 @@ class Storage:
     arguments: list[Expr] = field(default_factory=list)
     constants: dict[Expr, np.ndarray[Any, Any]] = field(default_factory=dict)
     results: list[tuple[Expr, tuple[Expr, ...]]] = field(default_factory=list)  # with the shape
+    result_strides: dict[Expr, tuple[Expr, ...]] = field(default_factory=dict)  # if not row-major
     checks: dict[Expr, Check] = field(default_factory=dict)
     stored: dict[Expr, TensorSpec] = field(default_factory=dict)  # those that are a device's pages
     cuts: set[Expr] = field(default_factory=set)  # after which the schedule ends a kernel

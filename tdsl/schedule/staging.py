@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from tdsl.ir import index
 from tdsl.ir.algebra import apply, bitcast, cast, read, rewrite, substitute, substitute_all, where
 from tdsl.ir.combiners import COMBINERS
-from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import FALSE, TRUE, ZERO, Expr, constant, make, postorder
+from tdsl.ir.dtypes import INDEX, INT32
+from tdsl.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, constant, make, postorder
 from tdsl.ir.graph import (
     Argument,
     Constant,
@@ -20,22 +21,28 @@ from tdsl.ir.graph import (
     Reindex,
     Scan,
     Scatter,
+    Shape,
     Source,
     axes_of,
     operand,
 )
 from tdsl.ir.scalar_ops import ScalarFunction
-from tdsl.schedule.axes import positions_in, split_divided
-from tdsl.schedule.stages import Layout, Part, Stage, Storage, accesses, cost
+from tdsl.schedule.axes import order_by_stride, positions_in, split_divided, stride
+from tdsl.schedule.context import Context
+from tdsl.schedule.stages import Layout, Part, Stage, Storage, accesses, cost, extent
 
 # A value that costs more than this is stored instead of being computed again.
 _RECOMPUTE_COST = 5
 # LLVM's time grows faster than the size of a block, so long chains are cut.
 _LARGEST_EXPRESSION = 160
+# A reduction this short is written out, and then fuses like any other arithmetic.
+_UNROLLED_TERMS = 4
 
 
-def build_stages(graph: Graph, cuts: Collection[Node] = ()) -> tuple[list[Stage], Storage]:
-    builder = _Builder(graph, cuts)
+def build_stages(
+    graph: Graph, context: Context, cuts: Collection[Node] = ()
+) -> tuple[list[Stage], Storage]:
+    builder = _Builder(graph, context, cuts)
     return builder.stages, builder.storage
 
 
@@ -66,8 +73,8 @@ def _used_in_several_places(nodes: Sequence[Node], stored: set[Node]) -> set[Nod
 
 
 class _Builder:
-    def __init__(self, graph: Graph, cuts: Collection[Node]) -> None:
-        self.storage = Storage()
+    def __init__(self, graph: Graph, context: Context, cuts: Collection[Node]) -> None:
+        self.storage, self.context = Storage(), context
         self.stages: list[Stage] = []
         self.values: dict[Node, Expr] = {}  # each over the node's own axes
         self.sources: dict[Node, dict[Source, None]] = {}
@@ -92,6 +99,7 @@ class _Builder:
         self.uses = dict.fromkeys(nodes, 0)
         for used in [*stored, *(each for node in nodes for each in node.inputs)]:
             self.uses[used] += 1
+        row_major = {node for k, node in enumerate(graph.results) if k not in graph.any_order}
         homes = {}
         for node in nodes:
             self._add(node)
@@ -100,8 +108,8 @@ class _Builder:
             if node in flags:
                 self._store(node)
                 self.storage.checks[self.values[node].args[0]] = flags[node]
-            elif isinstance(node, Map) and self._worth_storing(node, node in stored, several):
-                self._store(node)
+            elif self._worth_storing(node, node in stored, several):
+                self._store(node, any_order=node not in row_major)
             if node in cuts and ZERO not in node.shape:
                 if self.values[node].op != "read":
                     self._store(node)
@@ -109,7 +117,7 @@ class _Builder:
             for each in node.inputs:
                 self._release(each)
         for node in graph.results:
-            self._add_result(node)
+            self._add_result(node, any_order=node not in row_major)
         for update in copied_back:
             self._store(update.value)
         for update in copied_back:
@@ -158,10 +166,10 @@ class _Builder:
             assert isinstance(node, Scatter), f"{type(node).__name__} was not expanded"
             self._add_scatter(node)
 
-    def _worth_storing(self, node: Map, is_result: bool, several: set[Node]) -> bool:
-        if ZERO in node.shape:
+    def _worth_storing(self, node: Node, is_result: bool, several: set[Node]) -> bool:
+        if ZERO in node.shape or node in self.owners or not isinstance(node, Map | Reduce):
             return False
-        if is_result or isinstance(node.op, ScalarFunction):
+        if is_result or (isinstance(node, Map) and isinstance(node.op, ScalarFunction)):
             return True
         value, axes = self.values[node], _live_axes(node)
         if self.size_bounds[node] > _LARGEST_EXPRESSION:
@@ -186,8 +194,20 @@ class _Builder:
         flat = self.storage.flatten([self.values[source]])
         return bool(inner) and len(node.inputs) == 1 and cost(flat) > _RECOMPUTE_COST
 
-    def _store(self, node: Node) -> None:
-        self._add_stage(node, "map", [self.values[node]], _live_axes(node))
+    def _store(self, node: Node, any_order: bool = False) -> None:
+        value, axes = self.values[node], _live_axes(node)
+        order = self._operand_order(value, axes) if any_order else None
+        self._add_stage(node, "map", [value], axes, order=order)
+
+    def _operand_order(self, value: Expr, axes: list[Expr]) -> Sequence[Expr] | None:
+        """The order in memory of the full-sized operands, if all run along an outer axis."""
+        if len(axes) < 2 or self.context.device.kind != "host":
+            return None
+        whole = self.storage.flatten([a for a in accesses([value]) if a.free.issuperset(axes)])
+        if whole and any(all(stride(a, each) is ONE for a in whole) for each in axes[:-1]):
+            regular = all(stride(a, each) is not None for a in whole for each in axes)
+            return order_by_stride(axes, whole, self.context.sizes.hint) if regular else None
+        return None
 
     def _add_stage(
         self,
@@ -197,19 +217,20 @@ class _Builder:
         axes: Sequence[Expr],
         serial: Sequence[Expr] = (),
         combiner: str | None = None,
+        order: Sequence[Expr] | None = None,
     ) -> None:
         """Store `node`, whose axes are `axes`, and make its value a read of that."""
         whole = serial if kind == "scan" else ()
         values, pieces = split_divided(values, [a for a in (*axes, *serial) if a not in whole])
         pieces |= {each: [each] for each in whole}
-        kept = [piece for each in axes for piece in pieces[each]]
+        kept = [piece for each in order or axes for piece in pieces[each]]
         combined = tuple(piece for each in serial for piece in pieces[each])
         target = self.storage.declare_over(node.dtype, kept)
         part = Part((read(target, kept),), tuple(values), combiner)
         parallel = tuple(each for each in kept if each not in combined)
         self.stages.append(Stage(kind, parallel, combined, (part,), tuple(self.sources[node])))
-        pairs = zip(_live_axes(node), axes, strict=True)
-        indices = [at for own, each in pairs for at in positions_in(own, pieces[each])]
+        own = dict(zip(axes, _live_axes(node), strict=True))
+        indices = [at for each in order or axes for at in positions_in(own[each], pieces[each])]
         self.values[node] = read(target, indices)
         self.sources[node], self.size_bounds[node] = {}, 1
         self.owners.add(node)
@@ -219,14 +240,19 @@ class _Builder:
         axes = axes_of(shape)
         kept = [each for k, each in enumerate(axes) if k not in node.axes and each is not ZERO]
         serial = [axes[k] for k in node.axes if axes[k] is not ZERO]
-        if ZERO in shape:
-            self.values[node] = COMBINERS[node.combiner].identity(inputs[0].dtype)[-1]
-        elif serial:
+        combiner, terms = COMBINERS[node.combiner], index.product([shape[k] for k in node.axes])
+        if not terms.is_constant or terms.value > _UNROLLED_TERMS:
+            if len(inputs) > 1 and self.context.sizes.decide(terms <= INT32.highest):
+                inputs[1] = cast(inputs[1], INT32)  # positions then take half the registers
             self._add_stage(node, "reduce", inputs, kept, serial, node.combiner)
-        else:
-            identity = COMBINERS[node.combiner].identity(inputs[0].dtype)
-            value = COMBINERS[node.combiner].combine(identity, tuple(inputs))[-1]
-            self.values[node] = substitute(value, dict(zip(kept, _live_axes(node), strict=True)))
+            return
+        state = combiner.identity(inputs[0].dtype)
+        renamed = dict(zip(kept, _live_axes(node), strict=True))
+        for point in itertools.product(*(range(extent(each).value) for each in serial)):
+            positions = renamed | dict(zip(serial, map(constant, point), strict=True))
+            state = combiner.combine(state, tuple(substitute_all(inputs, positions)))
+        self.values[node] = state[-1]
+        self.size_bounds[node] *= terms.value
 
     def _add_scatter(self, node: Scatter) -> None:
         """Write into the base's own buffer if nothing else needs it: only the update costs."""
@@ -273,28 +299,34 @@ class _Builder:
         tensors = [self.values[each] for each in node.inputs[2:]]
         return _element(self.values[node], node.shape, node.indices, node.mask, tensors)[0]
 
-    def _add_result(self, node: Node) -> None:
+    def _add_result(self, node: Node, any_order: bool) -> None:
         storage, value = self.storage, self.values[node]
         if ZERO in node.shape:
             result = storage.declare(node.dtype, Layout.dense(node.shape))
         else:
-            if not self._is_whole_temporary(value, node):
+            strides = self._strides_as_result(value, node, any_order)
+            if strides is None:
                 self._store(node)
             result = self.values[node].args[0]
+            storage.result_strides[result] = strides or Layout.dense(node.shape).strides
         storage.results.append((result, node.shape))
 
-    def _is_whole_temporary(self, value: Expr, node: Node) -> bool:
-        """Whether `value` is a buffer of the program's own under another shape."""
+    def _strides_as_result(self, value: Expr, node: Node, any_order: bool) -> Shape | None:
+        """The strides, if `value` is the whole of a buffer that can be handed to the caller."""
         if value.op != "read" or value.args[1] is not TRUE:
-            return False
+            return None
         storage, source, dense = self.storage, value.args[0], Layout.dense(node.shape)
         taken = [*storage.arguments, *storage.constants, *storage.checks, *dict(storage.results)]
-        layout = storage.layouts[source]
-        return (
-            source not in taken
-            and layout.size is dense.size
-            and layout.offset(value.args[2:]) is dense.offset(axes_of(node.shape))
-        )
+        layout, axes = storage.layouts[source], axes_of(node.shape)
+        if source in taken or layout.size is not dense.size:
+            return None
+        offset = layout.offset(value.args[2:])
+        if offset is dense.offset(axes):
+            return dense.strides
+        if any_order and set(value.args[2:]) == set(_live_axes(node)):
+            steps = dict(zip(value.args[2:], layout.strides, strict=True))
+            return tuple(steps.get(each, ONE) for each in axes)
+        return None
 
 
 def _never_conflicts(access: Expr, target: Expr, repeats: bool) -> bool:

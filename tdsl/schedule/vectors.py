@@ -11,8 +11,8 @@ from tdsl.ir.algebra import load, minimum, rebuild, shuffle
 from tdsl.ir.combiners import COMBINERS, State
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import TRUE, ZERO, Expr, lane, make, postorder
-from tdsl.ir.loops import For, If, Statement, Store
-from tdsl.schedule.stages import extent
+from tdsl.ir.loops import For, If, Prefetch, Statement, Store
+from tdsl.schedule.stages import accesses, extent
 
 Statements: TypeAlias = list[Statement]
 Body: TypeAlias = Callable[["Lanes"], Statements]
@@ -97,11 +97,14 @@ def widest_element(roots: Sequence[Expr]) -> int:
     return max((expr.dtype.bytes for expr in found if expr.free), default=roots[0].dtype.bytes)
 
 
-def accumulate(combiner: str, state: State, values: Sequence[Expr]) -> State:
+def accumulate(
+    combiner: str, state: State, values: Sequence[Expr], in_order: bool = False
+) -> State:
     value = values[0]
     if combiner == "sum" and value.op == "multiply" and value.dtype.is_float:
         return (make("fma", value.dtype, (*value.args, state[0])),)
-    return COMBINERS[combiner].combine(state, tuple(values))
+    rules = COMBINERS[combiner]
+    return (rules.follow if in_order else rules.combine)(state, tuple(values))
 
 
 def across_lanes(combiner: str, state: State) -> State:
@@ -124,6 +127,10 @@ def transposing_copy(
     last = extent(columns) - 1
     first = make("axis", INDEX, (stop,), columns.name)
     vectors = [lanes.of([value], {columns: minimum(first + k, last)})[0] for k in range(size)]
+    # The next block's rows are far apart, which no hardware prefetcher foresees.
+    streamed = [each for each in accesses([value]) if rows in each.free and columns in each.free]
+    ahead = [at(streamed, {columns: first + size + k}) for k in range(size)]
+    body: Statements = [Prefetch(each.args[0], each.args[2]) for row in ahead for each in row]
     span = size // 2
     while span:
         # Exchange the blocks on either side of the diagonal, halving their size each round.
@@ -136,7 +143,6 @@ def transposing_copy(
             for k in range(size)
         ]
         span //= 2
-    body: Statements = []
     for k, vector in enumerate(vectors):
         (place,) = at([target], {rows: rows + k, columns: first})
         body.append(Store(place.args[0], place.args[2] + lane(size), vector))
