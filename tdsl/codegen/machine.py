@@ -114,7 +114,7 @@ def _shared_machine(processor: Processor, optimize: bool) -> Any:
 
 
 def _new_machine(triple: str, name: str, features: str, level: int) -> Any:
-    _initialize()
+    _initialize(triple == llvm.get_process_triple())
     if os.name == "nt" and "windows" in triple:
         triple += "-elf"  # the only format that LLVM's loader takes there
     target = llvm.Target.from_triple(triple)
@@ -122,7 +122,12 @@ def _new_machine(triple: str, name: str, features: str, level: int) -> Any:
 
 
 @cache
-def _initialize() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def _initialize(only_native: bool) -> None:
+    """Setting up every target would be a good part of a first call that finds its code on disk."""
+    if only_native:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()

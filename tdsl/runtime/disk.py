@@ -27,8 +27,11 @@ def _compiler_digest() -> bytes:
     """Taken at import, so that it describes the code that is running even if that is edited."""
     versions = sys.version, np.__version__, llvmlite.__version__
     digest = hashlib.sha256(repr(versions).encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
+    for folder, inner, files in os.walk(Path(__file__).parents[1]):
+        inner[:] = sorted(name for name in inner if name != "__pycache__")
+        for name in sorted(name for name in files if name.endswith(".py")):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                digest.update(file.read())
     return digest.digest()
 
 
