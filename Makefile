@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test bench gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m benchmarks.demo
@@ -15,6 +15,10 @@ test: .venv/.installed-test
 
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.race $(RACE)
+
+gpu: .venv/.installed-test .venv/.installed-bench
+	TDSL_TEST_GPU=1 $(BIN)/python -m pytest -q tests/gpu
+	$(BIN)/python -m benchmarks.gpu $(RACE)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

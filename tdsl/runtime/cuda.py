@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -21,10 +20,10 @@ from tdsl.runtime import arguments, cuda_driver, host
 from tdsl.runtime.binary import Binary
 from tdsl.runtime.cache import Cache, Options
 from tdsl.runtime.cuda_arrays import (
-    LIBRARIES,
     Outline,
     address_of,
     borrow,
+    empty_like,
     library_of,
     ordinal_of,
     outline,
@@ -32,7 +31,7 @@ from tdsl.runtime.cuda_arrays import (
 )
 from tdsl.runtime.cuda_driver import Stream
 from tdsl.runtime.cuda_variant import CudaVariant
-from tdsl.runtime.torch_tensors import like_arguments
+from tdsl.runtime.torch_tensors import like_arguments, mark_written
 from tdsl.runtime.variant import Guards, Recording
 from tdsl.runtime.writes import Writes
 
@@ -82,7 +81,14 @@ class CudaCache(Cache):
             return borrow(value, handle, f"{self.name}: {name}") if is_resident else value
 
         arrays, leaves = self.convert(list(map(borrowed, given, self.names(given))))
-        variant, frame = self.find(leaves)
+        try:
+            variant, frame = self.find(leaves)
+        except TraceError:
+            if not self.start_pinning(given):
+                raise
+            variant = None
+        if variant is None:
+            return self.call(out, *row)
         writes, results = variant.writes, variant.results(frame)
         self._check_converted(given, variant)
         writes.check_updates(*arrays)
@@ -91,13 +97,9 @@ class CudaCache(Cache):
             outlines = nested.map_leaves(borrowed, out)
             writes.check_out(outlines, results)
             targets = [self.as_array(each, f"{self.name}: out") for each in writes.given(outlines)]
-        elif library:
-            module, empty = sys.modules[library], LIBRARIES[library].empty
-            values = [empty(module, ordinal, each.shape, each.dtype) for each in results]
-            targets = list(map(borrowed, values))
         else:
-            targets = [np.empty(each.shape, each.dtype) for each in results]
-            values = targets
+            values = [empty_like(each, library, ordinal) for each in results]
+            targets = list(map(borrowed, values))
 
         with card.current():
             stream = Stream(card, handle)
@@ -109,6 +111,7 @@ class CudaCache(Cache):
                     stream.wait()
             finally:
                 stream.release()
+        mark_written([given[position] for position in writes.written])
         if out is None and not library:
             values = like_arguments([x[()] if x.ndim == 0 else x for x in values], given)
         return nested.map_leaves(

@@ -12,6 +12,7 @@ import numpy as np
 
 from tdsl.ir.dtypes import numpy_dtype
 from tdsl.ir.errors import DTypeError, TraceError
+from tdsl.runtime import torch_tensors
 from tdsl.runtime.cuda_driver import DEFAULT_STREAM
 
 _CUDA_MEMORY = (2, 13)  # DLPack's codes for a device's own memory, and for managed memory
@@ -59,13 +60,9 @@ class Library(NamedTuple):
     """What a call needs from a library whose arrays it takes and returns."""
 
     array_type: str
+    permute: str  # the method that reorders axes
     current_stream: Callable[[Any, int], int]  # given the module and a GPU's number
-    empty: Callable[[Any, int, tuple[int, ...], np.dtype[Any]], Any]
-
-
-def _empty_in_cupy(cupy: Any, ordinal: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    with cupy.cuda.Device(ordinal):
-        return cupy.empty(shape, dtype)
+    empty: Callable[[Any, int, list[int], np.dtype[Any]], Any]
 
 
 def _stream_in_cupy(cupy: Any, ordinal: int) -> int:
@@ -73,16 +70,40 @@ def _stream_in_cupy(cupy: Any, ordinal: int) -> int:
         return int(cupy.cuda.get_current_stream().ptr)
 
 
+def _empty_in_cupy(cupy: Any, ordinal: int, shape: list[int], dtype: np.dtype[Any]) -> Any:
+    with cupy.cuda.Device(ordinal):
+        return cupy.empty(tuple(shape), dtype)
+
+
+def _stream_in_torch(torch: Any, ordinal: int) -> int:
+    return int(torch.cuda.current_stream(ordinal).cuda_stream)
+
+
+def _empty_in_torch(torch: Any, ordinal: int, shape: list[int], dtype: np.dtype[Any]) -> Any:
+    return torch.empty(shape, dtype=getattr(torch, dtype.name), device=f"cuda:{ordinal}")
+
+
 LIBRARIES = {
-    "cupy": Library("ndarray", _stream_in_cupy, _empty_in_cupy),
-    "torch": Library(
-        "Tensor",
-        lambda torch, ordinal: int(torch.cuda.current_stream(ordinal).cuda_stream),
-        lambda torch, ordinal, shape, dtype: torch.empty(
-            shape, dtype=getattr(torch, dtype.name), device=f"cuda:{ordinal}"
-        ),
-    ),
+    "cupy": Library("ndarray", "transpose", _stream_in_cupy, _empty_in_cupy),
+    "torch": Library("Tensor", "permute", _stream_in_torch, _empty_in_torch),
 }
+
+
+def empty_like(like: Outline, name: str | None, ordinal: int) -> Any:
+    """A new array whose axes lie in the same order: the library's on a GPU, or else NumPy's."""
+    order = sorted(range(like.ndim), key=lambda axis: -like.strides[axis] * (like.shape[axis] > 1))
+    if like.flags.c_contiguous:
+        order.sort()
+    shape, back = [like.shape[axis] for axis in order], tuple(map(order.index, range(like.ndim)))
+    if name is None:
+        dense, permute = np.empty(shape, like.dtype), "transpose"
+    else:
+        library = LIBRARIES[name]
+        dense, permute = (
+            library.empty(sys.modules[name], ordinal, shape, like.dtype),
+            library.permute,
+        )
+    return dense if like.flags.c_contiguous else getattr(dense, permute)(back)
 
 
 def library_of(value: Any) -> str | None:
@@ -130,6 +151,8 @@ _in_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_Tensor), ctypes.py_object, ctype
 
 def borrow(value: Any, stream: int, owner: str) -> Outline:
     """The memory of a DLPack exporter, which makes its contents ready for work on `stream`."""
+    if torch_tensors.is_tensor(value):
+        value = torch_tensors.exportable(value, owner)
     try:
         capsule = value.__dlpack__(stream=stream)
     except (BufferError, RuntimeError, TypeError) as error:

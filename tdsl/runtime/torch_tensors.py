@@ -17,17 +17,21 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def to_array(tensor: Any, owner: str) -> np.ndarray[Any, Any]:
-    """The same memory. NumPy's DLPack has no bfloat16, so that crosses as integers."""
-    torch = sys.modules["torch"]
+def exportable(tensor: Any, owner: str) -> Any:
+    """The tensor without what DLPack cannot carry."""
     if tensor.requires_grad:
-        if torch.is_grad_enabled():
+        if sys.modules["torch"].is_grad_enabled():
             raise TraceError(
                 f"{owner} requires a gradient, which an op does not record; detach() it, call the "
                 'op under torch.no_grad(), or train with torch.compile(backend="tdsl")'
             )
         tensor = tensor.detach()
-    tensor = tensor.resolve_neg()
+    return tensor.resolve_neg()
+
+
+def to_array(tensor: Any, owner: str) -> np.ndarray[Any, Any]:
+    """The same memory. NumPy's DLPack has no bfloat16, so that crosses as integers."""
+    torch, tensor = sys.modules["torch"], exportable(tensor, owner)
     if tensor.dtype is torch.bfloat16:
         return np.from_dlpack(tensor.view(torch.int16)).view(BFLOAT16.numpy)
     return np.from_dlpack(tensor)

@@ -36,11 +36,12 @@ class GridAxis:
 
 
 def lay_grid(shared: Sequence[Expr], context: Context) -> dict[Expr, GridAxis]:
-    """The axes that are cut into tiles. On the host, a tile is spared loops that gain nothing."""
+    """The axes that are cut into tiles. On real hardware, a tile has no loop that gains nothing."""
     shared, flat = list(shared), 0
+    is_short = shared and (last := extent(shared[-1])).is_constant and last.value <= SHORT_AXIS
+    if is_short and context.device.kind != "tiled":
+        shared = shared[:-1] or shared
     if context.device.kind == "host":
-        if shared and (last := extent(shared[-1])).is_constant and last.value <= SHORT_AXIS:
-            shared = shared[:-1] or shared
         flat = len(shared) - _TILED_AXES
     return {
         each: GridAxis(

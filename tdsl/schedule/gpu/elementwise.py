@@ -2,30 +2,46 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tdsl.ir.combiners import COMBINERS
-from tdsl.ir.expr import Expr
+from tdsl.ir.expr import Expr, axis
 from tdsl.ir.loops import BLOCK, THREAD, For
-from tdsl.schedule.gpu.threads import Items, fetch_first, lanes_along
+from tdsl.schedule.axes import stride
+from tdsl.schedule.gpu.threads import Item, Items, fetch_first, lanes_along
 from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
 from tdsl.schedule.stages import Stage, calls_user_code, cost, extent
 from tdsl.schedule.vectors import Statements, loops, store
 
-_HEAVY = 100  # beyond this cost there is enough arithmetic to hide a load behind
+_HEAVY = 400  # beyond this cost of a vector there is enough arithmetic to hide a load behind
 
 
 def plan_elementwise(stage: Stage, site: Site) -> Nest:
     if not stage.axes:
         return Sweep(stage, 1, 1, None)
+    stage = _folded(stage)
     *outer, inner = stage.axes
     width = lanes_along(stage, inner)
     if outer and site.matters(extent(inner) < width):
         width = 1
     across = [each for each in stage.reads if inner in each.free and not is_contiguous(each, inner)]
     crossing = [each for each in outer if any(is_contiguous(access, each) for access in across)]
-    alone = stage.serial or calls_user_code(stage.values) or cost(stage.values) * width > 4 * _HEAVY
+    alone = stage.serial or calls_user_code(stage.values) or cost(stage.values) * width > _HEAVY
     return Sweep(stage, width, 1 if alone else 2, crossing[-1] if crossing else None)
+
+
+def _folded(stage: Stage) -> Stage:
+    """Run on from row to row if a row, such as a pixel's channels, is too short for a vector."""
+    if len(stage.axes) < 2 or stage.serial:
+        return stage
+    *outer, row, column = stage.axes
+    length, (target,) = extent(column), stage.targets
+    is_dense = is_contiguous(target, column) and stride(target, row) is length
+    if not (is_dense and length.is_constant and length.value % lanes_along(stage, column)):
+        return stage
+    both = axis(row.name, extent(row) * length)
+    places = Item({row: both // length, column: both % length})
+    return replace(stage.transform(places.of), axes=(*outer, both))
 
 
 @dataclass(frozen=True)

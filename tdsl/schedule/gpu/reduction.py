@@ -62,7 +62,7 @@ def team_for_rows(stage: Stage, site: Site, width: int) -> int:
     """How many threads share one row: few for a short row, and a block for a long or rare one."""
     terms, rows = volume(stage.serial), volume(stage.axes)
     if site.matters(terms <= 32 * width):
-        return 1 if site.matters(terms <= 2 * width) else 8
+        return 1 if site.matters(terms <= max(2 * width, 8)) else 8
     few = rows < 8 * site.context.device.cores
     is_long = (terms > 2 * BLOCK * width) | (few & (terms >= BLOCK * width))
     return BLOCK if site.matters(is_long) else WARP

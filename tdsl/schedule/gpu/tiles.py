@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
@@ -15,6 +16,7 @@ from tdsl.schedule.context import SMALL_WORK, Context
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.gpu.contraction import SMALL_SQUARE
 from tdsl.schedule.nest import Nest, Wish
+from tdsl.schedule.reshaping import SHORT_AXIS
 from tdsl.schedule.stages import Stage, Storage, extent, volume
 from tdsl.schedule.tiles import GridAxis, plain, plain_product
 
@@ -76,17 +78,19 @@ def objection(
         for target in stage.targets
         if target.args[0] not in visible
     )
-    if not context.sizes.decide(held <= _local_bytes(context)):
+    grid, room = next(iter(members.values())), _local_bytes(context)
+    # A tile may have to take the whole of a short axis.
+    short = [n.value for n in map(extent, grid) if n.is_constant and n.value <= SHORT_AXIS]
+    if not context.sizes.decide(held * min(math.prod(short), SHORT_AXIS) <= room):
         return "what passes between them would not fit in shared memory"
     least = max(_least_tile(stage, shared, storage) for stage, shared in members.items())
-    needs = {
-        "a tile that fits in shared memory would be too small": held * least
-        <= _local_bytes(context)
-    }
-    if any(len(shared) < len(stage.axes) for stage, shared in members.items()):
-        grid = volume(next(iter(members.values())))
-        needs["they share too little to keep the cores busy"] = grid >= least * context.device.cores
+    needs = {"a tile that fits in shared memory would be too small": held * least <= room}
     work = index.linear((1, stage.points) for stage in members)
+    if any(len(shared) < len(stage.axes) for stage, shared in members.items()):
+        # Idle cores cost less than another launch if no block has much to do.
+        blocks = ceil_divide(volume(grid), least)
+        is_busy = (blocks >= context.device.cores) | (work <= blocks * SMALL_WORK)
+        needs["they share too little to keep the cores busy"] = is_busy
     if context.sizes.decide((work < SMALL_WORK) | all_of(needs.values())):
         return None
     return next(reason for reason, holds in needs.items() if not context.sizes.hint(holds))

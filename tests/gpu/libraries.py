@@ -1,0 +1,76 @@
+"""Stand-ins for CuPy and PyTorch, whose arrays are in the emulated GPU's memory."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+
+from tdsl.runtime.cuda_arrays import outline
+from tests.gpu.emulator.memory import BASE
+
+STREAM = 77  # the current one
+
+
+class Exporter:
+    """An array of no library that tdsl knows."""
+
+    requires_grad = False
+
+    def __init__(self, driver, view, ordinal=0):
+        self.driver, self.view, self.ordinal, self.streams = driver, view, ordinal, []
+
+    @classmethod
+    def of(cls, driver, array, ordinal=0):
+        array = np.asarray(array)
+        span = driver.memory.span(driver.memory.allocate(max(array.nbytes, 1)), array.nbytes)
+        view = span.view(array.dtype).reshape(array.shape)
+        view[...] = array
+        return cls(driver, view, ordinal)
+
+    def __getitem__(self, key):
+        return type(self)(self.driver, self.view[key], self.ordinal)
+
+    def transpose(self, order):
+        return type(self)(self.driver, self.view.transpose(order), self.ordinal)
+
+    permute = transpose
+
+    def resolve_neg(self):
+        return self
+
+    def get(self):
+        """As the library would read it: after the work on its current stream."""
+        self.driver.finish(STREAM)
+        return self.view.copy()
+
+    def __dlpack_device__(self):
+        return 2, self.ordinal
+
+    def __dlpack__(self, *, stream):
+        self.streams.append(stream)
+        view = self.view
+        address = BASE + view.ctypes.data - self.driver.memory.bytes.ctypes.data
+        return outline(address, view.dtype, view.shape, view.strides).__dlpack__()
+
+
+def stand_in(name, driver):
+    """A module with the little that tdsl uses of the library, and its type of array."""
+    array_type, chosen = type(name, (Exporter,), {}), [0]
+
+    def choose(ordinal):
+        chosen[0] = ordinal
+        return nullcontext()
+
+    def empty(shape, dtype, device=None):
+        ordinal = chosen[0] if device is None else int(device.removeprefix("cuda:"))
+        return array_type.of(driver, np.zeros(shape, dtype), ordinal)
+
+    if name == "cupy":
+        cuda = SimpleNamespace(
+            Device=choose, get_current_stream=lambda: SimpleNamespace(ptr=STREAM)
+        )
+        return SimpleNamespace(ndarray=array_type, empty=empty, cuda=cuda), array_type
+    cuda = SimpleNamespace(current_stream=lambda ordinal: SimpleNamespace(cuda_stream=STREAM))
+    autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=lambda tensor: None))
+    members = {"Tensor": array_type, "empty": empty, "cuda": cuda, "autograd": autograd}
+    return SimpleNamespace(float32="float32", **members), array_type
