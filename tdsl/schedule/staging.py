@@ -248,7 +248,8 @@ class _Builder:
             return
         state = combiner.identity(inputs[0].dtype)
         renamed = dict(zip(kept, _live_axes(node), strict=True))
-        for point in itertools.product(*(range(extent(each).value) for each in serial)):
+        lengths = [extent(each).value for each in serial] if terms.value else [0]
+        for point in itertools.product(*map(range, lengths)):
             positions = renamed | dict(zip(serial, map(constant, point), strict=True))
             state = combiner.combine(state, tuple(substitute_all(inputs, positions)))
         self.values[node] = state[-1]

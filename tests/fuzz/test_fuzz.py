@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tdsl
 from tests.fuzz.generator import generate
 from tests.fuzz.runner import check, compare
 
@@ -24,3 +25,7 @@ def test_a_random_program_agrees_with_numpy(seed):
 def test_the_comparison_is_strict(actual, expected):
     with pytest.raises(AssertionError):
         compare(actual, expected, None)
+
+
+def test_a_reduction_over_an_empty_axis_and_a_symbolic_one():
+    assert tdsl.sum(np.zeros((0, 100), np.int32)) == 0
