@@ -7,7 +7,7 @@ from typing import Any
 from tdsl.ir import index
 from tdsl.ir.algebra import evaluate, substitute
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import TRUE, Expr, Operand, constant, wrap
+from tdsl.ir.expr import TRUE, Expr, Operand, constant, symbol, wrap
 
 
 class Sizes:
@@ -23,11 +23,13 @@ class Sizes:
         self.replacements: dict[Expr, Expr] = {}  # symbols that the guards make redundant
         # Named extents of a TensorSpec. Their hints are made up, so `equate` may change them.
         self.assumed: set[Expr] = set()
+        self.named: dict[Expr, Expr] = {}
 
     def copy(self) -> Sizes:
         other = Sizes()
         other.hints, other.guards = dict(self.hints), dict(self.guards)
         other.replacements, other.assumed = dict(self.replacements), set(self.assumed)
+        other.named = dict(self.named)
         return other
 
     def hint(self, expr: Operand) -> Any:
@@ -38,6 +40,15 @@ class Sizes:
         if self.replacements.keys().isdisjoint(expr.free):
             return expr
         return substitute(expr, self.replacements)
+
+    def name(self, prefix: str, expr: Expr) -> Expr:
+        """A symbol that stands for a positive index, to keep the expressions that use it short."""
+        if expr.is_constant:
+            return expr
+        if expr not in self.named:
+            self.named[expr] = symbol(f"{prefix}{len(self.named)}", lowest=1)
+            self.replacements[self.named[expr]] = self.resolve(expr)
+        return self.named[expr]
 
     def decide(self, condition: Expr) -> bool:
         """Whether `condition` holds now; later calls must agree."""

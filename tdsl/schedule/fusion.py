@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tdsl.ir.algebra import all_of, minimum
 from tdsl.ir.expr import ONE, TRUE, Expr
@@ -15,24 +15,13 @@ from tdsl.schedule.axes import stride
 from tdsl.schedule.context import SMALL_WORK, Context, gpu_rules, tiled_rules
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.options import cut_nodes
+from tdsl.schedule.placement import Group, Members, overwrite_dying_buffers, place_buffers
 from tdsl.schedule.stages import Stage, Storage, extent, volume
 from tdsl.schedule.staging import build_stages
 
 _MOST_STAGES = 24
 _STRIP_COLUMNS = 64  # the narrowest useful tile across the rows of an array
 _THIN = 256  # a contraction with a side this short is limited by memory, not arithmetic
-
-# For each stage of a kernel, its own axis for each axis of the kernel's grid.
-Members = dict[Stage, tuple[Expr, ...]]
-
-
-@dataclass(eq=False)
-class Group:
-    """The stages of one kernel, in order."""
-
-    members: Members
-    refusals: list[str] = field(default_factory=list)  # why it did not join its producers
-    local: set[Expr] = field(default_factory=set)  # buffers that no other kernel sees
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,20 +51,10 @@ def fuse(graph: Graph, context: Context) -> Fused:
     if context.device.kind == "gpu":
         stages = gpu_rules().split_long_scans(stages, storage, context)
     groups = _Grouping(storage, context).run(stages)
-    _place(groups, storage)
+    place_buffers(groups, storage)
+    if context.device.kind == "host":
+        overwrite_dying_buffers(groups, storage)
     return Fused(graph.name, groups, storage)
-
-
-def _place(groups: list[Group], storage: Storage) -> None:
-    users: dict[Expr, set[Group]] = {}
-    for group in groups:
-        for stage in group.members:
-            for access in (*stage.reads, *stage.targets):
-                users.setdefault(access.args[0], set()).add(group)
-    visible = {*storage.arguments, *storage.checks, *dict(storage.results)}
-    for group in groups:
-        written = (each for stage in group.members for each in stage.written)
-        group.local = {each for each in written if len(users[each]) == 1 and each not in visible}
 
 
 class _Grouping:
@@ -119,6 +98,8 @@ class _Grouping:
         """The members of one kernel for both groups, or the reason why there is none."""
         if stage.kind == "scatter" or self.order[producer] <= self.barrier:
             return "an update in place comes between them"
+        if stage.apart and self.context.device.kind == "host":
+            return stage.apart
         cut = (each.args[0] for each in stage.reads if each.args[0] in self.storage.cuts)
         if any(self.writers.get(each) in producer.members for each in cut):
             return "the schedule cuts between them"
@@ -191,9 +172,9 @@ class _Grouping:
         cut = [not set(side).isdisjoint(shared) for side in (found.rows, found.columns)]
         if cut[0] == cut[1]:
             return TRUE
-        tiled, whole = (found.rows, found.columns) if cut[0] else (found.columns, found.rows)
+        whole = found.columns if cut[0] else found.rows
         depth, width = volume(stage.serial), volume(whole)
         # Every tile streams all of the other operand.
         cached = depth * width * stage.values[0].dtype.bytes <= self.context.device.l1_bytes // 8
         short = minimum(depth, width)
-        return cached | ((short <= _THIN) & (volume(tiled) >= short))
+        return cached | ((short <= _THIN) & (volume(shared) >= short))

@@ -30,7 +30,7 @@ from tdsl.schedule.stages import Layout, Storage
 
 
 def lower(plan: Plan, context: Context) -> LoopProgram:
-    storage = plan.storage
+    storage, resolve = plan.storage, context.sizes.resolve
     steps: list[Launch | Abort] = []
     functions: dict[tuple[object, ...], tuple[Function, list[Expr]]] = {}
     for kernel in plan.kernels:
@@ -39,10 +39,9 @@ def lower(plan: Plan, context: Context) -> LoopProgram:
             functions[key] = _lower_kernel(kernel, context), buffers
         function, first_buffers = functions[key]
         given = dict(zip(first_buffers, buffers, strict=True)) | _tile_arguments(kernel)
-        arguments = tuple(given.get(each, each) for each in function.parameters)
-        steps.append(
-            Launch(function, arguments, kernel.units, scratch_bytes(kernel), kernel.cycles)
-        )
+        arguments = tuple(resolve(given.get(each, each)) for each in function.parameters)
+        sizes = map(resolve, (kernel.units, scratch_bytes(kernel), kernel.cycles))
+        steps.append(Launch(function, arguments, *sizes))
         for flag in (each for stage in kernel.group.members for each in stage.written):
             if check := storage.checks.get(flag):
                 steps.append(Abort(flag, check.error, check.message))
@@ -54,7 +53,7 @@ def lower(plan: Plan, context: Context) -> LoopProgram:
             Result(each, shape, storage.result_strides.get(each, Layout.dense(shape).strides))
             for each, shape in storage.results
         ),
-        _share_temporaries(steps, storage),
+        _share_temporaries(steps, storage, context),
         tuple(steps),
     )
 
@@ -119,7 +118,9 @@ def _expressions(body: Iterable[Statement]) -> Iterator[Expr]:
                 yield from (source, offset)
 
 
-def _share_temporaries(steps: list[Launch | Abort], storage: Storage) -> tuple[Temporary, ...]:
+def _share_temporaries(
+    steps: list[Launch | Abort], storage: Storage, context: Context
+) -> tuple[Temporary, ...]:
     """Let a buffer take over the memory of one that is dead, of the same size if there is one."""
     permanent = {*storage.arguments, *storage.constants, *dict(storage.results)}
     uses = [
@@ -138,7 +139,7 @@ def _share_temporaries(steps: list[Launch | Abort], storage: Storage) -> tuple[T
         for each in used:
             if each in homes:
                 continue
-            size = storage.layouts[each].size * each.dtype.bytes
+            size = context.sizes.resolve(storage.layouts[each].size) * each.dtype.bytes
             if not free:
                 blocks.append({})
                 free.append(blocks[-1])

@@ -13,8 +13,9 @@ from tdsl.schedule.blocked import plan_contraction
 from tdsl.schedule.context import Context, gpu_rules, tiled_rules
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.elementwise import plan_elementwise
-from tdsl.schedule.fusion import Fused, Group
+from tdsl.schedule.fusion import Fused
 from tdsl.schedule.nest import Nest, Planners, Site
+from tdsl.schedule.placement import Group
 from tdsl.schedule.reduction import plan_reduction, plan_scan
 from tdsl.schedule.stages import Layout, Stage, Storage, extent
 from tdsl.schedule.tiles import GridAxis, choose_tiles, lay_grid, split_work
@@ -141,6 +142,11 @@ def _onto_grid(group: Group, storage: Storage, context: Context) -> tuple[list[S
         ]
         merged, values = collapse(shared, index_roots(roots, shared))
         stages, shared = [renamed(stage, values) for stage in stages], list(merged)
+    if context.device.kind == "host":
+        # Columns that are left on several axes run on as one in scratch, if only the first is cut.
+        whole = {a for found in map(find_contraction, stages) if found for a in found.columns[1:]}
+        if group.local and any(stage.apart for stage in stages):
+            shared = [each for each in shared if each not in whole]
     return stages, shared
 
 

@@ -38,12 +38,13 @@ _HEAVY = 16
 def plan_reduction(stage: Stage, site: Site) -> Nest:
     along = site.best_axis(stage, [*stage.axes, *stage.serial])
     heavy = cost(stage.values, along) >= _HEAVY
+    # Accumulators hide the latency of a light body; a heavy one needs the registers.
+    vectors = 2 if heavy or len(stage.values) > 1 else 4
     if along in stage.serial:
-        # Accumulators hide the latency of a light body; a heavy one needs the registers.
-        vectors = 2 if heavy or len(stage.values) > 1 else 4
         return RowReduction(stage, along, site.width(stage, along, vectors))
-    width = site.lanes(stage) * (2 if heavy else 1)
-    if bounds(volume(stage.serial))[1] <= _FEW_TERMS:
+    terms, width = volume(stage.serial), site.lanes(stage) * (2 if heavy else 1)
+    if bounds(terms)[1] <= _FEW_TERMS:
+        width = site.width(stage, along, vectors) if terms.is_constant else width
         return ColumnReduction(stage, along, width, ())
     scratch: dict[Expr, Expr] = {}
     padded = ceil_divide(extent(along), width) * width
@@ -140,6 +141,13 @@ class _Reduction(Nest):
 class RowReduction(_Reduction):
     """The lanes run along a reduced axis, and are combined at the end."""
 
+    @property
+    def wishes(self) -> list[Wish]:
+        """Rows that meet several others are kept in the cache for all of them."""
+        streamed = [each for each in self.stage.reads if self.along in each.free]
+        reused = [a for a in self.stage.axes if any(a not in each.free for each in streamed)]
+        return [Wish(each, 8, 8) for each in reused if len(reused) > 1]
+
     def describe(self) -> str:
         return f"{self.width} lanes along {self.along}, then across them"
 
@@ -204,18 +212,21 @@ class ColumnReduction(_Reduction):
     def _in_registers(self) -> Statements:
         stage, lanes = self.stage, Lanes.clipped(self.along, self.width)
         start, results = assign_states(self.accumulators, self.identities), self.accumulators
-        step = self._step(lanes.of(stage.values))
+        *outer, rows = stage.serial
         if bounds(volume(stage.serial))[1] > _BLOCK and any(map(rounds, stage.parts)):
-            # Each term is a block of its own.
+            row = axis(f"{rows.name}_in", minimum(extent(rows) - rows, _BLOCK))
+            block = loop(row, self._step(lanes.of(stage.values, {rows: rows + row})))
             empty = [empty_total(part) for part in stage.parts]
             totals = state_variables(stage.written[0].name + "_total", empty, self.width)
             added = list(map(add_block, stage.parts, totals, self.accumulators))
-            start, step = (
+            steps = loop(rows, [*start, *block, *assign_states(totals, added)], _BLOCK)
+            start, results = (
                 assign_states(totals, empty),
-                [*start, *step, *assign_states(totals, added)],
+                list(map(total_result, stage.parts, totals)),
             )
-            results = list(map(total_result, stage.parts, totals))
-        body = [*start, *loops(stage.serial, step), *self._finish(lanes, results)]
+        else:
+            steps = loop(rows, self._step(lanes.of(stage.values)))
+        body = [*start, *loops(outer, steps), *self._finish(lanes, results)]
         return loop(self.along, body, self.width)
 
     def _through_scratch(self) -> Statements:

@@ -84,7 +84,8 @@ def gather_operands(stages: list[Stage], storage: Storage) -> list[Stage]:
                 axes = [each for each in (*ordered, *inner[0], *inner[1]) if each in value.free]
                 copies[value] = read(storage.declare_over(value.dtype, axes), axes)
                 part = Part((copies[value],), (value,))
-                result.append(Stage("map", tuple(axes), (), (part,), stage.sources))
+                apart = "it is better placed in the tiles of the contraction that reads it"
+                result.append(Stage("map", tuple(axes), (), (part,), stage.sources, apart))
             stage = found.with_operands(stage, copies)
         result.append(stage)
     return result
@@ -171,6 +172,7 @@ def _in_chunks(stage: Stage, storage: Storage, context: Context) -> list[Stage]:
     size = maximum(ceil_divide(length, most), ceil_divide(SMALL_WORK, others))
     if cut is merged.serial[-1]:
         size = ceil_divide(size, 256) * 256  # whole vectors and whole blocks
+    size = context.sizes.name("chunk_size", size)
     chunk = axis("chunk", minimum(ceil_divide(length, size), most))
     within = axis(cut.name, minimum(size, length - chunk * size))
     chunked = merged.substitute({cut: chunk * size + within})
@@ -184,5 +186,7 @@ def _in_chunks(stage: Stage, storage: Storage, context: Context) -> list[Stage]:
     reduced = tuple(within if each is cut else each for each in merged.serial)
     return [
         Stage("reduce", axes, reduced, tuple(partial), stage.sources),
-        Stage("reduce", stage.axes, (chunk,), tuple(final), stage.sources),
+        Stage(
+            "reduce", stage.axes, (chunk,), tuple(final), stage.sources, "it waits for all chunks"
+        ),
     ]

@@ -44,6 +44,7 @@ class Stage:
     serial: tuple[Expr, ...]
     parts: tuple[Part, ...]
     sources: tuple[Source, ...] = ()
+    apart: str = ""  # why it should not join the kernel of what it reads, if there is a reason
 
     @property
     def targets(self) -> list[Expr]:

@@ -13,8 +13,9 @@ from tdsl.ir.expr import Expr, postorder
 from tdsl.ir.expr_text import format_expr
 from tdsl.ir.graph import Source
 from tdsl.schedule.context import Context, tiled_rules
-from tdsl.schedule.fusion import Fused, Group
+from tdsl.schedule.fusion import Fused
 from tdsl.schedule.lowering import scratch_bytes
+from tdsl.schedule.placement import Group
 from tdsl.schedule.plan import Kernel, Plan
 from tdsl.schedule.stages import ACCESSES, Stage, Storage, extent
 
@@ -51,7 +52,7 @@ def _describe(kernel: Kernel, context: Context) -> KernelInfo:
 
 
 def format_fused(fused: Fused, context: Context) -> str:
-    lines = []
+    lines = [f"{name} = {value}\n" for value, name in context.sizes.named.items()]
     for number, group in enumerate(fused.groups):
         shared = ", ".join(str(extent(each)) for each in next(iter(group.members.values())))
         lines.append(f"kernel{number}, over [{shared}]:")

@@ -13,7 +13,7 @@ from tdsl.ir.graph import Graph, axes_of
 from tdsl.ir.specs import BlockFloat, tiles_in
 from tdsl.schedule.axes import positions_in
 from tdsl.schedule.context import Context
-from tdsl.schedule.fusion import Members
+from tdsl.schedule.placement import Members
 from tdsl.schedule.reduction import identity_of
 from tdsl.schedule.stages import Layout, Part, Stage, Storage
 from tdsl.schedule.tiled.geometry import Geometry, geometry_of, length_of

@@ -16,7 +16,8 @@ from tdsl.ir.specs import TILE, l1_bytes_of, page_element, tiles_in
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import swap
 from tdsl.schedule.estimate import Cost
-from tdsl.schedule.fusion import Fused, Group
+from tdsl.schedule.fusion import Fused
+from tdsl.schedule.placement import Group
 from tdsl.schedule.plan import ALIGNMENT, Kernel, Plan, renamed
 from tdsl.schedule.stages import Layout, Part, Stage, Storage, cost, extent
 from tdsl.schedule.tiled.choices import candidate_splits, leading_step, smallest_tile
