@@ -96,13 +96,13 @@ def empty_like(a: ArrayLike, dtype: Any = None, *, shape: Any = None) -> Tensor:
 def arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
     """Evenly spaced values from `start` up to, but without, `stop`. `arange(n)` starts at 0."""
     # Outside an op, a NumPy scalar would otherwise be data, which cannot decide a shape.
-    given = (x.item() if isinstance(x, np.generic) else x for x in (start, stop, step))
-    return _arange(*given, dtype=dtype)
+    start, stop, step = (x.item() if isinstance(x, np.generic) else x for x in (start, stop, step))
+    return _arange(start, stop, step, dtype)
 
 
 @library("arange")
 def _arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
-    given = (0, start, step) if stop is None else (start, stop, step)
+    given: tuple[Any, ...] = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = (x.item() if hasattr(x, "dtype") else x for x in given)
     step = 1 if step is None else step
     if not all(map(is_number, (start, stop, step))):
