@@ -95,6 +95,9 @@ class Expr:
     def name(self) -> str:
         return str(self.value if self.op == "axis" else self.value[0])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make, (self.op, self.dtype, self.args, self.value)
+
     def __repr__(self) -> str:
         from tdsl.ir.expr_text import format_expr
 

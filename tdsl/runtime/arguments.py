@@ -104,6 +104,11 @@ def _steps_by_elements(array: np.ndarray[Any, Any]) -> bool:
     return all(stride % array.itemsize == 0 or extent < 2 for stride, extent in pairs)
 
 
+def is_dask_array(value: Any) -> bool:
+    """Dask is not imported here: whoever has such an array has imported it."""
+    return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
 def as_array(value: Any, owner: str) -> Any:
     """An ndarray, over the same memory if it has any, for whatever stands for an array."""
     if isinstance(value, np.ndarray):

@@ -79,6 +79,10 @@ class Cache:
         given = arguments.flatten(row)
         if all(map(arguments.is_clean, given[1:])):
             arrays = leaves = given
+        elif any(map(arguments.is_dask_array, given)):
+            from tdsl.runtime.dask import call_lazily
+
+            return call_lazily(self, out, given)
         else:
             arrays, leaves = self.convert(given)
         runtime = host.runtime()
