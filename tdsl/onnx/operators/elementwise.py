@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import tdsl
 from tdsl import Tensor
+from tdsl.onnx.errors import UnsupportedError
 from tdsl.onnx.extents import literal_in
 from tdsl.onnx.operators.table import Numbers, Value, is_float, operator, widened
 
@@ -88,14 +89,10 @@ def identity(x: Value) -> Value:
 
 @operator("Dropout")
 def dropout(
-    x: Tensor, ratio: Value = None, training_mode: Numbers | None = None, *, seed: int = 0
+    x: Tensor, ratio: Numbers = (0.5,), training_mode: Numbers = (), *, seed: int = 0
 ) -> Any:
-    if (
-        training_mode
-        and training_mode[0]
-        and (ratio is None or literal_in(tdsl.asarray(ratio)) != 0)
-    ):
-        raise tdsl.TraceError("tdsl has no random numbers; export the model for inference")
+    if any(training_mode or ()) and (ratio is None or any(ratio)):
+        raise UnsupportedError("tdsl lacks random numbers; export the model for inference")
     return x, tdsl.ones_like(x, bool)
 
 

@@ -45,7 +45,7 @@ def _scatter(x: Tensor, key: tuple[Any, ...], updates: Tensor, reduction: str) -
     elif reduction == "mean":
         counts = _scatter(tdsl.ones_like(x), key, tdsl.ones_like(updates), "add")
         total = _scatter(x, key, updates, "add")
-        y = total / counts if is_float(x) else (total - tdsl.fmod(total, counts)) // counts
+        y = total / counts if is_float(x) else total // counts
     else:
         _COMBINERS[reduction].at(y, key, updates)  # type: ignore[arg-type]
     return y

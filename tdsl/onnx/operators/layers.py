@@ -52,8 +52,19 @@ def _softmax(function: Callable[..., Any]) -> Callable[..., Any]:
     return softmax
 
 
+def _log_softmax(x: Tensor, axis: Any) -> Any:
+    """The largest term of the sum is 1, and is left out so that `log1p` keeps the tiny rest."""
+    if not x.size:
+        return x
+    shifted = widened(x) - x.max(axis, keepdims=True)
+    is_peak = shifted == 0
+    rest = tdsl.where(is_peak, 0, tdsl.exp(shifted)).sum(axis, keepdims=True)
+    ties = is_peak.sum(axis, dtype=shifted.dtype, keepdims=True) - 1
+    return (shifted - tdsl.log1p(rest + ties)).astype(x.dtype)
+
+
 operator("Softmax")(_softmax(tdsl.softmax))
-operator("LogSoftmax")(_softmax(tdsl.log_softmax))
+operator("LogSoftmax")(_softmax(_log_softmax))
 
 
 def _standardize(x: Tensor, axes: tuple[int, ...], epsilon: float) -> tuple[Any, Any, Any]:

@@ -59,7 +59,7 @@ def dequantize(
 @operator("DynamicQuantizeLinear")
 def quantize_to_own_range(x: Tensor) -> Any:
     lowest, highest = x.min(initial=0), x.max(initial=0)
-    scale = tdsl.where(highest == lowest, 1, highest - lowest) / 255
+    scale = tdsl.where(highest == lowest, 1, (highest - lowest) / 255)
     zero = tdsl.rint(tdsl.clip(-lowest / scale, 0, 255)).astype(tdsl.uint8)
     return quantize(x, scale, zero), scale, zero
 

@@ -13,7 +13,15 @@ import tdsl
 from tdsl import Tensor
 from tdsl.lang.shapes import normalize_axis
 from tdsl.onnx.extents import as_vector, assume_at_most, literal_in, numbers_in
-from tdsl.onnx.operators.table import Deciding, Numbers, Value, along, is_float, operator, widened
+from tdsl.onnx.operators.table import (
+    Deciding,
+    Numbers,
+    Value,
+    is_float,
+    operator,
+    split_margins,
+    widened,
+)
 
 
 @operator("Constant")
@@ -154,17 +162,18 @@ def pad(
     axes: Numbers | None = None,
     *,
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
-) -> Tensor:
+) -> Any:
     axes = range(x.ndim) if axes is None else [normalize_axis(axis, x.ndim) for axis in axes]
     widths = [(0, 0)] * x.ndim
-    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        if before < 0 or after < 0:
-            x = x[along(axis, slice(max(-before, 0), after if after < 0 else None))]
-        widths[axis] = max(before, 0), max(after, 0)
-    if mode != "constant" or value is None or not value.size:
-        return tdsl.pad(x, widths, mode)
-    known = literal_in(value)
-    return tdsl.pad(x, widths, constant_values=value.reshape(()) if known is None else known)
+    for axis, pair in zip(
+        axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True
+    ):
+        widths[axis] = pair
+    added, kept = split_margins(widths)
+    if mode != "constant":
+        return tdsl.pad(x[kept], added, mode)
+    known = 0 if value is None or not value.size else literal_in(value)
+    return tdsl.pad(x, added, constant_values=value.reshape(()) if known is None else known)[kept]
 
 
 @operator("Trilu")

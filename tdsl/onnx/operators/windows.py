@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import tdsl
 from tdsl import Tensor
-from tdsl.onnx.operators.table import along, operator
+from tdsl.onnx.operators.table import operator, split_margins
 
 
 def _spans(kernel: Sequence[Any], dilations: Sequence[int] | None) -> list[Any]:
@@ -71,19 +71,18 @@ def conv_transpose(
     filled = [(n - 1) * step + 1 for n, step in zip(x.shape[2:], strides, strict=True)]
     spread = tdsl.zeros((*x.shape[:2], *filled), x.dtype)
     spread[(..., *[slice(None, None, step) for step in strides])] = x
-    padding = []
+    margins = []
     for k, (span, (before, after)) in enumerate(zip(spans, trims, strict=True)):
         if output_shape or auto_pad.startswith("SAME"):
             wanted = output_shape[k - rank] if output_shape else x.shape[2 + k] * strides[k]
             excess = filled[k] + span - 1 + extras[k] - wanted
             before, after = _halves(excess, auto_pad) if excess > 0 else (0, excess)
-        before, after = span - 1 - before, span - 1 - after + extras[k]
-        spread = spread[along(2 + k, slice(max(-before, 0), after if after < 0 else None))]
-        padding.append((max(before, 0), max(after, 0)))
+        margins.append((span - 1 - before, span - 1 - after + extras[k]))
+    padding, kept = split_margins(margins)
     channels, width, *kernel = weight.shape
     filters = weight.reshape(group, channels // group, width, *kernel).swapaxes(1, 2)
     filters = tdsl.flip(filters.reshape(group * width, -1, *kernel), tuple(range(2, x.ndim)))
-    return tdsl.conv(spread, filters, bias, 1, padding, dilations or 1, group)
+    return tdsl.conv(spread[(..., *kept)], filters, bias, 1, padding, dilations or 1, group)
 
 
 @operator("AveragePool")
