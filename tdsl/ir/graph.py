@@ -38,6 +38,12 @@ class Source:
     line: int
     function: str = ""
 
+    @property
+    def place(self) -> str:
+        """Such as `model.py:12`. A notebook's cell is a file with a meaningless name."""
+        folder, name = ["", *self.file.replace("\\", "/").split("/")][-2:]
+        return f"{'cell' if folder.startswith('ipykernel_') else name}:{self.line}"
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Node:

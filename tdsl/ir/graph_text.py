@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import count, product
 from string import ascii_lowercase
@@ -101,9 +100,9 @@ def _operation(node: Node) -> str:
 def _comment(node: Node) -> str:
     if node.source is None:
         return ""
-    file, function = re.split(r"[/\\]", node.source.file)[-1], node.source.function
+    function = node.source.function
     is_plain = not function or function in (_operation(node), getattr(node, "combiner", None))
-    return f"  # {file}:{node.source.line}" + ("" if is_plain else f" ({function})")
+    return f"  # {node.source.place}" + ("" if is_plain else f" ({function})")
 
 
 class _Printer:

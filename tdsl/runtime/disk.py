@@ -50,6 +50,15 @@ def directory() -> Path:
     return Path(usual or os.path.expanduser("~/.cache")) / "tdsl"
 
 
+def entries() -> dict[Path, int]:
+    """The bytes of each file that the cache has made."""
+    sizes = {}
+    for path in directory().glob(f"[0-9a-f]/*{_SUFFIX}"):
+        with suppress(FileNotFoundError):  # another process evicted it
+            sizes[path] = path.stat().st_size
+    return sizes
+
+
 def _path(key: str) -> Path:
     return directory() / key[0] / (key + _SUFFIX)
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tdsl.ir.algebra import substitute
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.errors import DTypeError, ShapeError
+from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.expr import Expr, constant
 from tdsl.ir.graph import Graph
 from tdsl.ir.placement import result_formats
@@ -20,10 +21,13 @@ from tdsl.ir.specs import TensorSpec, is_plain
 from tdsl.pipeline import STAGES
 from tdsl.runtime import arguments, host
 from tdsl.runtime.cache import Cache
-from tdsl.runtime.device_tensor import DeviceTensor, Placement, check_spec, nesting_of
+from tdsl.runtime.device_tensor import DeviceTensor, check_spec, nesting_of, stored_specs
 from tdsl.schedule.context import Context
 from tdsl.schedule.estimate import Estimate, estimate
 from tdsl.schedule.text import KernelInfo, describe_kernels
+
+if TYPE_CHECKING:
+    from tdsl.inspector import Profile, Summary
 
 
 def result_specs(graph: Graph, sizes: Sizes) -> tuple[TensorSpec, ...]:
@@ -57,30 +61,33 @@ class Program:
     def __init__(self, cache: Cache, entry: Callable[..., Any], leaves: Sequence[Any]) -> None:
         self._cache, self._entry, self._nesting = cache, entry, nesting_of(leaves[0])
         self._specs = [
-            TensorSpec(leaf.shape, leaf.dtype)
+            spec or TensorSpec(leaf.shape, leaf.dtype)
             if isinstance(leaf, np.ndarray | TensorSpec)
             else None
-            for leaf in leaves
+            for leaf, spec in zip(leaves, stored_specs(leaves), strict=True)
         ]
-        if type(leaves[0]) is Placement:
-            self._specs = [a or b for a, b in zip(leaves[0].specs, self._specs, strict=True)]
         self._owners = [f"{cache.name}: {name}" for name in cache.names(leaves)]
         with host.compiling():
             recording, context = cache.record(leaves)
             self._hints = context.sizes.hints
             self.output_specs = result_specs(recording.traced.graph, context.sizes)
-            self._compilation = cache.variant_for(recording, context).compilation
+            self._variant = cache.variant_for(recording, context)
+            self._compilation = self._variant.compilation
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        args = self._bound + args
-        given = arguments.flatten(self._cache.parameters.row(*args, **kwargs)[1])
+        self._checked(args, kwargs)
+        return self._entry(*self._bound, *args, **kwargs)
+
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The leaves of a call, which must be what the program was compiled for."""
+        given = arguments.flatten(self._cache.parameters.row(*self._bound, *args, **kwargs)[1])
         if given[0] != self._nesting or len(given) != len(self._specs):
             raise ShapeError(f"{self!r} got arguments of another number or nesting")
         named: dict[str, int] = {}
         for position, spec in enumerate(self._specs):
             if spec is not None:
                 self._check(given[position], spec, self._owners[position], named)
-        return self._entry(*args, **kwargs)
+        return given
 
     def _check(self, value: Any, spec: TensorSpec, owner: str, named: dict[str, int]) -> None:
         remedy = "call the op itself, or compile it for these arguments"
@@ -119,6 +126,62 @@ class Program:
         """
         with host.compiling():
             return estimate(*self._plan())
+
+    def report(self) -> str:
+        """For each kernel: its source lines, refused fusions, tiles, cores, scratch and cost."""
+        from tdsl import inspector
+
+        return inspector.format_report(self._summary())
+
+    def diff(self, before: str, after: str) -> str:
+        """What changed from one of `stages` to another, as a unified diff."""
+        from tdsl import inspector
+
+        return inspector.format_diff(self.ir(before), self.ir(after), before, after)
+
+    def show(self, stage: str | None = None, *, since: str | None = None) -> None:
+        """Print the report, a stage, or the changes to a stage `since` another, in colour."""
+        from tdsl import inspector
+
+        if since is not None:
+            inspector.show(self.diff(since, stage or STAGES[-1]), "diff")
+        else:
+            inspector.show(self.report() if stage is None else self.ir(stage), stage or "report")
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Run for about 0.2 s on these arguments, which stay as they are, and time each kernel."""
+        from tdsl import inspector
+
+        leaves = self._cache.convert(self._checked(args, kwargs))[1]
+        if any(isinstance(leaf, TensorSpec) for leaf in leaves):
+            raise TraceError(f"{self._cache.name}: profile needs arrays, and not a TensorSpec")
+        # Other sizes or strides may run other code, and do another amount of work.
+        actual = Program(self._cache, self._entry, leaves)
+        return inspector.profile(actual._summary(), actual._variant, leaves)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write what a notebook shows, with nothing left out, as one self-contained file."""
+        from tdsl import inspector
+
+        page = inspector.format_document(self._summary(), self._texts())
+        with open(path, "w", encoding="utf-8", errors="replace") as file:
+            file.write(page)
+
+    def _repr_html_(self) -> str:
+        from tdsl import inspector
+
+        return inspector.format_fragment(self._summary(), self._texts())
+
+    def _texts(self) -> dict[str, str]:
+        return {stage: self.ir(stage) for stage in STAGES}
+
+    def _summary(self) -> Summary:
+        from tdsl import inspector
+
+        pairs = zip(self._owners, self._specs, strict=True)
+        inputs = {owner.removeprefix(f"{self._cache.name}: "): s for owner, s in pairs if s}
+        with host.compiling():
+            return inspector.summarize(inputs, self.output_specs, *self._plan())
 
     def _plan(self) -> tuple[Any, Context]:
         """The code may have been planned for other sizes, so the context gets this program's."""

@@ -81,8 +81,7 @@ class _Grouping:
         for producer in producers:
             joined = self._join(group, stage, producer, latest=producer is producers[0])
             if isinstance(joined, str):
-                names = ", ".join(each.name for each in producer.members)
-                group.refusals.append(f"{stage.name} is not fused with {names}: {joined}")
+                group.refusals.append((stage, next(iter(producer.members)), joined))
                 self.awaited.add(producer)
                 continue
             group.members, group.refusals = joined, producer.refusals + group.refusals

@@ -16,7 +16,8 @@ class Group:
     """The stages of one kernel, in order."""
 
     members: Members
-    refusals: list[str] = field(default_factory=list)  # why it did not join its producers
+    # Why it did not join its producers: its own stage, one of the producer's, and the reason.
+    refusals: list[tuple[Stage, Stage, str]] = field(default_factory=list)
     local: set[Expr] = field(default_factory=set)  # buffers that no other kernel sees
 
 
@@ -71,9 +72,11 @@ def overwrite_dying_buffers(groups: list[Group], storage: Storage) -> None:
     # A whole chain takes the name of its last buffer, which may be a result.
     for source in reversed(successors):
         successors[source] = successors.get(successors[source], successors[source])
+    stages = {stage: _renamed(stage, successors) for group in groups for stage in group.members}
     for group in groups:
         group.local -= successors.keys()
-        group.members = {_renamed(stage, successors): axes for stage, axes in group.members.items()}
+        group.members = {stages[stage]: axes for stage, axes in group.members.items()}
+        group.refusals = [(stages[own], stages[other], why) for own, other, why in group.refusals]
 
 
 def _renamed(stage: Stage, names: dict[Expr, Expr]) -> Stage:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from tdsl.ir.algebra import substitute
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import Expr, postorder
+from tdsl.ir.expr import Expr, constant, postorder
 from tdsl.ir.expr_text import format_expr
 from tdsl.ir.graph import Source
 from tdsl.schedule.context import Context, tiled_rules
@@ -34,10 +33,22 @@ class KernelInfo:
 
 
 def describe_kernels(plan: Plan, context: Context) -> tuple[KernelInfo, ...]:
-    return tuple(_describe(kernel, context) for kernel in plan.kernels)
+    refusals = _refusals([kernel.group for kernel in plan.kernels])
+    return tuple(_describe(kernel, next(refusals), context) for kernel in plan.kernels)
 
 
-def _describe(kernel: Kernel, context: Context) -> KernelInfo:
+def _refusals(groups: Sequence[Group]) -> Iterator[tuple[str, ...]]:
+    """For each kernel, the first reason for each of its producers: later ones follow from it."""
+    numbers = {stage: number for number, group in enumerate(groups) for stage in group.members}
+    for group in groups:
+        first: dict[int, str] = {}
+        for stage, producer, reason in group.refusals:
+            number = numbers[producer]
+            first.setdefault(number, f"{stage.name} is not fused with kernel{number}: {reason}")
+        yield tuple(first.values())
+
+
+def _describe(kernel: Kernel, refusals: tuple[str, ...], context: Context) -> KernelInfo:
     hint = context.sizes.hint
     shape = tuple(hint(each.extent) for each in kernel.grid)
     return KernelInfo(
@@ -47,16 +58,17 @@ def _describe(kernel: Kernel, context: Context) -> KernelInfo:
         kernel.work(context),
         hint(scratch_bytes(kernel)),
         tuple({source: None for stage in kernel.group.members for source in stage.sources}),
-        tuple(kernel.group.refusals),
+        refusals,
     )
 
 
 def format_fused(fused: Fused, context: Context) -> str:
     lines = [f"{name} = {value}\n" for value, name in context.sizes.named.items()]
+    refusals = _refusals(fused.groups)
     for number, group in enumerate(fused.groups):
         shared = ", ".join(str(extent(each)) for each in next(iter(group.members.values())))
         lines.append(f"kernel{number}, over [{shared}]:")
-        lines += [f"  # {refusal}" for refusal in group.refusals]
+        lines += [f"  # {refusal}" for refusal in next(refusals)]
         for stage in group.members:
             lines += [f"  {line}" for line in _format_stage(stage, group, fused.storage)]
         lines.append("")
@@ -65,7 +77,7 @@ def format_fused(fused: Fused, context: Context) -> str:
 
 
 def _format_stage(stage: Stage, group: Group, storage: Storage) -> list[str]:
-    places = {f"{PurePath(each.file).name}:{each.line}": None for each in stage.sources}
+    places = {each.place: None for each in stage.sources}
     declared = [
         f"{'local' if each in group.local else 'global'} {each.name}: "
         f"{each.dtype}[{', '.join(map(str, storage.layouts[each].shape))}]"
@@ -94,21 +106,14 @@ def format_plan(plan: Plan, context: Context) -> str:
     if device.kind == "tiled":
         return str(tiled_rules().format_plan(plan, context))
     lines = [f"device {device.name}: {by(device.grid)} cores"]
-    for kernel in plan.kernels:
-        info = _describe(kernel, context)
-        whole: dict[Expr, Expr] = {}
-        for each, tile in zip(kernel.grid, kernel.tiles, strict=True):
-            whole |= each.named(tile)
-
-        def value(expr: Expr, whole: dict[Expr, Expr] = whole) -> int:
-            return int(context.sizes.hint(substitute(expr, whole)))
-
+    for kernel, info in zip(plan.kernels, describe_kernels(plan, context), strict=True):
+        buffers = ", ".join(f"{name} {n:,}" for name, n in scratch_parts(kernel, context).items())
         lines += [
             "",
             f"{kernel.name}:",
             f"  tiles    {by(info.shape)} in tiles of {by(info.tile)}",
             f"  cores    {format_work(info.work)}",
-            f"  scratch  {info.local_bytes:,} bytes a core{_format_buffers(kernel, value)}",
+            f"  scratch  {info.local_bytes:,} bytes a core" + (buffers and f" ({buffers})"),
         ]
         lines += [f"  {n.stage.kind:8} {n.stage.name}: {n.describe()}" for n in kernel.nests]
     return "\n".join(lines) + "\n"
@@ -120,9 +125,30 @@ def by(numbers: Sequence[int]) -> str:
 
 def format_work(work: dict[tuple[int, int], range]) -> str:
     shares = Counter(map(len, work.values()))
-    return ", ".join(f"{cores} with {units} each" for units, cores in shares.items())
+    return ", ".join(
+        f"{cores} with {units:,} {'unit' if units == 1 else 'units'}{' each' * (cores > 1)}"
+        for units, cores in shares.items()
+    )
 
 
-def _format_buffers(kernel: Kernel, value: Callable[[Expr], int]) -> str:
-    sizes = [f"{a.name} {value(size) * a.dtype.bytes:,}" for a, size in kernel.local.items()]
-    return f" ({', '.join(sizes)})" if sizes else ""
+def tile_sizes(kernel: Kernel, context: Context) -> dict[Expr, Expr]:
+    """The substitution that makes a kernel's tile a whole one, at the sizes of this call."""
+    whole: dict[Expr, Expr] = {}
+    for each, tile in zip(kernel.grid, kernel.tiles, strict=True):
+        if not each.tile.is_constant:
+            whole |= each.named(constant(context.sizes.hint(tile)))
+    return whole
+
+
+def scratch_parts(kernel: Kernel, context: Context) -> dict[str, int]:
+    """The bytes of each buffer in a core's scratch, during the stage that needs the most."""
+    whole = tile_sizes(kernel, context)
+
+    def in_bytes(buffers: dict[Expr, Expr]) -> dict[str, int]:
+        return {
+            each.name: int(context.sizes.hint(substitute(elements, whole))) * each.dtype.bytes
+            for each, elements in buffers.items()
+        }
+
+    own = (in_bytes(nest.scratch) for nest in kernel.nests)
+    return in_bytes(kernel.local) | max(own, key=lambda sizes: sum(sizes.values()))

@@ -1,0 +1,100 @@
+"""The text report. The page shows the same facts."""
+
+from __future__ import annotations
+
+import linecache
+import math
+import textwrap
+
+from tdsl.inspector.quantities import counted, duration, scaled, shortened
+from tdsl.inspector.summary import KernelSummary, Summary, by_line
+from tdsl.ir.device import Device
+from tdsl.ir.graph import Source
+from tdsl.ir.specs import Memory, TensorSpec
+from tdsl.schedule.estimate import Estimate
+from tdsl.schedule.text import by, format_work
+
+_WIDTH = 100
+
+
+def format_report(summary: Summary) -> str:
+    """A paragraph for the program, and one for each kernel."""
+    lines = [f"{summary.name}: {headline(summary)}", *_rows(program_facts(summary))]
+    for kernel in summary.kernels:
+        lines += ["", shortened(f"{kernel.info.name}: {', '.join(kernel.functions)}", _WIDTH)]
+        sources = by_line(kernel.info.sources)
+        width = max((len(each.place) for each in sources), default=0)
+        for position, (source, functions) in enumerate(sources.items()):
+            code = source_line(source).strip() or ", ".join(functions)
+            lines.append(f"  {'' if position else 'source':9}{source.place:{width}}  {code}")
+        lines += _rows(kernel_facts(kernel, summary.device))
+    return "\n".join(lines) + "\n"
+
+
+def _rows(facts: list[tuple[str, str]]) -> list[str]:
+    return [
+        textwrap.fill(text, _WIDTH, initial_indent=f"  {label:9}", subsequent_indent=" " * 11)
+        for label, text in facts
+    ]
+
+
+def source_line(source: Source) -> str:
+    """Empty where Python keeps no source, as for `python -c`."""
+    return linecache.getline(source.file, source.line).rstrip()
+
+
+def headline(summary: Summary) -> str:
+    device = summary.device
+    modeled = ", modeled" * (device.kind == "tiled")
+    kernels = counted(len(summary.kernels), "kernel")
+    return f"{kernels} on {device.name} ({counted(device.cores, 'core')}{modeled})"
+
+
+def program_facts(summary: Summary) -> list[tuple[str, str]]:
+    total = summary.estimate
+    facts = [
+        ("takes", ", ".join(f"{name}: {_format_spec(s)}" for name, s in summary.inputs.items())),
+        ("returns", ", ".join(map(_format_spec, summary.outputs))),
+        ("assumes", ", ".join(f"{name} = {value}" for name, value in summary.assumed.items())),
+        ("moves", _format_traffic(total)),
+        ("estimate", f"{_format_cost(total)} ({total.basis})"),
+    ]
+    return [(label, text) for label, text in facts if text]
+
+
+def kernel_facts(kernel: KernelSummary, device: Device) -> list[tuple[str, str]]:
+    info = kernel.info
+    tiles = f"{by(info.shape)} in {counted(math.prod(kernel.counts), 'unit')} of {by(info.tile)}"
+    share = f", {info.local_bytes / device.l1_bytes:.1%} of {local_memory(device)}"
+    facts = [
+        *(("refused", reason) for reason in info.refusals),
+        ("reads", ", ".join(kernel.reads)),
+        ("keeps", ", ".join(kernel.writes(is_local=True))),
+        ("writes", ", ".join(kernel.writes(is_local=False))),
+        ("tiles", tiles),
+        ("cores", f"{len(info.work)} of {device.cores}: {format_work(info.work)}"),
+        ("scratch", f"{info.local_bytes:,} bytes a core{share}" if info.local_bytes else "none"),
+        ("moves", _format_traffic(kernel.estimate)),
+        ("estimate", _format_cost(kernel.estimate)),
+    ]
+    return [(label, text) for label, text in facts if text]
+
+
+def local_memory(device: Device) -> str:
+    """What a device's `l1_bytes` stands for."""
+    return {"host": "the L2 cache", "gpu": "shared memory", "tiled": "L1"}[device.kind]
+
+
+def _format_spec(spec: TensorSpec) -> str:
+    notes = ["tiles"] * (spec.layout == "tile") + [str(spec.memory)] * (spec.memory != Memory())
+    text = f"{spec.dtype.name}[{','.join(map(str, spec.shape))}]"
+    return f"{text} ({', '.join(notes)})" if notes else text
+
+
+def _format_traffic(cost: Estimate) -> str:
+    network = f" and {scaled(cost.noc_bytes, 'B')} over the NoC" * bool(cost.noc_bytes)
+    return f"{scaled(cost.dram_bytes, 'B')} through DRAM{network}, for {scaled(cost.flops, 'FLOP')}"
+
+
+def _format_cost(cost: Estimate) -> str:
+    return f"{duration(cost.seconds)}, bound by {cost.bound}"
