@@ -158,6 +158,8 @@ class Generator:
         axis, b, offset = self.axis(x), self.choice(self.exact), self.choice([-2, 0, 1, "n"])
         mode = self.choice(["constant", "edge", "reflect", "symmetric", "wrap"])
         widths = [(self.random.randint(0, 3), self.random.randint(0, 2)) for _ in x.shape]
+        # The triangle of a vector is a square matrix.
+        triangle = self.choice(["diagonal", *["tril", "triu"] * (x.ndim > 1 or x.size < 500)])
         return self.define(
             self.choice(
                 [
@@ -169,7 +171,7 @@ class Generator:
                     f"np.tile({a}, 2)",
                     f"np.repeat({a}, 3, axis={axis})",
                     f"np.diff({a}, axis={axis})",
-                    f"np.{self.choice(['tril', 'triu', 'diagonal'])}({a}, {offset})",
+                    f"np.{triangle}({a}, {offset})",
                     f"np.lib.stride_tricks.sliding_window_view({a}, 3, {axis})",
                     f"{a} + np.arange({a}.shape[-1], dtype={self.choice(['int8', 'int64'])!r})",
                 ]
