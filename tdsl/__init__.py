@@ -294,4 +294,6 @@ def __getattr__(name: str) -> _Any:
     """bfloat16 comes from ml_dtypes, which takes longer to import than all the rest."""
     if name == "bfloat16":
         return _BFLOAT16.numpy.type
+    if name == "onnx":  # it needs an extra, so it too waits until it is used
+        return __import__("tdsl.onnx").onnx
     raise AttributeError(f"module 'tdsl' has no attribute {name!r}")
