@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
 
 from tdsl.ir import index
 from tdsl.ir.dtypes import BOOL, INDEX, DType
-from tdsl.ir.expr import FALSE, TRUE, Expr, Operand, constant, make, postorder, wrap
+from tdsl.ir.expr import FALSE, REMEMBERED, TRUE, Expr, Operand, constant, make, postorder, wrap
 from tdsl.ir.scalar_ops import SCALAR_OPS
 
 _INDEX_RULES: dict[str, Callable[..., Expr]] = {
@@ -35,8 +35,16 @@ def apply(op: str, *operands: Operand) -> Expr:
     """A scalar operation. Python numbers take the dtype of the other operands."""
     if op == "where":
         return where(*operands)
-    dtype = next((each.dtype for each in operands if isinstance(each, Expr)), INDEX)
-    args = tuple([wrap(each, dtype) for each in operands])
+    dtype = INDEX
+    for each in operands:
+        if isinstance(each, Expr):
+            dtype = each.dtype
+    return _apply(op, *[e if isinstance(e, Expr) else constant(e, dtype) for e in operands])
+
+
+@lru_cache(REMEMBERED)
+def _apply(op: str, *args: Expr) -> Expr:
+    dtype = args[0].dtype
     assert all(arg.dtype is dtype for arg in args), f"{op} of {[arg.dtype for arg in args]}"
     if dtype is INDEX and op in _INDEX_RULES:
         return _INDEX_RULES[op](*args)
@@ -132,14 +140,14 @@ def shuffle(lanes: Iterable[int], *vectors: Expr) -> Expr:
 def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
     """`expr` with other arguments, simplified."""
     op = expr.op
-    if all(new is old for new, old in zip(args, expr.args, strict=True)):
+    if tuple(args) == expr.args:
         return expr
     if op == "sum":
         return index.linear(zip(expr.value[1], args, strict=True), expr.value[0])
     if op == "product":
         return index.product(args)
     if op in SCALAR_OPS:
-        return apply(op, *args)
+        return where(*args) if op == "where" else _apply(op, *args)
     if op == "cast":
         return cast(args[0], expr.dtype)
     if op in ("read", "load"):
@@ -178,6 +186,8 @@ def evaluate(root: Expr, values: Mapping[Expr, Any]) -> Any:
     """The value of `root`, given a number or a NumPy array for each name in it."""
     if root.is_constant:
         return root.value
+    if type(values.get(root)) is int:
+        return values[root]
     done: dict[Expr, Any] = {}
     with np.errstate(all="ignore"):
         for expr in postorder([root], values.__contains__):

@@ -36,7 +36,12 @@ Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Expr | Number"
 
 NAMES = frozenset({"symbol", "axis", "lane", "variable", "buffer"})
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+REMEMBERED = 1 << 13  # how many results a cache of expressions keeps
+
+# Weak references cost as much as the expressions do, so only those that grow old get one.
+_recent: dict[tuple[Any, ...], Expr] = {}
+_older: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+_NO_NAMES: frozenset[Expr] = frozenset()
 
 
 def _operator(op: str, swap: bool = False) -> Callable[[Expr, Operand], Expr]:
@@ -108,14 +113,25 @@ def make(op: str, dtype: DType, args: tuple[Expr, ...] = (), value: Any = None) 
     """Intern an expression exactly as given, with no simplification."""
     # Floats are keyed by their bits: 0.0 == -0.0, and NaN equals nothing.
     key = (op, dtype, args, struct.pack("d", value) if type(value) is float else value)
-    found = _interned.get(key)
+    found = _recent.get(key)
     if found is not None:
         return found
+    if len(_recent) >= 4 * REMEMBERED:
+        _older.update(_recent)
+        _recent.clear()
+    found = _older.get(key)
+    return _recent.setdefault(key, _new(op, dtype, args, value) if found is None else found)
+
+
+def _new(op: str, dtype: DType, args: tuple[Expr, ...], value: Any) -> Expr:
     expr = Expr()
     expr.op, expr.dtype, expr.args, expr.value, expr.bounds = op, dtype, args, value, None
-    width, free = 1, frozenset((expr,) if op in NAMES else ())
+    width, free = 1, frozenset((expr,)) if op in NAMES else _NO_NAMES
+    digests = [zlib.crc32(f"{op}{dtype.name}{value}".encode())]
     for arg in args:
-        width = max(width, arg.width)
+        digests.append(arg.digest)
+        if arg.width > width:
+            width = arg.width
         if not arg.free <= free:
             free = arg.free if free <= arg.free else free | arg.free
     if op == "lane":
@@ -124,10 +140,8 @@ def make(op: str, dtype: DType, args: tuple[Expr, ...] = (), value: Any = None) 
         width = value[1]
     elif op == "shuffle":
         width = len(value)
-    expr.width, expr.free = width, free
-    label = zlib.crc32(f"{op}{dtype.name}{value}".encode())
-    expr.digest = hash((label, *[arg.digest for arg in args]))
-    return _interned.setdefault(key, expr)
+    expr.width, expr.free, expr.digest = width, free, hash(tuple(digests))
+    return expr
 
 
 def constant(value: Any, dtype: DType = INDEX) -> Expr:
@@ -178,16 +192,25 @@ def postorder(
 ) -> Iterator[Expr]:
     """Each expression once, after its arguments; those that `skip` accepts are not entered."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        expr, expanded = stack.pop()
-        if expanded:
-            yield expr
-        elif expr not in seen:
+    path: list[Expr] = []
+    unvisited = [iter(list(roots))]  # the roots, and the arguments of each expression on the path
+    while True:
+        for expr in unvisited[-1]:
+            if expr in seen:
+                continue
             seen.add(expr)
-            if not skip(expr):
-                stack.append((expr, True))
-                stack.extend([(arg, False) for arg in reversed(expr.args)])
+            if skip(expr):
+                continue
+            if expr.args:
+                path.append(expr)
+                unvisited.append(iter(expr.args))
+                break
+            yield expr
+        else:
+            if not path:
+                return
+            unvisited.pop()
+            yield path.pop()
 
 
 # The operators need the simplifier, which needs the class.

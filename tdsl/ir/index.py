@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import TypeAlias
 
 from tdsl.ir.dtypes import BOOL, INDEX
-from tdsl.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, constant, make
+from tdsl.ir.expr import FALSE, ONE, REMEMBERED, TRUE, ZERO, Expr, constant, make
 
 Monomial: TypeAlias = tuple[Expr, ...]
 Polynomial: TypeAlias = dict[Monomial, int]
@@ -33,12 +34,13 @@ def polynomial(expr: Expr) -> Polynomial:
 
 
 def from_polynomial(terms: Polynomial) -> Expr:
-    ordered = sorted((factors for factors, scale in terms.items() if scale and factors), key=_rank)
+    ordered = [factors for factors, scale in terms.items() if scale and factors]
     offset = terms.get((), 0)
     if not ordered:
         return constant(offset)
-    args = tuple(f[0] if len(f) == 1 else make("product", INDEX, f) for f in ordered)
-    coefficients = tuple(terms[factors] for factors in ordered)
+    ordered.sort(key=_rank)
+    args = tuple([f[0] if len(f) == 1 else make("product", INDEX, f) for f in ordered])
+    coefficients = tuple([terms[factors] for factors in ordered])
     if coefficients == (1,) and not offset:
         return args[0]
     return make("sum", INDEX, args, (offset, coefficients))
@@ -48,21 +50,24 @@ def _factors(term: Expr) -> Monomial:
     return term.args if term.op == "product" else (term,)
 
 
+@lru_cache(REMEMBERED)
 def _atom_rank(atom: Expr) -> tuple[int, str, int]:
     if atom.op in ("axis", "symbol"):
         return 0 if atom.op == "axis" else 2, atom.name, atom.digest
     return 3 if atom.op == "lane" else 1, "", atom.digest
 
 
+@lru_cache(REMEMBERED)
 def _rank(factors: Monomial) -> tuple[int, list[tuple[int, str, int]]]:
     return -len(factors), [_atom_rank(atom) for atom in factors]
 
 
 def _accumulate(total: Polynomial, terms: Polynomial, scale: int = 1) -> Polynomial:
     for factors, coefficient in terms.items():
-        total[factors] = total.get(factors, 0) + scale * coefficient
-        if not total[factors]:
-            del total[factors]
+        if summed := total.get(factors, 0) + scale * coefficient:
+            total[factors] = summed
+        else:
+            total.pop(factors, None)
     return total
 
 
@@ -126,8 +131,8 @@ def _find_bounds(expr: Expr) -> tuple[float, float]:
     if op == "sum":
         low = high = expr.value[0]
         for scale, term in zip(expr.value[1], expr.args, strict=True):
-            least, most = sorted(scale * bound for bound in bounds(term))
-            low, high = low + least, high + most
+            least, most = bounds(term) if scale > 0 else bounds(term)[::-1]
+            low, high = low + scale * least, high + scale * most
         return low, high
     if op == "product":
         low = high = 1
@@ -160,6 +165,7 @@ def _floor(dividend: float, divisor: float) -> float:
     return -(dividend < 0) if math.isinf(divisor) else dividend // divisor
 
 
+@lru_cache(REMEMBERED)
 def is_nonnegative(expr: Expr) -> bool:
     """True only if `expr >= 0` is proved."""
     low, high = bounds(expr)
@@ -247,6 +253,7 @@ def _within(value: Expr, limit: Expr) -> bool:
     return is_nonnegative(value) and is_nonnegative(linear([(1, limit), (-1, value)], -1))
 
 
+@lru_cache(REMEMBERED)
 def divide(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     """The floor quotient and the remainder."""
     if divisor is ZERO:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import operator
 import os
@@ -19,6 +20,7 @@ from tdsl.runtime.native.pool import MOST_THREADS
 
 _threads: int | None = None
 _runtime: Runtime | None = None
+_paused_collector = False
 _compile_lock = threading.RLock()
 _llvm_lock = ffi.lib._lock._lock  # llvmlite holds it during every call into LLVM
 
@@ -26,8 +28,26 @@ _llvm_lock = ffi.lib._lock._lock  # llvmlite holds it during every call into LLV
 @contextmanager
 def compiling() -> Iterator[None]:
     """One thread at a time may build expressions, because they are interned."""
+    global _paused_collector
     with _compile_lock:
-        yield
+        if not gc.isenabled():
+            yield
+            return
+        # A compile makes many objects and little garbage, and with PyTorch loaded one full
+        # collection takes longer than all the passes.
+        try:
+            _paused_collector = True
+            gc.disable()
+            yield
+        finally:
+            _resume_collector()
+
+
+def _resume_collector() -> None:
+    global _paused_collector
+    if _paused_collector:
+        gc.enable()
+        _paused_collector = False
 
 
 def runtime() -> Runtime:
@@ -100,6 +120,7 @@ def _after_fork_in_child() -> None:
     global _compile_lock
     _compile_lock = threading.RLock()  # the thread that held it is not in this process
     _llvm_lock.release()
+    _resume_collector()
     if _runtime is not None:
         _runtime.forget_workers()
 
