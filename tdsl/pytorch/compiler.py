@@ -59,7 +59,7 @@ def backend(
         reported.update(lacking)
 
     def split(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        # Both directions at once, so that there is one warning, and no error half way through a step.
+        # Both directions at once: one warning, and no error half way through a step.
         graphs = min_cut_rematerialization_partition(joint, *args, **kwargs)
         report(list(dict.fromkeys(name for each in graphs for name in Partition(each).lacking)))
         return graphs

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
+from torch._higher_order_ops.effects import with_effects
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -42,7 +43,7 @@ def _is_free(node: Node) -> bool:
 
 def _obstacle(node: Node) -> str | None:
     """The node's operator, and the reason if there is another, unless it can be lowered."""
-    name = str(node.target) if hasattr(node.target, "namespace") else node.target.__name__
+    name = str(node.args[1] if node.target is with_effects else node.target)
     args, kwargs = map_arg((node.args, node.kwargs), value_of)
     for each in _tensors([list(args), dict(kwargs), value_of(node)]):
         if each.device.type != "cpu":
@@ -67,6 +68,8 @@ class Partition:
     def __init__(self, module: GraphModule) -> None:
         self._module = module
         self._lowered: set[Node] = set()
+        self._graph = Graph()
+        self._copies: dict[Node, Node] = {}  # in the new graph
         self.lacking: list[str] = []
         for node in module.graph.nodes:
             if node.op != "call_function":
@@ -86,7 +89,6 @@ class Partition:
         PyTorch's operators keep their order. Lowered ones wait until one of those needs them, which
         makes segments as large as they can be.
         """
-        self._graph, self._copies = Graph(), {}
         waiting: dict[Node, None] = {}
         for node in self._module.graph.nodes:
             if node in self._free or node.target is aten._assert_tensor_metadata.default:

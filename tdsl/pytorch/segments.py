@@ -23,12 +23,9 @@ from tdsl.runtime.torch_tensors import to_tensor
 
 # What a graph does with Python values, and how that is traced.
 PYTHON_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{
-        function: function
-        for name in "add sub mul truediv floordiv mod pow neg getitem".split()
-        for function in [getattr(operator, name)]
-    },
-    **{function: function for function in (math.ceil, math.floor, math.trunc)},
+    **{each: each for each in (operator.add, operator.sub, operator.mul, operator.truediv)},
+    **{each: each for each in (operator.floordiv, operator.mod, operator.pow, operator.neg)},
+    **{each: each for each in (operator.getitem, math.ceil, math.floor, math.trunc)},
     torch.sym_float: lambda number: number * 1.0,
     torch.sym_int: math.trunc,
     torch.sym_max: max,
@@ -46,7 +43,7 @@ _recordings: list[list[tdsl.Program]] = []
 
 @contextlib.contextmanager
 def record_programs() -> Iterator[list[tdsl.Program]]:
-    """Collect each `Program` that compiled models run inside the `with` block, once and in order."""
+    """Collect each `Program` that compiled models run in the `with` block, once and in order."""
     programs: list[tdsl.Program] = []
     _recordings.append(programs)
     try:
@@ -78,6 +75,7 @@ class Segment:
         ]
         self._orders = [_memory_order(value_of(node)) for node in outputs]
         self._inverse_orders = [sorted(range(len(k)), key=k.__getitem__) for k in self._orders]
+        self._programs: dict[tuple[Any, ...], tdsl.Program] = {}
 
         def function(*arguments: Any) -> list[tdsl.Tensor]:
             return self._trace(arguments)
@@ -88,12 +86,19 @@ class Segment:
     def __call__(self, *values: Any) -> list[torch.Tensor]:
         arguments = list(map(operator.call, self._borrowers, values))
         results = self._op(*arguments)
-        for programs in _recordings:
-            if (program := self._op.compile(*arguments)) not in programs:
-                programs.append(program)
+        if _recordings:
+            self._record(arguments)
         # NumPy does the transposing, so that autograd does not take a result for a view.
         pairs = zip(results, self._inverse_orders, strict=True)
         return [to_tensor(np.asarray(result).transpose(axes)) for result, axes in pairs]
+
+    def _record(self, arguments: Sequence[Any]) -> None:
+        key = tuple((x.shape, x.strides) if isinstance(x, np.ndarray) else x for x in arguments)
+        if key not in self._programs:
+            self._programs[key] = self._op.compile(*arguments)
+        for programs in _recordings:
+            if self._programs[key] not in programs:
+                programs.append(self._programs[key])
 
     def _trace(self, arguments: Sequence[Any]) -> list[tdsl.Tensor]:
         _tie_extents([value_of(node) for node in self._inputs], arguments)
@@ -117,13 +122,15 @@ def _memory_order(x: torch.Tensor) -> tuple[int, ...]:
 
 def _tie_extents(examples: Sequence[Any], arguments: Sequence[Any]) -> None:
     """Tell the trace what PyTorch knows: which extents are fixed, and which follow from others."""
-    pairs = []
+    pairs: list[tuple[Any, Any]] = []
     for example, argument in zip(examples, arguments, strict=True):
         if isinstance(example, torch.Tensor):
             pairs += zip(example.shape, argument.shape, strict=True)
         elif isinstance(example, int | torch.SymInt):
             pairs.append((example, argument))
-    facts = [(sympy.sympify(getattr(n, "node", None) and n.node.expr or n), m) for n, m in pairs]
+    facts = [
+        (n.node.expr if isinstance(n, torch.SymInt) else sympy.Integer(n), m) for n, m in pairs
+    ]
     symbols = {expr: extent for expr, extent in reversed(facts) if expr.is_Symbol}
     for expr, extent in facts:
         with contextlib.suppress(KeyError):

@@ -69,7 +69,7 @@ def check(name, sample, dynamic=False):
             options = {"fallback": False}
             compiled = torch.compile(function, backend="tdsl", dynamic=True, options=options)
         else:
-            # Dynamo would take most of the time, and it leaves some of these functions to eager mode.
+            # Dynamo would take most of the time, and leaves some functions to eager mode.
             module = make_fx(function, tracing_mode="fake", pre_dispatch=True)(*copies())
             compiled = tdsl.pytorch.backend(module, copies(), options={"fallback": False})
     except tdsl.Error:
@@ -118,7 +118,7 @@ def main():
             kind, error = outcome(name, sample, options.dynamic)
             counts[kind] += 1
             errors.setdefault(kind, (error, sample))
-            if counts["lacking"] + counts["not traced"] == 3 and not counts["passed"]:
+            if counts["lacking"] + counts["not traced"] == 2 and not counts["passed"]:
                 break
         print(name, dict(counts), flush=True)
         for kind, (error, sample) in errors.items():

@@ -11,9 +11,9 @@ from tdsl.pytorch.lowerings.table import lowers, widened
 _SAME_NAME = """
     abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_or
     bitwise_right_shift bitwise_xor ceil copysign cos cosh erf exp exp2 expm1 floor floor_divide
-    fmax fmin fmod gelu hypot isfinite isinf isnan log log10 log1p log2 logaddexp logical_and logical_not
-    logical_or logical_xor maximum minimum nextafter reciprocal relu remainder rsqrt sigmoid signbit silu sin
-    sinh sqrt tan tanh trunc where
+    fmax fmin fmod gelu hypot isfinite isinf isnan log log10 log1p log2 logaddexp logical_and
+    logical_not logical_or logical_xor maximum minimum nextafter reciprocal relu remainder rsqrt
+    sigmoid signbit silu sin sinh sqrt tan tanh trunc where
 """
 _OTHER_NAME = {
     "__lshift__": "bitwise_left_shift",

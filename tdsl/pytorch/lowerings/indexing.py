@@ -39,7 +39,7 @@ def _positions(x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, ...]:
     return tuple(key)
 
 
-def _replaced(x: Tensor, key: Any, values: Any, combiner: np.ufunc | None = None) -> Tensor:
+def _replaced(x: Tensor, key: Any, values: Any, combiner: Any = None) -> Tensor:
     x = x.copy()
     if combiner is None:
         x[key] = values
@@ -125,6 +125,15 @@ def scatter_reduce(
     return (tdsl.divide if x.dtype.kind == "f" else tdsl.floor_divide)(
         combined, tdsl.maximum(counts, 1)
     )
+
+
+@lowers("index_reduce")
+def index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, *args: Any, **options: Any
+) -> Tensor:
+    source = tdsl.atleast_1d(source)
+    index = index.reshape(-1, *[1] * (source.ndim - 1 - dim % source.ndim))
+    return scatter_reduce(x, dim, tdsl.broadcast_to(index, source.shape), source, *args, **options)
 
 
 @lowers("slice_scatter")

@@ -11,6 +11,8 @@ from tdsl import Tensor
 from tdsl.pytorch.lowerings.reductions import safe_exponentials
 from tdsl.pytorch.lowerings.table import by_channel, lowers, widened
 
+_KEY_PADDING_MASK = 1  # the `mask_type` of a mask with a row for each batch
+
 
 @lowers("native_layer_norm")
 def layer_norm(
@@ -102,3 +104,58 @@ def attention_backward(
         for_each_key_head(of_scores.mT @ widened(query)),
         for_each_key_head(weights.mT @ gradient),
     )
+
+
+@lowers("_native_multi_head_attention")
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    weight: Tensor,
+    bias: Tensor,
+    output_weight: Tensor,
+    output_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """What `nn.MultiheadAttention` calls for inference. Whatever is not 0 in the mask hides."""
+
+    def projected(x: Tensor, part: int) -> Tensor:
+        rows = slice(part * width, (part + 1) * width)
+        y = widened(x) @ weight[rows].T + bias[rows]
+        return y.reshape(*x.shape[:2], heads, width // heads).swapaxes(1, 2)
+
+    hiding = None if mask is None else tdsl.where(mask != 0, -math.inf, 0)
+    if hiding is not None and mask_type == _KEY_PADDING_MASK:
+        hiding = hiding[:, None, None]
+    weights = tdsl.softmax(_scores(projected(query, 0), projected(key, 1), False, hiding, None))
+    y = (weights @ projected(value, 2)).swapaxes(1, 2).reshape(query.shape)
+    reported = weights.mean(axis=1) if average_weights else weights
+    return y @ output_weight.T + output_bias, reported if need_weights else tdsl.zeros(0)
+
+
+@lowers("_transformer_encoder_layer_fwd")
+def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """What `nn.TransformerEncoderLayer` calls for inference."""
+    projections, (use_gelu, norm_first, eps), norms = rest[:4], rest[4:7], rest[7:11]
+    weight1, bias1, weight2, bias2 = rest[11:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+    activation = tdsl.gelu if use_gelu else tdsl.relu
+
+    def attend(x: Tensor) -> Tensor:
+        arguments: tuple[Any, ...] = (*projections, mask, False, False, mask_type)
+        return multi_head_attention(x, x, x, width, heads, *arguments)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return activation(x @ weight1.T + bias1) @ weight2.T + bias2
+
+    for block, (scale, shift) in (attend, norms[:2]), (feed_forward, norms[2:]):
+        if norm_first:
+            x = x + block(layer_norm(x, [width], scale, shift, eps)[0])
+        else:
+            x = layer_norm(x + block(x), [width], scale, shift, eps)[0]
+    return x

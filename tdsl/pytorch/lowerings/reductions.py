@@ -28,16 +28,10 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lowering
 
 
-for _name, _function in {
-    "amax max.default": tdsl.max,
-    "amin min.default": tdsl.min,
-    "argmax": tdsl.argmax,
-    "argmin": tdsl.argmin,
-    "mean": tdsl.mean,
-    "prod": tdsl.prod,
-    "sum": tdsl.sum,
-}.items():
-    lowers(_name)(_reduction(_function))
+lowers("amax max.default")(_reduction(tdsl.max))
+lowers("amin min.default")(_reduction(tdsl.min))
+for _name in "argmax", "argmin", "mean", "prod", "sum":
+    lowers(_name)(_reduction(getattr(tdsl, _name)))
 
 
 @lowers("any")
@@ -105,6 +99,13 @@ def addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: An
     product = widened(left) @ widened(right)
     product = product if alpha == 1 else product * alpha
     return product if beta == 0 else product + (bias if beta == 1 else widened(bias) * beta)
+
+
+@lowers("addbmm")
+def addbmm(bias: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Tensor:
+    (batch, rows, inner), columns = left.shape, right.shape[2]
+    left = left.swapaxes(0, 1).reshape(rows, batch * inner)
+    return addmm(bias, left, right.reshape(batch * inner, columns), **scales)
 
 
 @lowers("_cdist_forward")

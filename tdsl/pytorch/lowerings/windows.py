@@ -155,7 +155,8 @@ def _max_pool_backward(rank: int) -> Callable[..., Tensor]:
 
 def _average_pool(rank: int) -> Callable[..., Tensor]:
     def lowering(x: Tensor, kernel: Ints, stride: Ints = (), *options: Any) -> Tensor:
-        return tdsl.avg_pool(x, *_for_each_axis(rank, kernel, stride or kernel), *options)
+        kernel, stride = _for_each_axis(rank, kernel, stride or kernel)
+        return tdsl.avg_pool(x, kernel, stride, *options)
 
     return lowering
 
@@ -191,6 +192,22 @@ def adaptive_average_pool(x: Tensor, size: Ints) -> Tensor:
         sums = tdsl.where(held, tdsl.moveaxis(x, axis, -1)[..., None, :], 0).sum(axis=-1)
         x = tdsl.moveaxis(sums / held.sum(axis=-1), -1, axis)
     return x
+
+
+@lowers("adaptive_max_pool2d adaptive_max_pool3d")
+def adaptive_max_pool(x: Tensor, size: Ints) -> tuple[Tensor, Tensor]:
+    """One axis at a time from the last, so that of equal peaks the first in memory wins."""
+    plane = x.shape[-len(size) :]
+    count = math.prod(plane)
+    positions = tdsl.arange(count).reshape(plane)
+    for axis in reversed(range(-len(size), 0)):
+        held = _bins(x.shape[axis], size[axis])
+        values, places = (tdsl.moveaxis(each, axis, -1)[..., None, :] for each in (x, positions))
+        peaks = tdsl.where(held, values, -math.inf).max(axis=-1)
+        is_peak = held & ((values == peaks[..., None]) | tdsl.isnan(values))
+        places = tdsl.where(is_peak, places, count).min(axis=-1)
+        x, positions = tdsl.moveaxis(peaks, -1, axis), tdsl.moveaxis(places, -1, axis)
+    return x, positions
 
 
 def _adaptive_average_pool_backward(rank: int) -> Callable[..., Tensor]:

@@ -1,0 +1,35 @@
+"""A slice of PyTorch's own operator samples. `python -m tests.pytorch.opinfo` runs them all."""
+
+import pytest
+import torch
+
+from tests.pytorch.opinfo import OPERATORS, check, samples_of
+
+FORWARD = {
+    torch.float32: """
+        addbmm arange as_strided bucketize cat cdist constant_pad_nd cumsum diagonal_scatter
+        index_reduce.amax masked_scatter max.reduction_with_dim scatter_reduce.mean sign unfold
+        var_mean nn.functional.elu
+    """,
+    torch.int32: "div.trunc_rounding pow clamp gather",
+    torch.bfloat16: "add addmm softmax",
+}
+BACKWARD = """
+    index_select adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d conv1d conv_transpose2d
+    max_pool2d scaled_dot_product_attention
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(name, dtype) for dtype, names in FORWARD.items() for name in names.split()]
+)
+def test_values(name, dtype):
+    for sample in samples_of(name, dtype, 2):
+        check(name, sample)
+
+
+@pytest.mark.parametrize("name", BACKWARD.split())
+def test_gradients(name):
+    name = name if name in OPERATORS else f"nn.functional.{name}"
+    samples = samples_of(name, torch.float64, gradients=True)
+    check(name, [each for each in samples if not each.kwargs.get("dropout_p")][-1])
