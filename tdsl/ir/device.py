@@ -9,9 +9,10 @@ from numbers import Integral, Real
 from typing import Any
 
 from tdsl.ir.errors import ScheduleError
+from tdsl.ir.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Processor:
     """What runs the generated code."""
 
@@ -63,7 +64,7 @@ class Device:
     clock_ghz: float = 1.0
     noc_bytes_per_cycle: float = 32  # of one link
     matrix_flops_per_cycle: float = 4096  # of one core, at the lowest fidelity
-    launch_seconds: float = 7e-6  # of one kernel
+    launch_seconds: float = 6e-6  # of one kernel
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:

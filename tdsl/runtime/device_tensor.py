@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tdsl.ir.device import Device
 from tdsl.ir.errors import DTypeError, ScheduleError, ShapeError, WriteError
+from tdsl.ir.records import record
 from tdsl.ir.specs import Memory, TensorSpec, is_plain, l1_bytes_of, placed_on
 from tdsl.lang import nested
 from tdsl.lang.tracing import Slot
@@ -165,7 +165,7 @@ def check_spec(value: Any, spec: TensorSpec, owner: str) -> None:
         )
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class DeviceWrites(Writes):
     """For a variant whose results are pages."""
 

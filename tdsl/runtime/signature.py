@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,17 @@ from tdsl.ir.errors import TraceError
 from tdsl.ir.expr import ONE, ZERO, Expr, constant, symbol
 from tdsl.ir.graph import Argument
 from tdsl.ir.loops import THREADS
+from tdsl.ir.records import record
 from tdsl.ir.sizes import Sizes
 from tdsl.ir.specs import TensorSpec, element_of, page_element
-from tdsl.runtime.device_tensor import Placement
+from tdsl.runtime.device_tensor import stored_specs
 from tdsl.runtime.paging import flat_form
 
 # Plans for a named extent are made for this size. Other sizes compile again if they need to.
 ASSUMED_EXTENT = 1024
 
 
-@dataclass(frozen=True)
+@record
 class ArrayLeaf:
     dtype: DType
     shape: tuple[Expr, ...]
@@ -36,7 +37,7 @@ class ArrayLeaf:
         return f"{self.dtype}{list(self.shape)} with strides [{strides}]"
 
 
-@dataclass(frozen=True)
+@record
 class NumberLeaf:
     symbol: Expr
 
@@ -44,7 +45,7 @@ class NumberLeaf:
         return "an int" if self.symbol.dtype is INDEX else "a float"
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class FixedLeaf:
     """Anything else. If it cannot be hashed it may change, so only the same object will do."""
 
@@ -73,9 +74,8 @@ class Signature:
         specs = [value for value in values if isinstance(value, TensorSpec)]
         self._taken = {THREADS.name, *(n for s in specs for n in s.shape if isinstance(n, str))}
         self._counters = {"n": itertools.count(), "s": itertools.count()}
-        stored = values[0].specs if type(values[0]) is Placement else [None] * len(values)
         self.leaves: list[Leaf] = [FixedLeaf(values[0], True)]
-        for value, name, spec in zip(values[1:], names[1:], stored[1:], strict=True):
+        for value, name, spec in zip(values[1:], names[1:], stored_specs(values)[1:], strict=True):
             self.leaves.append(self._pages(spec, name) if spec else self._leaf(value, name))
 
     def stand_ins(self) -> list[Any]:
@@ -106,9 +106,10 @@ class Signature:
         """The launcher sees a flat array, and the trace sees the tensor that it holds."""
         logical = self._leaf(spec, name)
         assert isinstance(logical, ArrayLeaf)
-        sized = replace(spec, shape=[self.sizes.hint(each) for each in logical.shape])
-        length, node = flat_form(sized)[1][0], replace(logical.node, stored=spec)
-        return ArrayLeaf(page_element(spec), (constant(length),), (None,), node)
+        node = replace(logical.node, stored=spec)
+        if any(isinstance(each, str) for each in spec.shape):
+            return replace(logical, node=node)  # for its plan alone: no call has such a spec
+        return ArrayLeaf(page_element(spec), (constant(flat_form(spec)[1][0]),), (None,), node)
 
     def _array(
         self, name: str, element: DType, shape: tuple[Expr, ...], strides: Sequence[Expr]

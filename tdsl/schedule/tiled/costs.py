@@ -50,7 +50,7 @@ def cost_of(
                 # A sender fetches each block before it sends it on. There are two networks, so
                 # the senders of two operands do not wait for each other.
                 blocks = split.most * math.prod(map(stream.turns, stream.loops_around(transfer)))
-                sending = (1 + in_dram) * moved * busiest / link
+                sending = (1 + in_dram / DRAM_EFFICIENCY) * moved * busiest / link
                 relay_cycles = max(relay_cycles, sending + blocks * HANDSHAKE_CYCLES)
     compute = split.most * sum(_compute_cycles(each, device, fidelity) for each in streams) / clock
     network = max(relay_cycles, max(noc) * busiest / link) / clock

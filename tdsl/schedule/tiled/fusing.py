@@ -48,13 +48,15 @@ def store_pages(stages: list[Stage], storage: Storage, graph: Graph, context: Co
     for position, spec in enumerate(context.result_formats):
         result, shape = storage.results[position]
         live, layout = tuple(n for n in shape if n is not ONE), storage.layouts[result]
+        dense = Layout.dense(shape)
+        seen = Layout(shape, storage.result_strides.pop(result, dense.strides))
         is_used = any(result in each.free for stage in stages for each in stage.reads)
         is_scattered = any(s.kind == "scatter" and result in s.written for s in stages)
         # Block floats are rounded as they are written, which later stages must not see.
         is_lossy = isinstance(spec.dtype, BlockFloat) and (is_used or is_scattered)
-        if ZERO not in shape and (layout.shape != live or is_lossy):
-            axes = axes_of(live)
-            flat = Layout.dense(live).offset(axes)
+        if ZERO not in shape and (layout.shape != live or seen != dense or is_lossy):
+            axes = tuple(each for each in axes_of(shape) if each is not ZERO)
+            flat = seen.offset(axes_of(shape))
             value = read(result, positions_in(flat, axes_of(layout.shape)) if layout.shape else ())
             result = storage.declare_over(result.dtype, axes)
             stages.append(Stage("map", axes, (), (Part((read(result, axes),), (value,)),)))

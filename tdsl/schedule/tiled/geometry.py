@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tdsl.ir import index
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import ONE, ZERO, Expr, postorder
+from tdsl.ir.records import record
 from tdsl.ir.scalar_ops import SCALAR_OPS
 from tdsl.ir.specs import TILE, tiles_in
 from tdsl.schedule.contraction import Contraction, find_contraction
@@ -58,7 +58,7 @@ def plane_of(access: Expr, stage: Stage, storage: Storage) -> tuple[Expr | None,
     return driver(down, column), column
 
 
-@dataclass(frozen=True)
+@record
 class Geometry:
     row: Expr | None
     column: Expr | None

@@ -6,13 +6,13 @@ Terms are combined one tile's run at a time, in an order that no choice of block
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from tdsl.ir.algebra import ceil_divide, load, minimum, rewrite, substitute_all, where
 from tdsl.ir.combiners import COMBINERS, State
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import TRUE, ZERO, Expr, axis, buffer, constant, make, variable
 from tdsl.ir.loops import Assign
+from tdsl.ir.records import record
 from tdsl.ir.specs import FACE, TILE, BlockFloat
 from tdsl.schedule.contraction import swap
 from tdsl.schedule.nest import Nest
@@ -27,7 +27,7 @@ from tdsl.schedule.vectors import Lanes, Statements, accumulate, across_lanes, l
 UNIT = variable("unit_number", INDEX)
 
 
-@dataclass(frozen=True)
+@record
 class Streamed(Nest):
     """Its stage keeps its reads, over the whole axes, since a block decides where they lie."""
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tdsl.ir.algebra import minimum, read
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.errors import ScheduleError
 from tdsl.ir.expr import TRUE, ZERO, Expr, axis, buffer, constant, variable
 from tdsl.ir.loops import Assign
+from tdsl.ir.records import record
 from tdsl.ir.specs import TILE, l1_bytes_of, page_element, tiles_in
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import swap
@@ -36,7 +37,7 @@ _HOST_LANES = 4  # a rough rate for the host that runs the model, which only dec
 Locals = dict[Expr, tuple[Expr, ...]]  # the axes of each buffer that stays in L1 between stages
 
 
-@dataclass(frozen=True)
+@record
 class Choice:
     split: Split
     streams: list[Stream]
@@ -65,7 +66,7 @@ def _in_bytes(elements: dict[Expr, int]) -> dict[Expr, int]:
     return {a: tiles_in(n * a.dtype.bytes, ALIGNMENT) * ALIGNMENT for a, n in elements.items()}
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class TiledKernel(Kernel):
     choice: Choice
     spilled: tuple[Expr, ...]  # would have stayed in L1, had there been room

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
 from functools import cached_property
 
 from tdsl.ir.algebra import minimum
 from tdsl.ir.expr import Expr, constant
+from tdsl.ir.records import record
 from tdsl.ir.specs import tiles_in
 from tdsl.schedule.tiled.geometry import Lengths, length_of
 from tdsl.schedule.tiles import split_work
@@ -16,7 +16,7 @@ from tdsl.schedule.tiles import split_work
 Core = tuple[int, int]
 
 
-@dataclass(frozen=True)
+@record
 class Split:
     """The tiles are numbered in row-major order, and `split_work` shares them evenly."""
 
@@ -55,7 +55,7 @@ class Split:
         return numbers
 
 
-@dataclass(frozen=True)
+@record
 class Rectangles(Split):
     """Each core owns a rectangle of tiles, and goes through any other axes on its own.
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 
 from tdsl.ir.expr import Expr, buffer
+from tdsl.ir.records import record
 from tdsl.ir.specs import TILE, BlockFloat, TensorSpec, tiles_in
 from tdsl.schedule.reduction import empty_total, identity_of
 from tdsl.schedule.stages import Stage, Storage
@@ -23,7 +23,7 @@ from tdsl.schedule.tiled.geometry import (
 BLOCKS_DEEP = 2  # the reader fills one block of a circular buffer while the other is in use
 
 
-@dataclass(frozen=True)
+@record
 class Transfer:
     """One access to memory beyond the core's scratch."""
 
@@ -105,7 +105,7 @@ class Step:
         return Stream(self, lengths, {each: min(blocks[each], lengths[each]) for each in self.axes})
 
 
-@dataclass(frozen=True)
+@record
 class Stream:
     step: Step
     lengths: Lengths  # what one unit covers of each axis

@@ -35,7 +35,7 @@ def format_plan(plan: Plan, context: Context) -> str:
 def _kernel_lines(kernel: TiledKernel) -> list[str]:
     choice, split = kernel.choice, kernel.choice.split
     lines = [
-        f"tiles    {by(list(map(length_of, split.tile)))} in blocks of {by(list(split.tile.values()))}",
+        f"tiles    {by([*map(length_of, split.tile)])} in blocks of {by([*split.tile.values()])}",
         f"cores    {format_work(split.work())}{_format_split(kernel)}",
         f"scratch  {choice.bytes:,} bytes a core",
         *(f"holds    {a.name}: {n * a.dtype.bytes:,} bytes" for a, n in choice.kept().items()),

@@ -1,0 +1,153 @@
+"""Random devices, storage and schedules, and a run that watches each core on its own."""
+
+import ctypes
+import random
+
+import numpy as np
+
+import tdsl
+from tdsl.codegen.builder import linker_name
+from tdsl.codegen.machine import compile_object, load_object
+from tdsl.ir.loops import Launch
+from tdsl.ir.specs import l1_bytes_of
+from tests.fuzz.programs import Invalid
+from tests.fuzz.runner import compare
+
+WORMHOLE = "wormhole_n150"
+PRESETS = ["grayskull_e150", WORMHOLE, "wormhole_n300", "blackhole_p150"]
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+_POISON, _FENCE = 0xA5, 4096
+
+
+def softmax(x):
+    e = np.exp(x - x.max(axis=-1, keepdims=True))
+    return e / e.sum(axis=-1, keepdims=True)
+
+
+def integers(*shape, dtype="float32"):
+    """Small whole numbers, so that any order of summation gives the same bits."""
+    return np.random.default_rng(sum(shape)).integers(-9, 10, shape).astype(dtype)
+
+
+def normal(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape, "float32")
+
+
+def tiled(*shape, dtype="float32", memory=None):
+    return tdsl.TensorSpec(shape, dtype, "tile", memory)
+
+
+def compiled(function, *specs, device=WORMHOLE, **options):
+    return tdsl.op(function, device=device, **options).compile(*specs)
+
+
+def poisoned(array, device, **options):
+    """On the device, with the worst that its padding could hold."""
+    array = np.asarray(array)
+    return tdsl.to_device(
+        array, device, pad_value=np.nan if array.dtype.kind in "fV" else 99, **options
+    )
+
+
+class Setting:
+    """A device, and ways to store tensors and to schedule ops on it, all drawn from one seed."""
+
+    def __init__(self, seed):
+        self.random = draw = random.Random(seed)
+        grid = draw.randint(1, 4), draw.randint(1, 4)
+        toy = tdsl.Device("toy", grid, draw.choice([128, 256, 1024]) * 1024)
+        self.device = tdsl.Device.named(draw.choice([*PRESETS, *[toy] * 4]))
+        self.schedule = draw.choice([None, self._schedule()])
+
+    def _grid(self):
+        return tuple(self.random.randint(1, n) for n in self.device.grid)
+
+    def _schedule(self):
+        choose = self.random.choice
+        return tdsl.Schedule(
+            grid=choose([None, self._grid()]),
+            block=choose([None, (choose([32, 64]), choose([32, 64, 96]))]),
+            depth=choose([None, 32, 64, 96]),
+            row_wise=choose([False, True]),
+            fuse=choose([True, True, False]),
+        )
+
+    def store(self, array):
+        choose = self.random.choice
+        orientation = choose(["row_major", "column_major"])
+        sharded = tdsl.Memory("l1", choose(["height", "width", "block"]), self._grid(), orientation)
+        memory = choose([tdsl.Memory(), tdsl.Memory("l1"), sharded, sharded])
+        layout = choose(["tile", "tile", "tile", "row_major"])
+        return poisoned(array, self.device, layout=layout, memory=memory)
+
+    def op(self, function):
+        return tdsl.op(function, device=self.device, schedule=self.schedule)
+
+
+def check_plan(program, device, tensors):
+    """The work covers each unit once, on real cores, and everything fits L1."""
+    specs = [*(each.spec for each in tensors), *program.output_specs]
+    resident = sum(l1_bytes_of(spec, device) for spec in specs)
+    for kernel in program.kernels:
+        units = sorted(unit for share in kernel.work.values() for unit in share)
+        blocks = np.prod([-(-n // tile) for n, tile in zip(kernel.shape, kernel.tile, strict=True)])
+        assert units == list(range(int(blocks)))
+        assert all(x < device.grid[0] and y < device.grid[1] for x, y in kernel.work)
+        assert kernel.local_bytes + resident + device.l1_reserved_bytes <= device.l1_bytes
+
+
+def check_program(program, seed):
+    """Whether a fuzzer's program could be laid out; if so, it agrees with NumPy."""
+    setting = Setting(seed)
+    try:
+        expected = program.expected()
+        tensors = [setting.store(each) for each in program.arrays()]
+        op = setting.op(program.function())
+        results = op(*tensors, **program.numbers)
+    except Invalid:
+        return False
+    except tdsl.ScheduleError as error:
+        assert "L1" in str(error)
+        return False
+    for tensor, (_, wanted, tolerance) in zip([*results, *tensors], expected, strict=True):
+        compare(tensor.numpy(), wanted, tolerance)
+    built = op.compile(*tensors, **program.numbers)
+    assert built.output_specs == tuple(each.spec for each in results)
+    assert built.estimate().seconds >= 0
+    check_plan(built, setting.device, tensors)
+    return True
+
+
+def writers(program, tensors):
+    """For each element of the one result's pages, the cores that wrote it.
+
+    Each core runs alone, in exactly the planned scratch, which is fenced on both sides.
+    """
+    loops, context = program._compilation.after("loops")
+    code = load_object(compile_object(program.ir("llvm"), context.processor))
+    ((result, (length,)),) = [(each.buffer, each.shape) for each in loops.results]
+    pages = np.empty((length.value, result.dtype.bytes), np.uint8)
+    memory = {
+        a: np.frombuffer(t.tobytes(), "u1") for a, t in zip(loops.arguments, tensors, strict=True)
+    }
+    memory |= {result: pages, **dict(loops.constants)}
+    for temporary in loops.temporaries:
+        memory |= dict.fromkeys(temporary.buffers, _aligned(temporary.bytes.value))
+    wrote = {}
+    launches = [step for step in loops.steps if isinstance(step, Launch)]
+    for launch, kernel in zip(launches, program.kernels, strict=True):
+        run = _KERNEL(code.address(linker_name(launch.function.name)))
+        arguments = np.array([memory[each].ctypes.data for each in launch.arguments], np.uint64)
+        for core, units in kernel.work.items():
+            fenced = _aligned(kernel.local_bytes + 2 * _FENCE)
+            pages[...] = _POISON
+            run(arguments.ctypes.data, units.start, units.stop, fenced.ctypes.data + _FENCE)
+            assert (fenced[:_FENCE] == _POISON).all() and (fenced[-_FENCE:] == _POISON).all()
+            if result in launch.arguments:
+                wrote[core] = (pages != _POISON).any(axis=1)
+    return wrote
+
+
+def _aligned(size):
+    block = np.full(size + 64, _POISON, np.uint8)
+    return block[-block.ctypes.data % 64 :][:size]
