@@ -6,12 +6,12 @@ are evaluated at the statement that uses them, against the variables and memory 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tdsl.ir.expr import TRUE, ZERO, Expr, axis, symbol
+from tdsl.ir.records import record
 
 # The launcher binds this to the size of the pool. It may size tiles but never changes a result.
 THREADS = symbol("threads", lowest=1)
@@ -21,7 +21,7 @@ BLOCK, WARP = 256, 32
 THREAD = axis("thread", BLOCK)
 
 
-@dataclass(frozen=True)
+@record
 class For:
     """`for position in range(start, stop, step)`, which may run no times."""
 
@@ -32,13 +32,13 @@ class For:
     step: int = 1
 
 
-@dataclass(frozen=True)
+@record
 class If:
     condition: Expr  # one lane wide
     body: tuple[Statement, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Assign:
     """Set variables, all at once. The first assignment to one dominates all its uses."""
 
@@ -46,7 +46,7 @@ class Assign:
     values: tuple[Expr, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Store:
     """Write the lanes where `mask` holds; of lanes with one offset, the last wins."""
 
@@ -56,7 +56,7 @@ class Store:
     mask: Expr = TRUE
 
 
-@dataclass(frozen=True)
+@record
 class Prefetch:
     """A hint that the element will soon be read. Any offset is safe."""
 
@@ -64,17 +64,17 @@ class Prefetch:
     offset: Expr
 
 
-@dataclass(frozen=True)
+@record
 class Comment:
     text: str
 
 
-@dataclass(frozen=True)
+@record
 class Barrier:
     """Wait for all the threads of the block, and see what they have stored."""
 
 
-@dataclass(frozen=True)
+@record
 class Exchange:
     """Set variables to what others hold in thread `source % WARP` of the warp. All take part."""
 
@@ -83,7 +83,7 @@ class Exchange:
     source: Expr
 
 
-@dataclass(frozen=True)
+@record
 class Tile:
     """`length` rows or columns of 16 terms each, of 16-bit floats in a local buffer."""
 
@@ -94,7 +94,7 @@ class Tile:
     along_terms: bool  # whether a line holds the terms of one row or column
 
 
-@dataclass(frozen=True)
+@record
 class MultiplyTiles:
     """A warp adds the product of two tiles to float32 sums that its threads hold between them.
 
@@ -112,7 +112,7 @@ Statement: TypeAlias = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class Local:
     """A buffer in the core's scratch, `offset` bytes from its start and aligned to 64."""
 
@@ -120,7 +120,7 @@ class Local:
     offset: Expr
 
 
-@dataclass(frozen=True)
+@record
 class Function:
     """`body` does one unit of work, and units may run in any order on any thread.
 
@@ -137,7 +137,7 @@ class Function:
     body: tuple[Statement, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Launch:
     """A run of a function. The expressions are over the program's symbols and buffers."""
 
@@ -148,7 +148,7 @@ class Launch:
     work: Expr  # an estimate in processor cycles, to tell whether threads would pay
 
 
-@dataclass(frozen=True)
+@record
 class Abort:
     """Stop the call and raise `error(message)` if the one bool in `flag` is set."""
 
@@ -157,7 +157,7 @@ class Abort:
     message: str
 
 
-@dataclass(frozen=True)
+@record
 class Result:
     """An array that the call allocates and returns: dense, with its axes in any order."""
 
@@ -166,7 +166,7 @@ class Result:
     strides: tuple[Expr, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Temporary:
     """Memory for the length of a call, aligned to 64, that buffers use one after another."""
 
@@ -174,7 +174,18 @@ class Temporary:
     bytes: Expr
 
 
-@dataclass(frozen=True, eq=False)
+class Panels(NamedTuple):
+    """How a matrix within a constant is rearranged, once, to [columns / width, rows, width]."""
+
+    start: int
+    rows: int
+    columns: int
+    row_stride: int
+    column_stride: int
+    width: int
+
+
+@record(eq=False)
 class LoopProgram:
     name: str
     arguments: tuple[Expr, ...]  # a buffer for each argument of the graph, at its element 0, 0, ...
@@ -182,6 +193,7 @@ class LoopProgram:
     results: tuple[Result, ...]
     temporaries: tuple[Temporary, ...]
     steps: tuple[Launch | Abort, ...]
+    packed: tuple[tuple[Expr, Panels], ...] = ()  # which of the constants are rearranged
 
     @property
     def functions(self) -> tuple[Function, ...]:

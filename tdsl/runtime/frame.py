@@ -31,6 +31,7 @@ class Layout:
     results: list[tuple[int, str, int]] = field(default_factory=list)  # slot, dtype, rank
     regions: list[tuple[int, int]] = field(default_factory=list)  # slot, slot of its bytes
     constants: list[tuple[int, int]] = field(default_factory=list)  # slot, which of the graph's
+    packed: list[tuple[int, int, Sequence[int]]] = field(default_factory=list)  # and its Panels
     # The name of a function or the number of a check; the slots of its arguments; and those of
     # its units, work and scratch bytes.
     steps: list[tuple[str | int, list[int], int, int, int]] = field(default_factory=list)
@@ -70,7 +71,13 @@ def lay_out(
         size_slot = frame.slot(_without_wrapping(temporary.bytes))
         layout.regions.append((frame.reserve(*temporary.buffers), size_slot))
     captured = {id(node.array): n for n, node in enumerate(captured_arrays(traced))}
-    layout.constants = [(frame.reserve(name), captured[id(data)]) for name, data in loops.constants]
+    panels = dict(loops.packed)
+    for name, data in loops.constants:
+        place = frame.reserve(name), captured[id(data)]
+        if name in panels:
+            layout.packed.append((*place, panels[name]))
+        else:
+            layout.constants.append(place)
 
     checks = [(check.error, check.message) for check in traced.checks]
     for step in loops.steps:

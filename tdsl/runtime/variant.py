@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,6 +16,8 @@ from tdsl.codegen.machine import LoadedObject, load_object
 from tdsl.ir.dtypes import INDEX, numpy_dtype
 from tdsl.ir.expr import ONE, ZERO
 from tdsl.ir.graph import Check
+from tdsl.ir.loops import Panels
+from tdsl.ir.records import record
 from tdsl.ir.sizes import Sizes
 from tdsl.lang.tracing import Slot, Traced
 from tdsl.pipeline import Compilation
@@ -24,6 +26,7 @@ from tdsl.runtime.device_tensor import DeviceWrites, Placement
 from tdsl.runtime.frame import SIZES_FUNCTION, Layout, captured_arrays, leaf_slots
 from tdsl.runtime.native import tables
 from tdsl.runtime.native.interfaces import dtype_code
+from tdsl.runtime.packing import packed
 from tdsl.runtime.signature import ArrayLeaf, Leaf, NumberLeaf, Signature
 from tdsl.runtime.watches import Watch
 from tdsl.runtime.writes import Writes
@@ -31,7 +34,7 @@ from tdsl.runtime.writes import Writes
 _KERNEL = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 
 
-@dataclass(frozen=True)
+@record
 class Recording:
     """A trace, and all that it assumed."""
 
@@ -102,7 +105,10 @@ def load_variant(
     bare = None if is_paged else structure
     keep = _Referents([hits])
     code = keep.hold(load_object(binary.kernels_code))
-    captured = captured_arrays(graph)
+    captured = [node.array for node in captured_arrays(graph)]
+    constants = [(slot, captured[number]) for slot, number in layout.constants]
+    for slot, number, panels in layout.packed:
+        constants.append((slot, keep.hold(packed(captured[number], Panels(*panels)))))
     checks = {n: graph.checks[s[0]] for n, s in enumerate(layout.steps) if isinstance(s[0], int)}
     parts: dict[tuple[str, str], Sequence[Any]] = {
         ("leaves", "leaf_count"): _leaves(recording.signature.leaves, writes.written),
@@ -110,9 +116,7 @@ def load_variant(
         ("results", "result_count"): [_result(*result) for result in layout.results],
         ("regions", "region_count"): layout.regions,
         ("steps", "step_count"): _steps(layout, code, keep),
-        ("constants", "constant_count"): [
-            (slot, captured[number].array.ctypes.data) for slot, number in layout.constants
-        ],
+        ("constants", "constant_count"): [(slot, array.ctypes.data) for slot, array in constants],
     }
     table = tables.Table.pack(
         **{name: keep.words(records) for (name, _), records in parts.items()},

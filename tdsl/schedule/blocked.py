@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from tdsl.ir.algebra import ceil_divide, load, minimum, substitute
+from tdsl.ir.algebra import ceil_divide, load, minimum, substitute, where
 from tdsl.ir.combiners import COMBINERS
+from tdsl.ir.device import Processor
 from tdsl.ir.expr import TRUE, ZERO, Expr, axis, lane, variable
 from tdsl.ir.loops import Assign, For, If, Prefetch, Store
+from tdsl.ir.records import record
 from tdsl.schedule.contraction import Contraction, find_contraction, swap
 from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
 from tdsl.schedule.stages import Stage, accesses, cost, extent
@@ -25,6 +25,7 @@ from tdsl.schedule.vectors import (
 _DEPTH = 512  # terms that are added in a row, which also bounds the rounding error
 _PACKED_ROWS = 96
 _FEW_ROWS = 8
+_ROWS_AHEAD = 4
 _CACHE_LINE = 64
 _STREAMED_DEPTH = 16
 
@@ -36,6 +37,11 @@ def _runs_along(value: Expr, along: Expr) -> bool:
 
 def _is_plain(value: Expr, along: Expr) -> bool:
     return value.op == "load" and value.args[1] is TRUE and is_contiguous(value, along)
+
+
+def panel_width(processor: Processor, element_bytes: int) -> int:
+    """Three quarters of the registers accumulate, in six rows; the rest hold operands."""
+    return processor.vector_registers // 8 * processor.vector_bytes // element_bytes
 
 
 def plan_contraction(stage: Stage, site: Site) -> Nest | None:
@@ -51,8 +57,7 @@ def plan_contraction(stage: Stage, site: Site) -> Nest | None:
         return None  # a few dot products for each vector read: packing would cost more
 
     processor, lanes = site.context.processor, site.lanes(stage)
-    # Three quarters of the registers accumulate; the rest hold operands.
-    vectors = processor.vector_registers // 8
+    vectors = panel_width(processor, 1) // processor.vector_bytes
     length = site.whole(extent(column))
     while vectors > 1 and length.is_constant and length.value <= lanes * vectors // 2:
         vectors //= 2
@@ -65,7 +70,8 @@ def plan_contraction(stage: Stage, site: Site) -> Nest | None:
 
     scratch: dict[Expr, Expr] = {}
     packed = {}
-    for each in () if streamed else found.right:
+    ready = tuple(each for each in found.right if each.args and each.args[0] in site.packed)
+    for each in () if streamed or ready else found.right:
         packed[each] = site.declare(scratch, each.dtype, depth * columns)
     for each in found.left:
         if term in each.free and not _is_plain(each, term):
@@ -76,10 +82,10 @@ def plan_contraction(stage: Stage, site: Site) -> Nest | None:
     # Columns that leave most of a block idle go one vector at a time.
     ragged = vectors > 1 and site.matters(-length % width // lanes * lanes * 16 > length)
     sizes = rows, width, columns, depth, lanes
-    return Blocked(stage, found, *sizes, ragged, packed, scratch=scratch)
+    return Blocked(stage, found, *sizes, ragged, packed, ready, scratch=scratch)
 
 
-@dataclass(frozen=True)
+@record
 class Blocked(Nest):
     found: Contraction
     rows: int  # of the block in registers
@@ -89,6 +95,7 @@ class Blocked(Nest):
     lanes: int
     ragged: bool
     packed: dict[Expr, Expr]  # the scratch for each operand that is packed
+    ready: tuple[Expr, ...]  # operands that were packed before the call
 
     @property
     def wishes(self) -> list[Wish]:
@@ -120,7 +127,13 @@ class Blocked(Nest):
             for each, size in steps.items()
         }
         inside = {each: each + within for each, within in inner.items()}
-        block = _Block(self, inner.get(rows, rows), inner[columns], inner[terms])
+        # The next block lies deeper, or else at the top of the next columns.
+        deeper = terms + self.depth < extent(terms)
+        following = {
+            terms: where(deeper, terms + self.depth, 0),
+            columns: where(deeper, columns, columns + extent(inner[columns])),
+        }
+        block = _Block(self, inner.get(rows, rows), inner[columns], inner[terms], following)
 
         # The operands as the registers see them, and the loops that pack them.
         operands: dict[Expr, Expr] = {}
@@ -150,7 +163,7 @@ def _if_needed(target: Expr, corner: dict[Expr, Expr], body: Statements) -> Stat
     return body if needed is TRUE else [If(needed, tuple(body))]
 
 
-@dataclass(frozen=True)
+@record
 class _Block:
     """The loops inside one packed block."""
 
@@ -158,6 +171,29 @@ class _Block:
     row: Expr
     column: Expr
     term: Expr
+    following: dict[Expr, Expr]  # where the next block starts
+
+    def _fetch_following(self) -> Statements:
+        """Ask for one cache line of the next block, so that memory works while the registers do."""
+        nest, (terms, columns) = self.nest, self.following
+        statements: Statements = []
+        for each in accesses(
+            [value for value in nest.found.right if value in (*nest.packed, *nest.ready)]
+        ):
+            if each.args[0].value[1] == "local" or not each.free.issuperset(self.following):
+                continue
+            line = _CACHE_LINE // each.dtype.bytes
+            lines = max(nest.width // line, 1)
+            # Only the last rounds of rows do, since lines fetched sooner might not last.
+            turn = (extent(self.row) - 1 - self.row) // nest.rows
+            if each in nest.ready or is_contiguous(each, columns):
+                step = {terms: self.term, columns: self.column + turn * line}
+            else:
+                across = self.column + turn * line + self.term % line
+                step = {terms: self.term // line * line, columns: across}
+            place = substitute(each.args[2], {a: self.following[a] + step[a] for a in step})
+            statements.append(Prefetch(each.args[0], place * where(turn < lines, 1, 0)))
+        return statements
 
     def right(self, value: Expr, scratch: Expr) -> tuple[Expr, Statements]:
         """Pack into panels of one register block's width, each of them contiguous."""
@@ -171,7 +207,16 @@ class _Block:
             return packed, transposing_copy(value, term, column, stop, packed)
         (vector,) = Lanes.clipped(column, step).of([value])
         copy = Store(scratch, packed.args[2] + lane(step), vector)
-        return packed, loop(term, loop(column, [copy], step))
+        # Pieces of rows are too short for a hardware prefetcher to pick up.
+        ahead = [
+            Prefetch(each.args[0], each.args[2] + k)
+            for each in accesses([substitute(value, {term: term + _ROWS_AHEAD})])
+            if each.args[0].value[1] == "global"
+            and term in each.free
+            and is_contiguous(each, column)
+            for k in range(0, step, _CACHE_LINE // each.dtype.bytes)
+        ]
+        return packed, loop(term, loop(column, [*ahead, copy], step))
 
     def left(self, value: Expr, scratch: Expr) -> tuple[Expr, Statements]:
         """Copy in whichever order the operand lies; its elements are read one at a time."""
@@ -203,10 +248,11 @@ class _Block:
         nest, row, lanes = self.nest, self.row, Lanes.clipped(self.column, width)
         combiner = COMBINERS[str(nest.stage.parts[0].combiner)]
         # A panel is padded and contiguous, so it is loaded whole from where its first lane is.
+        sources = [*nest.packed.values(), *(each.args[0] for each in nest.ready)]
         panels = {
             each: variable(f"{each.args[0].name}_panel", each.dtype, width)
             for each in accesses([value])
-            if each.args[0] in nest.packed.values() and self.column in each.free
+            if each.args[0] in sources and self.column in each.free
         }
         vectors = tuple(load(each.args[0], each.args[2] + lane(width)) for each in panels)
         unmasked = load(target.args[0], target.args[2])
@@ -225,7 +271,7 @@ class _Block:
         body = [
             Assign(tuple(sums), combiner.identity(value.dtype) * nest.rows),
             *(Prefetch(a.args[0], a.args[2] - lane(width) + k) for a in places for k in lines),
-            *loop(self.term, [*fetch, Assign(tuple(sums), tuple(steps))]),
+            *loop(self.term, [*fetch, *self._fetch_following(), Assign(tuple(sums), tuple(steps))]),
             If(later, (Assign(tuple(sums), tuple(joined)),)),
             *(each for pair in zip(places, sums, strict=True) for each in store(*pair)),
         ]

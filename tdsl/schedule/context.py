@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from importlib import import_module
 from typing import Any
 
 from tdsl.ir.device import Device, Processor
+from tdsl.ir.records import record
 from tdsl.ir.sizes import Sizes
 from tdsl.ir.specs import TensorSpec
 from tdsl.schedule.options import Schedule
@@ -15,7 +16,7 @@ from tdsl.schedule.options import Schedule
 SMALL_WORK = 1 << 15
 
 
-@dataclass(frozen=True)
+@record
 class Context:
     sizes: Sizes
     device: Device

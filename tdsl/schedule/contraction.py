@@ -6,16 +6,17 @@ Matrix products, convolutions and all-pairs distances are all found here, by wha
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import dropwhile, takewhile
 
 from tdsl.ir.algebra import rebuild
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import Expr, postorder
+from tdsl.ir.records import record
 from tdsl.schedule.stages import ACCESSES, Stage, calls_user_code
 
 
-@dataclass(frozen=True)
+@record
 class Contraction:
     """The stage's other parallel axes are batches."""
 

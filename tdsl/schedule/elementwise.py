@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tdsl.ir.algebra import load, minimum, substitute, substitute_all
 from tdsl.ir.combiners import COMBINERS
 from tdsl.ir.expr import TRUE, Expr, axis, constant, lane
 from tdsl.ir.loops import For
+from tdsl.ir.records import record
 from tdsl.schedule.axes import positions_in, stride
 from tdsl.schedule.contraction import swap
 from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
@@ -56,7 +57,7 @@ def _write(stage: Stage, expressions: list[Expr]) -> Statements:
     return store(target, value)
 
 
-@dataclass(frozen=True)
+@record
 class Sweep(Nest):
     along: Expr | None
     width: int
@@ -99,7 +100,7 @@ def _folded(stage: Stage, lanes: int) -> Nest | None:
     return Folded(stage, split - 1, lanes // math.gcd(lanes, size))
 
 
-@dataclass(frozen=True)
+@record
 class Folded(Nest):
     """A vector holds several whole rows, because one is too short to fill it."""
 
@@ -152,7 +153,7 @@ def _transposing(sweep: Sweep, columns: Expr, site: Site) -> Nest | None:
     return None
 
 
-@dataclass(frozen=True)
+@record
 class Transposing(Nest):
     """Operands that lie across the result are turned in registers, a small block at a time."""
 

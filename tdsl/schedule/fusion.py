@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tdsl.ir.algebra import all_of, minimum
 from tdsl.ir.expr import ONE, TRUE, Expr
 from tdsl.ir.graph import Graph
 from tdsl.ir.index import linear
 from tdsl.ir.infer import infer_shapes
+from tdsl.ir.records import record
 from tdsl.ir.simplify import expand_composites
 from tdsl.schedule import reshaping
 from tdsl.schedule.axes import stride
@@ -18,13 +17,14 @@ from tdsl.schedule.options import cut_nodes
 from tdsl.schedule.placement import Group, Members, overwrite_dying_buffers, place_buffers
 from tdsl.schedule.stages import Stage, Storage, extent, volume
 from tdsl.schedule.staging import build_stages
+from tdsl.schedule.weights import pack_constants
 
 _MOST_STAGES = 24
 _STRIP_COLUMNS = 64  # the narrowest useful tile across the rows of an array
 _THIN = 256  # a contraction with a side this short is limited by memory, not arithmetic
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Fused:
     name: str
     groups: list[Group]
@@ -45,6 +45,7 @@ def fuse(graph: Graph, context: Context) -> Fused:
     stages = reshaping.gather_operands(stages, storage)
     if context.device.kind == "host":
         stages = reshaping.mirror_symmetric(stages, storage, context)
+        stages = pack_constants(stages, storage, context)
     stages = (tiled_rules() if is_tiled else reshaping).split_long_reductions(
         stages, storage, context
     )

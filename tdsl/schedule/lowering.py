@@ -55,6 +55,7 @@ def lower(plan: Plan, context: Context) -> LoopProgram:
         ),
         _share_temporaries(steps, storage, context),
         tuple(steps),
+        tuple(storage.packed.items()),
     )
 
 
@@ -64,7 +65,11 @@ def scratch_bytes(kernel: Kernel) -> Expr:
 
 def _tile_arguments(kernel: Kernel) -> dict[Expr, Expr]:
     tiles = {each.tile: tile for each, tile in zip(kernel.grid, kernel.tiles, strict=True)}
-    return tiles | {tile_count(slot): count for slot, count in enumerate(kernel.counts)}
+    return (
+        tiles
+        | kernel.offsets
+        | {tile_count(slot): count for slot, count in enumerate(kernel.counts)}
+    )
 
 
 def _signature(kernel: Kernel) -> tuple[list[Expr], tuple[object, ...]]:

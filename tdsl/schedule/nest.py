@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Sequence
+from dataclasses import field
 from typing import NamedTuple
 
 from tdsl.ir.algebra import substitute
 from tdsl.ir.dtypes import DType
 from tdsl.ir.expr import ONE, ZERO, Expr, buffer, wrap
 from tdsl.ir.index import bounds
+from tdsl.ir.records import record
 from tdsl.schedule.axes import stride
 from tdsl.schedule.context import SMALL_WORK, Context
 from tdsl.schedule.reshaping import SHORT_AXIS
@@ -17,7 +18,7 @@ from tdsl.schedule.stages import Stage, calls_user_code, cost, extent
 from tdsl.schedule.vectors import Statements, widest_element
 
 
-@dataclass(frozen=True)
+@record
 class Wish:
     """How long a nest would like one of its axes to be, should that axis be tiled."""
 
@@ -27,7 +28,7 @@ class Wish:
     multiple: int = 1
 
 
-@dataclass(frozen=True)
+@record
 class Nest:
     stage: Stage  # with flat loads, over axes that count from the tile's corner
     scratch: dict[Expr, Expr] = field(default_factory=dict, kw_only=True)  # elements by buffer
@@ -47,7 +48,7 @@ class Nest:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@record
 class Site:
     """Where a nest is planned: in a tile whose size is not chosen yet."""
 
@@ -55,6 +56,7 @@ class Site:
     untiled: dict[Expr, Expr]  # the tile's names, were there just one tile
     name: str
     points: Expr  # of the stage, in all tiles
+    packed: Container[Expr] = ()  # buffers that already lie in panels
 
     def whole(self, expr: Expr) -> Expr:
         first = {name: ZERO for name in expr.free if name.op == "axis"}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import field, replace
 
 from tdsl.ir import index
 from tdsl.ir.algebra import ceil_divide, load, minimum, rewrite, substitute, substitute_all
 from tdsl.ir.expr import ONE, ZERO, Expr, axis, buffer, symbol
 from tdsl.ir.loops import Assign, Statement
+from tdsl.ir.records import record
 from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride
 from tdsl.schedule.blocked import plan_contraction
 from tdsl.schedule.context import Context, gpu_rules, tiled_rules
@@ -24,7 +25,7 @@ ALIGNMENT = 64
 _PLANNERS = Planners(plan_elementwise, plan_reduction, plan_scan, plan_contraction)
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Kernel:
     """A unit of work is one tile of the grid: every nest in turn, over that tile."""
 
@@ -36,6 +37,7 @@ class Kernel:
     nests: tuple[Nest, ...]
     local: dict[Expr, Expr]  # elements of each buffer that passes from one nest to the next
     cycles: Expr  # an estimate, for all the tiles
+    offsets: dict[Expr, Expr] = field(default_factory=dict, kw_only=True)  # by their symbols
 
     @property
     def units(self) -> Expr:
@@ -83,7 +85,7 @@ def tile_count(slot: int) -> Expr:
     return symbol(f"tiles{slot}", lowest=1)
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Plan:
     name: str
     kernels: list[Kernel]
@@ -102,6 +104,7 @@ def plan_kernels(fused: Fused, context: Context) -> Plan:
 
 def _plan_kernel(name: str, group: Group, storage: Storage, context: Context) -> Kernel:
     stages, shared = _onto_grid(group, storage, context)
+    stages, offsets = _lift_offsets(stages)
     grid_axes = lay_grid(shared, context)
     grid = tuple(grid_axes.values())
     stages, local = _into_tile(stages, grid_axes)
@@ -109,7 +112,7 @@ def _plan_kernel(name: str, group: Group, storage: Storage, context: Context) ->
     for each in grid:
         untiled |= each.named(each.extent) | {each.start: ZERO}
     sites = [
-        Site(context, untiled, f"{stage.written[0].name}_scratch", stage.points)
+        Site(context, untiled, f"{stage.written[0].name}_scratch", stage.points, storage.packed)
         for stage in group.members
     ]
     nests = tuple(map(_plan_nest, stages, sites))
@@ -118,7 +121,7 @@ def _plan_kernel(name: str, group: Group, storage: Storage, context: Context) ->
         for stage, nest, site in zip(group.members, nests, sites, strict=True)
     )
     tiles, counts = choose_tiles(grid, nests, local, cycles // 16, context)
-    return Kernel(name, group, grid, tiles, counts, nests, local, cycles // 16)
+    return Kernel(name, group, grid, tiles, counts, nests, local, cycles // 16, offsets=offsets)
 
 
 def _onto_grid(group: Group, storage: Storage, context: Context) -> tuple[list[Stage], list[Expr]]:
@@ -148,6 +151,30 @@ def _onto_grid(group: Group, storage: Storage, context: Context) -> tuple[list[S
         if group.local and any(stage.apart for stage in stages):
             shared = [each for each in shared if each not in whole]
     return stages, shared
+
+
+def _lift_offsets(stages: list[Stage]) -> tuple[list[Stage], dict[Expr, Expr]]:
+    """Make the start of a slice a parameter, so that the turns of an unrolled loop share code."""
+    starts: dict[Expr, Expr] = {}
+    for access in (each for stage in stages for each in (*stage.targets, *stage.reads)):
+        if access.op == "load" and access.args[0] not in starts:
+            terms = index.polynomial(access.args[2]).items()
+            fixed = {f: scale for f, scale in terms if all(atom.op == "symbol" for atom in f)}
+            starts[access.args[0]] = index.from_polynomial(fixed)
+    moved = [each for each, start in starts.items() if start is not ZERO]
+    names = {each: symbol(f"offset{number}") for number, each in enumerate(moved)}
+
+    def rule(expr: Expr) -> Expr:
+        if expr.op != "load" or expr.args[0] not in names:
+            return expr
+        source, mask, offset = expr.args
+        return load(source, offset - starts[source] + names[source], mask)
+
+    def lift(roots: list[Expr]) -> list[Expr]:
+        return rewrite(roots, rule, lambda expr: expr.free.isdisjoint(names))
+
+    lifted = [stage.transform(lift) for stage in stages] if names else stages
+    return lifted, {name: starts[each] for each, name in names.items()}
 
 
 def renamed(stage: Stage, values: dict[Expr, Expr]) -> Stage:

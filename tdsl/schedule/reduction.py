@@ -7,7 +7,6 @@ rounding errors carried along, which is at least as accurate as pairwise summati
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tdsl.ir.algebra import cast, ceil_divide, load, minimum, shuffle, substitute, where
 from tdsl.ir.combiners import COMBINERS, State
@@ -15,6 +14,7 @@ from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, constant, lane, variable
 from tdsl.ir.index import bounds, coefficient
 from tdsl.ir.loops import Assign, For, If, Store
+from tdsl.ir.records import record
 from tdsl.schedule.nest import Nest, Site, Wish
 from tdsl.schedule.stages import Part, Stage, cost, extent, volume
 from tdsl.schedule.vectors import (
@@ -107,7 +107,7 @@ def store_state(targets: Sequence[Expr], state: State) -> Statements:
     ]
 
 
-@dataclass(frozen=True)
+@record
 class _Reduction(Nest):
     along: Expr
     width: int
@@ -137,7 +137,7 @@ class _Reduction(Nest):
         return assign_states(self.accumulators, states)
 
 
-@dataclass(frozen=True)
+@record
 class RowReduction(_Reduction):
     """The lanes run along a reduced axis, and are combined at the end."""
 
@@ -185,7 +185,7 @@ class RowReduction(_Reduction):
         return loops(stage.axes, body)
 
 
-@dataclass(frozen=True)
+@record
 class ColumnReduction(_Reduction):
     """Each lane has a result of its own. Long columns keep their totals in scratch."""
 
@@ -276,7 +276,7 @@ def plan_scan(stage: Stage, site: Site) -> Nest:
     return Scan(stage, along, 1 if ordered and along in stage.serial else site.lanes(stage))
 
 
-@dataclass(frozen=True)
+@record
 class Scan(Nest):
     along: Expr
     width: int

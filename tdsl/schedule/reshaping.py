@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tdsl.ir.algebra import ceil_divide, maximum, minimum, read, substitute, where
-from tdsl.ir.expr import ONE, Expr, axis
+from tdsl.ir.expr import ONE, ZERO, Expr, axis
 from tdsl.ir.graph import Graph
 from tdsl.ir.index import product
 from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride, stride
 from tdsl.schedule.context import SMALL_WORK, Context
 from tdsl.schedule.contraction import Contraction, find_contraction
-from tdsl.schedule.stages import Part, Stage, Storage, extent, volume
+from tdsl.schedule.stages import Part, Stage, Storage, accesses, extent, volume
 
 SHORT_AXIS = 8
 # With fewer independent pieces of work than this, it is better to cut a kernel another way.
@@ -19,7 +19,9 @@ SHORT_AXIS = 8
 FEWEST_UNITS = 4
 _COLUMNS_PER_UNIT = 1024
 _MOST_CHUNKS = 64
+_FEWEST_CHUNKED_TERMS = 1024
 _MOST_SIBLINGS = 4
+_SMALLEST_MIRRORED = 128
 
 
 def specialize_short_axes(graph: Graph, context: Context) -> None:
@@ -85,7 +87,9 @@ def gather_operands(stages: list[Stage], storage: Storage) -> list[Stage]:
                 copies[value] = read(storage.declare_over(value.dtype, axes), axes)
                 part = Part((copies[value],), (value,))
                 apart = "it is better placed in the tiles of the contraction that reads it"
-                result.append(Stage("map", tuple(axes), (), (part,), stage.sources, apart))
+                repeats = all(len(set(a.args[2:]) - {ZERO}) < len(axes) for a in accesses([value]))
+                copy = Stage("map", tuple(axes), (), (part,), stage.sources, apart * repeats)
+                result.append(copy)
             stage = found.with_operands(stage, copies)
         result.append(stage)
     return result
@@ -125,7 +129,7 @@ def _is_symmetric(stage: Stage, found: Contraction, context: Context) -> bool:
         and extent(row) is extent(column)
         and value.op == "multiply"
         and substitute(value.args[0], {row: column, column: row}) is value.args[1]
-        and context.sizes.decide((extent(row) >= 128) & (volume(stage.serial) >= 128))
+        and context.sizes.decide(minimum(extent(row), volume(stage.serial)) >= _SMALLEST_MIRRORED)
     )
 
 
@@ -157,7 +161,8 @@ def _needs_chunks(stage: Stage, storage: Storage, context: Context) -> Expr:
     fewest, columns, _ = _grain(context)
     streamed = [each for each in stage.reads if not each.free.isdisjoint(stage.serial)]
     units = independent_units(stage.axes, storage.flatten(streamed), columns)
-    return (units < fewest) & (volume(stage.serial) >= 1024) & (stage.points >= 4 * SMALL_WORK)
+    is_long = volume(stage.serial) >= _FEWEST_CHUNKED_TERMS
+    return (units < fewest) & is_long & (stage.points >= 4 * SMALL_WORK)
 
 
 def _in_chunks(stage: Stage, storage: Storage, context: Context) -> list[Stage]:

@@ -14,6 +14,8 @@ from tdsl.ir.algebra import load, rewrite, substitute_all
 from tdsl.ir.dtypes import INDEX, DType
 from tdsl.ir.expr import ONE, ZERO, Expr, buffer, postorder
 from tdsl.ir.graph import Check, Source
+from tdsl.ir.loops import Panels
+from tdsl.ir.records import record
 from tdsl.ir.scalar_ops import SCALAR_OPS
 from tdsl.ir.specs import TensorSpec
 
@@ -22,7 +24,7 @@ _CALL_COST = 100
 _DIVISION_COST = 16
 
 
-@dataclass(frozen=True)
+@record
 class Part:
     """One thing that a stage computes. A target is the read or load of the element to write.
 
@@ -35,7 +37,7 @@ class Part:
     combiner: str | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Stage:
     """Points that differ along `axes` are independent; along `serial` they are combined in turn."""
 
@@ -92,7 +94,7 @@ class Stage:
         return replace(self.transform(lambda roots: substitute_all(roots, values)), **changes)
 
 
-@dataclass(frozen=True)
+@record
 class Layout:
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
@@ -118,6 +120,7 @@ class Storage:
     layouts: dict[Expr, Layout] = field(default_factory=dict)
     arguments: list[Expr] = field(default_factory=list)
     constants: dict[Expr, np.ndarray[Any, Any]] = field(default_factory=dict)
+    packed: dict[Expr, Panels] = field(default_factory=dict)  # constants to be rearranged
     results: list[tuple[Expr, tuple[Expr, ...]]] = field(default_factory=list)  # with the shape
     result_strides: dict[Expr, tuple[Expr, ...]] = field(default_factory=dict)  # if not row-major
     checks: dict[Expr, Check] = field(default_factory=dict)

@@ -106,7 +106,8 @@ class _Builder:
             if isinstance(node, Argument):
                 homes[node] = self.values[node]
             if node in flags:
-                self._store(node)
+                if node not in self.owners:
+                    self._store(node)
                 self.storage.checks[self.values[node].args[0]] = flags[node]
             elif self._worth_storing(node, node in stored, several):
                 self._store(node, any_order=node not in row_major)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from operator import add, mul
 
@@ -12,6 +12,7 @@ from tdsl.ir.device import as_grid, whole_number
 from tdsl.ir.dtypes import INDEX, UINT64
 from tdsl.ir.expr import ONE, ZERO, Expr, constant, symbol, variable
 from tdsl.ir.loops import THREADS
+from tdsl.ir.records import record
 from tdsl.schedule.context import Context, gpu_rules
 from tdsl.schedule.nest import Nest, Wish
 from tdsl.schedule.reshaping import SHORT_AXIS
@@ -21,7 +22,7 @@ _UNIT_CYCLES = 1 << 13  # enough to hide what a unit costs to start
 _TILED_AXES = 3
 
 
-@dataclass(frozen=True)
+@record
 class GridAxis:
     """An axis that a kernel's stages share, and the names that its nests know its tiles by."""
 
@@ -123,6 +124,7 @@ class _HostTiles:
         self.extents = [plain(each.extent) for each in grid]
         # The strongest wish for each axis, and how much of the nest's axis one position covers.
         self.wishes: dict[int, tuple[Wish, Expr]] = {}
+        self.multiples = [1] * len(grid)  # always honoured: packed constants depend on it
         for nest in sorted(nests, key=lambda nest: -len(nest.wishes)):
             for wish in nest.wishes:
                 length = extent(wish.axis)
@@ -130,6 +132,8 @@ class _HostTiles:
                     if each.count in length.free and wish.axis in nest.stage.axes:
                         ones = {other.count: ONE for other in grid}
                         self.wishes.setdefault(slot, (wish, substitute(length, ones)))
+                        if length is each.count:
+                            self.multiples[slot] = math.lcm(self.multiples[slot], wish.multiple)
                         break
 
     def _wished(self, slot: int, amount: str) -> Expr:
@@ -174,8 +178,7 @@ class _HostTiles:
         balanced = []
         for slot, (length, count) in enumerate(zip(self.extents, counts, strict=True)):
             tile = ceil_divide(length, count)
-            if slot in self.wishes and self.wishes[slot][1] is ONE:
-                multiple = self.wishes[slot][0].multiple
+            if (multiple := self.multiples[slot]) > 1:
                 tile = ceil_divide(tile, multiple) * multiple
             balanced.append(cast(tile, INDEX))
         return balanced

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from tdsl.ir import index
@@ -12,6 +11,7 @@ from tdsl.ir.combiners import COMBINERS, State
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import TRUE, ZERO, Expr, lane, make, postorder
 from tdsl.ir.loops import For, If, Prefetch, Statement, Store
+from tdsl.ir.records import record
 from tdsl.schedule.stages import accesses, extent
 
 Statements: TypeAlias = list[Statement]
@@ -31,7 +31,7 @@ def at(roots: Sequence[Expr], positions: Mapping[Expr, Expr], mask: Expr = TRUE)
     return [done.get(root, root) for root in roots]
 
 
-@dataclass(frozen=True)
+@record
 class Lanes:
     """`width` consecutive positions of an axis from `start`, of which `mask` are real."""
 

@@ -57,3 +57,16 @@ def test_encoder_layer():
     wide, wide_weights = demo.random_inputs("float64")
     got = tdsl.op(demo.encoder_layer)(x[:2, :37], weights)
     np.testing.assert_allclose(got, demo.encoder_layer(wide[:2, :37], wide_weights), atol=1e-4)
+
+
+def test_turns_of_an_unrolled_loop_share_code():
+    def layers(x, weights):
+        for matrix in weights:
+            x = np.tanh(x @ matrix)
+        return x
+
+    generator = np.random.default_rng(0)
+    arrays = generator.normal(size=(300, 400)), generator.normal(size=(5, 400, 400)) / 20
+    program = tdsl.op(layers).compile(*arrays)
+    np.testing.assert_allclose(program(*arrays), layers(*arrays), atol=1e-12)
+    assert len(program.kernels) == 5 > program.ir("llvm").count("define void") + 1

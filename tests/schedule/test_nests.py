@@ -102,3 +102,41 @@ def test_sums_keep_infinities():
 def test_all_pairs_with_another_combiner():
     a, b = integers((101, 300)), integers((300, 77), seed=1)
     check(lambda a, b: (a[:, :, None] + b).min(axis=1), a, b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_captured_weights_are_packed_once(dtype):
+    first, second = integers((2, 600, 333), dtype), integers((150, 333), dtype, seed=1)
+
+    def network(x):
+        return np.maximum(x @ first[1], 0) @ second[::-1].T
+
+    compiled = tdsl.op(network)
+    for rows in (2, 7, 301):
+        x = integers((rows, 600), dtype) // 8
+        np.testing.assert_array_equal(compiled(x), network(x))
+    assert "packing constant" not in compiled.compile(x).ir("scheduled")
+
+
+@pytest.mark.parametrize("shape", [(131, 200), (600, 130), (130, 9000)])
+def test_product_with_own_transpose(shape):
+    check(lambda x: x @ x.T, integers(shape))
+
+
+def test_results_lie_as_numpy_lays_them():
+    x = np.asfortranarray(integers((40, 30, 20)))
+
+    def layouts(x):
+        return x * 2, (x + 1).copy(), np.ascontiguousarray(x - 1), x.transpose(1, 0, 2) * 3
+
+    for got, expected in zip(tdsl.op(layouts)(x), layouts(x), strict=True):
+        np.testing.assert_array_equal(got, expected)
+        assert got.strides == expected.strides
+    out = np.empty(x.shape, x.dtype)
+    np.testing.assert_array_equal(tdsl.op(lambda x: x * 2)(x, out=out), x * 2)
+
+
+@pytest.mark.parametrize("shape", [(20_011, 3), (5003, 2, 4), (3001, 3, 3)])
+def test_short_rows(shape):
+    x, row = integers(shape), integers(shape[1:], seed=1)
+    check(lambda x, row: (x - row) * x.sum(axis=-1, keepdims=True), x, row)
