@@ -93,6 +93,7 @@ def test_nothing_runs_early_and_a_block_needs_only_its_own_input():
     ids = np.arange(22).reshape(11, 2) % 11
     source = chunked(ids, (ROWS, 2)).map_blocks(load, meta=ids[:0])
     lazy = tdsl.op(lambda table, ids: table[ids])(X, source)
+    assert tdsl.op(softmax).output_specs(source * 0.5) == (tdsl.TensorSpec((11, 2), "float64"),)
     assert not loaded
     np.testing.assert_array_equal(lazy.blocks[1].compute(), X[ids[4:10]])
     assert loaded == [(1, 0)]
@@ -130,6 +131,11 @@ def test_mixed_arguments_and_nested_results():
 def test_an_axis_that_meets_itself_is_joined():
     square = X[:8]
     assert_matches(tdsl.op(lambda x: x + x.T)(chunked(square, 3)), square + square.T)
+
+
+def test_one_position_of_an_axis_that_the_result_has_too():
+    op = tdsl.op(lambda x: tdsl.compute(x.shape, lambda i, j: x[i, j] - x[7, j]))
+    assert_matches(op(chunked(X)), X - X[7])
 
 
 def test_empty_byte_swapped_and_0d_arrays():

@@ -11,7 +11,8 @@ import numpy as np
 
 import tdsl
 from tdsl.ir.errors import DTypeError, Error, ShapeError
-from tdsl.lang.context import current, user_source
+from tdsl.ir.graph import Source
+from tdsl.lang.context import current
 from tdsl.onnx.errors import ModelError
 from tdsl.onnx.operators import OPERATORS
 
@@ -84,8 +85,8 @@ class Network:
         trace, values = current(), self.constants | dict(given)
         outer = trace.source
         try:
-            for step in self.steps:
-                trace.source = user_source(step.operator)
+            for number, step in enumerate(self.steps):
+                trace.source = Source(f"<{self.name or 'model'}>", number, step.operator)
                 values.update(zip(step.outputs, step.run(values), strict=False))
         finally:
             trace.source = outer

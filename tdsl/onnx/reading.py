@@ -164,7 +164,7 @@ class _Reader:
 
 def _frozen(array: Array) -> Array:
     """A trace would take its own snapshot of an array that can be written to."""
-    array = np.require(array, requirements="CA")
+    array = np.require(array, requirements=["C", "A"])
     array.flags.writeable = False
     return array
 

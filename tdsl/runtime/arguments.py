@@ -9,13 +9,15 @@ import copy
 import pickle
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
 
 from tdsl.ir.dtypes import FROM_NUMPY, DType
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
+from tdsl.ir.specs import TensorSpec
+from tdsl.ir.records import record
 from tdsl.runtime.torch_tensors import is_tensor, to_array
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -110,7 +112,10 @@ def is_dask_array(value: Any) -> bool:
 
 
 def as_array(value: Any, owner: str) -> Any:
-    """An ndarray, over the same memory if it has any, for whatever stands for an array."""
+    """An ndarray, over the same memory if it has any, for whatever stands for an array.
+
+    A Dask array is not computed, but described by a TensorSpec.
+    """
     if isinstance(value, np.ndarray):
         masked = sys.modules.get("numpy.ma")  # not imported here, because that is slow
         if masked and isinstance(value, masked.MaskedArray):
@@ -120,6 +125,10 @@ def as_array(value: Any, owner: str) -> Any:
         return np.asarray(value)
     if isinstance(value, type | str | bytes):
         return value
+    if is_dask_array(value):
+        if np.isnan(value.size):
+            raise ShapeError(f"{owner} has chunks of unknown size; call its compute_chunk_sizes()")
+        return TensorSpec(value.shape, element_type(value.dtype, owner).numpy)
     if isinstance(value, list | np.generic | complex):
         try:
             return np.array(value)
@@ -146,7 +155,7 @@ def cleaned(value: Any, owner: str) -> Any:
     return value if value.dtype is dtype else value.view(dtype)
 
 
-@dataclass(frozen=True)
+@record
 class Pinned:
     """A NumPy scalar or a short list of numbers that the trace sees as itself, not as a tensor."""
 

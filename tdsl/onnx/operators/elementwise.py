@@ -28,7 +28,7 @@ _UNARY = {
     "Exp": tdsl.exp,
     "Expm1": tdsl.expm1,
     "Floor": tdsl.floor,
-    "HardSwish": lambda x: x * hard_sigmoid(x, alpha=1 / 6),
+    "HardSwish": lambda x: x * tdsl.clip(x * (1 / 6) + 0.5, 0, 1),
     "Log": tdsl.log,
     "Log1p": tdsl.log1p,
     "Mish": lambda x: x * tdsl.tanh(tdsl.logaddexp(x, 0)),

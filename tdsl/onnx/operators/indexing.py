@@ -47,7 +47,7 @@ def _scatter(x: Tensor, key: tuple[Any, ...], updates: Tensor, reduction: str) -
         total = _scatter(x, key, updates, "add")
         y = total / counts if is_float(x) else total // counts
     else:
-        _COMBINERS[reduction].at(y, key, updates)  # type: ignore[arg-type]
+        _COMBINERS[reduction].at(y, key, updates)
     return y
 
 

@@ -49,7 +49,8 @@ def constant_of_shape(shape: Numbers, *, value: Any = None) -> Tensor:
 
 @operator("EyeLike", inputs_read=0)
 def eye_like(x: Tensor, *, dtype: Any = None, k: int = 0) -> Tensor:
-    return tdsl.eye(*x.shape, k=k, dtype=x.dtype if dtype is None else dtype)
+    rows, columns = x.shape
+    return tdsl.eye(rows, columns, k, x.dtype if dtype is None else dtype)
 
 
 @operator("Range")
@@ -172,7 +173,9 @@ def pad(
     added, kept = split_margins(widths)
     if mode != "constant":
         return tdsl.pad(x[kept], added, mode)
-    known = 0 if value is None or not value.size else literal_in(value)
+    if value is None or not value.size:
+        return tdsl.pad(x, added)[kept]
+    known = literal_in(value)
     return tdsl.pad(x, added, constant_values=value.reshape(()) if known is None else known)[kept]
 
 

@@ -6,14 +6,13 @@ the graph into Dask layers, and `blocks` turns a part of the graph into an op on
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import dask.array as da
 import numpy as np
 
-from tdsl.ir.errors import ShapeError, TraceError, WriteError
+from tdsl.ir.errors import TraceError, WriteError
 from tdsl.ir.expr import constant
 from tdsl.ir.graph import Graph
 from tdsl.ir.simplify import expand_composites
@@ -21,7 +20,7 @@ from tdsl.ir.specs import TensorSpec
 from tdsl.lang import nested
 from tdsl.lang.tracing import Slot
 from tdsl.pipeline import Compilation
-from tdsl.runtime import arguments, host
+from tdsl.runtime import host
 from tdsl.runtime.dask.stages import lazy_results
 
 if TYPE_CHECKING:
@@ -49,8 +48,7 @@ def call_lazily(cache: Cache, out: Any, given: Sequence[Any]) -> Any:
 
 def _trace(cache: Cache, given: Sequence[Any]) -> tuple[Graph, Any, list[Any]]:
     """A legalized graph without symbols, how its results nest, and the array for each argument."""
-    owners = [f"{cache.name}: {name}" for name in cache.names(given)]
-    leaves = cache.convert([_spec(x, owner) for x, owner in zip(given, owners, strict=True)])[1]
+    leaves = cache.convert(given)[1]
     arrays = [
         original if isinstance(original, da.Array) else leaf
         for original, leaf in zip(given, leaves, strict=True)
@@ -63,11 +61,3 @@ def _trace(cache: Cache, given: Sequence[Any]) -> tuple[Graph, Any, list[Any]]:
         sizes.replacements = {name: constant(n, name.dtype) for name, n in sizes.hints.items()}
         graph = Compilation(recording.traced.graph, context).after("legalized")[0]
         return expand_composites(graph, sizes), recording.traced.structure, arrays
-
-
-def _spec(value: Any, owner: str) -> Any:
-    if not isinstance(value, da.Array):
-        return value
-    if any(map(math.isnan, value.shape)):
-        raise ShapeError(f"{owner} has chunks of unknown size; call its compute_chunk_sizes()")
-    return TensorSpec(value.shape, arguments.element_type(value.dtype, owner).numpy)

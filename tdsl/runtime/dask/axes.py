@@ -38,8 +38,8 @@ def label_axes(
         broken.update(each for each in own if own.count(each) > 1)  # as in x + x.T
         if isinstance(node, Reduce):
             broken |= later.intersection(classes.of(node.inputs[0])).difference(own)
-        for each in node.inputs:
-            returned.setdefault(each, set()).update(later)
+        for source in node.inputs:
+            returned.setdefault(source, set()).update(later)
 
     finest: dict[Axis, Chunks] = {}
     for node, chunks in given.items():

@@ -19,7 +19,7 @@ import numpy as np
 from tdsl.ir.expr import ONE, ZERO
 from tdsl.ir.graph import Argument, Check, Constant, Graph, Node, Reduce, Reindex
 from tdsl.runtime.cache import Options
-from tdsl.runtime.dask.axes import label_axes
+from tdsl.runtime.dask.axes import Labels, label_axes
 from tdsl.runtime.dask.blocks import Part, run_block
 
 
@@ -39,11 +39,10 @@ class _Stages:
                 array = node.array if isinstance(node, Constant) else given[node]
                 convert = da.rechunk if isinstance(array, da.Array) else da.from_array
                 self.arrays[node] = convert(array, self.chunks_of(node))
-            elif node.inputs and self.grid_of(node.inputs[0]) - self.grid_of(node):
-                if isinstance(node, Reduce):
-                    self.arrays[node] = self.reduce(node)
-                elif isinstance(node, Reindex):
-                    self.picks[node] = self.pick(node)
+            elif isinstance(node, Reduce) and self.grid_of(node.inputs[0]) != self.grid_of(node):
+                self.arrays[node] = self.reduce(node)
+            elif isinstance(node, Reindex) and any(self.picked_axes(node)):
+                self.picks[node] = self.pick(node)
 
     def results(self) -> list[Any]:
         found: dict[Node, Any] = {}
@@ -75,14 +74,16 @@ class _Stages:
         is_best = (values == best) | (values != values)
         return da.where(is_best, positions[0], np.iinfo(np.int64).max).min(axes)
 
+    def picked_axes(self, node: Reindex) -> list[bool]:
+        pairs = zip(node.indices, self.labels[node.inputs[0]], strict=True)
+        return [index.is_constant and label is not None for index, label in pairs]
+
     def pick(self, node: Reindex) -> Reindex:
-        source = node.inputs[0]
-        triples = list(zip(node.indices, source.shape, self.labels[source], strict=True))
-        picked = [index.is_constant and label is not None for index, _, label in triples]
+        source, picked = node.inputs[0], self.picked_axes(node)
         # Under a mask that never holds, an index may be out of range.
         key = [
             slice(index.value % n.value, index.value % n.value + 1) if is_picked else slice(None)
-            for (index, n, _), is_picked in zip(triples, picked, strict=True)
+            for index, n, is_picked in zip(node.indices, source.shape, picked, strict=True)
         ]
 
         def narrowed(items: Sequence[Any], replacement: Any) -> tuple[Any, ...]:
@@ -100,17 +101,17 @@ class _Stages:
         part, arrays = self.part(roots, grid, checks)
         whole = itertools.count(len(self.chunks))
 
-        def index_of(node: Node) -> list[int]:
-            return [next(whole) if label is None else label for label in self.labels[node]]
+        def index_of(labels: Labels) -> list[int]:
+            return [next(whole) if label is None else label for label in labels]
 
-        inputs = [(array, index_of(node)) for node, array in arrays.items()]
+        inputs = [(array, index_of(part.labels[node])) for node, array in arrays.items()]
         inputs += [(_spans(self.chunks[label]), [label, next(whole)]) for label in part.grid]
         task = functools.partial(run_block, cloudpickle.dumps(part))
         tuples = _blockwise(task, part.grid, inputs, {}, np.dtype(object), self.graph.name)
         found = []
         for number, root in enumerate(roots):
             extra = sorted(grid - self.grid_of(root))
-            chunks = dict(zip(index_of(root), self.chunks_of(root), strict=True))
+            chunks = dict(zip(index_of(self.labels[root]), self.chunks_of(root), strict=True))
             chunks |= {label: (1,) * len(self.chunks[label]) for label in extra}
             task = functools.partial(_result, number, len(extra))
             inputs = [(tuples, list(part.grid))]
@@ -123,7 +124,8 @@ class _Stages:
         """All that the roots need up to the nodes that are Dask arrays, and those arrays."""
         # A block checks its own indices where it can, so that it does not wait for the others.
         flags = [check.failed for check in checks]
-        local = {n for n in flags if n.inputs and self.grid_of(n.inputs[0]) <= grid}
+        searches = [n for n in flags if isinstance(n, Reduce) and n.combiner == "max"]
+        local: set[Node] = {n for n in searches if self.grid_of(n.inputs[0]) <= grid}
         local.difference_update(roots, *[node.inputs for node in self.graph.nodes])
         copies: dict[Node, Node] = {}
         leaves: dict[Node, Any] = {}
@@ -143,7 +145,6 @@ class _Stages:
                 copies[node] = replace(own, inputs=tuple(copies[each] for each in own.inputs))
                 nodes.append(copies[node])
         labels = {copy: self.labels[node] for node, copy in copies.items()}
-        self.labels |= labels
         part = Part(
             self.graph.name,
             self.options,
