@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tdsl.codegen.functions import emit_functions
@@ -16,6 +16,7 @@ from tdsl.ir.loops import LoopProgram
 from tdsl.ir.loops_text import format_loops
 from tdsl.ir.placement import insert_conversions
 from tdsl.ir.promote import promote_types
+from tdsl.ir.records import record
 from tdsl.ir.simplify import simplify_graph
 from tdsl.ir.verify import verify
 from tdsl.schedule.context import Context
@@ -27,7 +28,7 @@ from tdsl.schedule.text import format_fused, format_plan
 verify_graphs = False  # the tests switch this on
 
 
-@dataclass(frozen=True)
+@record
 class Pass:
     """Both functions take the IR and the Context."""
 

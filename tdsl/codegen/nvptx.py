@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tdsl.codegen import nvptx_library, nvptx_memory
 from tdsl.codegen.builder import Builder, Module, Parts, Value, linker_name
@@ -20,6 +20,7 @@ from tdsl.ir.loops import (
     WARP,
     Barrier,
     Exchange,
+    For,
     Function,
     MultiplyTiles,
     Statement,
@@ -78,7 +79,17 @@ def _emit_kernel(module: Module, function: Function) -> None:
         emitter.run(statement)
     builder.line("ret void")
     head = f"ptx_kernel void @{linker_name(function.name)}({', '.join(parameters)})"
-    builder.define(f'{head} "nvvm.reqntid"="{BLOCK}"')
+    # Left to itself, the assembler spills such a kernel in order to fit two blocks on a core.
+    alone = ' "nvvm.minctasm"="1"' * _sums_between_barriers(function.body)
+    builder.define(f'{head} "nvvm.reqntid"="{BLOCK}"{alone}')
+
+
+def _sums_between_barriers(body: Sequence[Statement], in_loop: bool = False) -> bool:
+    """Whether a loop fills shared memory and uses it up in each turn, as a contraction's does."""
+    barriers = [each for each in body if isinstance(each, Barrier)]
+    return (in_loop and len(barriers) > 1 and isinstance(body[-1], Barrier)) or any(
+        _sums_between_barriers(each.body, True) for each in body if isinstance(each, For)
+    )
 
 
 class _KernelEmitter(StatementEmitter):
@@ -132,11 +143,12 @@ class _KernelEmitter(StatementEmitter):
         text = f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, {word}, {place}, i32 {WARP - 1})"
         return self.builder.instruction("i32", 1, text)
 
-    def _fragments(self, tile: Tile) -> list[Parts]:
-        """For each 16 rows or columns, the registers of their four 8 by 8 quarters: first those
-        of the first 8 terms. Each thread gives the address of one line of one quarter."""
+    def _fragments(self, tile: Tile, terms_first: bool) -> list[Parts]:
+        """For each 16 rows or columns, the registers of their four 8 by 8 quarters, in the order
+        that `mma` wants them side by side. Each thread gives the address of one line of one."""
         builder, found = self.builder, []
-        line, across, term = THREAD % 8, THREAD // 8 % 2 * 8, THREAD // 16 % 2 * 8
+        line, halves = THREAD % 8, (THREAD // 8 % 2 * 8, THREAD // 16 % 2 * 8)
+        across, term = halves[::-1] if terms_first else halves
         name = "llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4" + ("" if tile.along_terms else ".trans")
         for start in range(0, tile.length, 16):
             major, minor = (across + start, term) if tile.along_terms else (term, across + start)
@@ -151,8 +163,9 @@ class _KernelEmitter(StatementEmitter):
     def _multiply_tiles(self, statement: MultiplyTiles) -> None:
         builder, is_half = self.builder, statement.left.buffer.dtype is FLOAT16
         name = "llvm.nvvm.mma.m16n8k16.row.col." + ("f32.f32" if is_half else "bf16")
-        columns = [each[half::2] for each in self._fragments(statement.right) for half in (0, 1)]
-        for row, left in enumerate(self._fragments(statement.left)):
+        pairs = self._fragments(statement.right, terms_first=True)
+        columns = [half for each in pairs for half in (each[:2], each[2:])]
+        for row, left in enumerate(self._fragments(statement.left, terms_first=False)):
             for column, right in enumerate(columns):
                 operands = [*left, *right]
                 if is_half:

@@ -3,7 +3,7 @@
 from tdsl.inspector.colour import show
 from tdsl.inspector.diff import format_diff
 from tdsl.inspector.page import format_document, format_fragment
-from tdsl.inspector.profile import Profile, profile
+from tdsl.inspector.profiling import Profile, profile
 from tdsl.inspector.report import format_report
 from tdsl.inspector.summary import Summary, summarize
 

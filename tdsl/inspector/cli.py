@@ -116,10 +116,11 @@ def _arguments(texts: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
 
 def _argument(text: str) -> Any:
     if re.fullmatch(r"\d+(x\d+)+|[\w,]*(:\w+){1,2}", text):
-        shape, *formats = text.split(":")
+        shape, dtype, layout = (text + ":" * (2 - text.count(":"))).split(":")
         extents = shape.split("," if "," in shape else "x") if shape else []
         if all(extents):
-            return tdsl.TensorSpec([int(n) if n.isdecimal() else n for n in extents], *formats)
+            sizes = [int(n) if n.isdecimal() else n for n in extents]
+            return tdsl.TensorSpec(sizes, dtype or "float32", layout or "row_major")
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):

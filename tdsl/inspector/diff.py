@@ -17,9 +17,8 @@ def format_diff(before: str, after: str, before_name: str, after_name: str) -> s
     new = after.splitlines()
     old = _renamed(before.splitlines(), new)
     # Comments are aligned, so one long line would otherwise change them all.
-    matcher = SequenceMatcher(
-        None, *([re.sub(" +#", " #", s) for s in side] for side in (old, new))
-    )
+    theirs, ours = ([re.sub(" +#", " #", s) for s in side] for side in (old, new))
+    matcher = SequenceMatcher(None, theirs, ours)
     lines = []
     for group in matcher.get_grouped_opcodes(_CONTEXT_LINES):
         (_, i, _, j, _), (_, _, stop_i, _, stop_j) = group[0], group[-1]
@@ -42,10 +41,10 @@ def _renamed(old: list[str], new: list[str]) -> list[str]:
     theirs, ours = ([m for m in map(_BINDING.fullmatch, side) if m] for side in (old, new))
     if not (theirs and ours and all(_is_graph(side) for side in (old, new))):
         return old
-    keys = ([(m["operation"], (m["comment"] or "").strip()) for m in s] for s in (theirs, ours))
+    a, b = ([(m["operation"], (m["comment"] or "").strip()) for m in s] for s in (theirs, ours))
     taken = {each["name"] for each in ours}
     names = {m["name"]: m["name"] + "'" * (m["name"] in taken) for m in theirs}
-    for i, j, length in SequenceMatcher(None, *keys, autojunk=False).get_matching_blocks():
+    for i, j, length in SequenceMatcher(None, a, b, autojunk=False).get_matching_blocks():
         names |= {theirs[i + k]["name"]: ours[j + k]["name"] for k in range(length)}
 
     def rename(text: str) -> str:

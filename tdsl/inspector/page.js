@@ -6,8 +6,9 @@
     document.addEventListener(type, (event) => {
       const target = event.target.closest?.(`.tdsl ${selector}`);
       if (target) handle(target, target.closest(".tdsl"), event);
-    });
+    }, { capture: true }); // "toggle" does not bubble
   const kernels = (page) => [...page.querySelectorAll("[data-kernel]")];
+  const named = (page, name) => kernels(page).find((each) => each.dataset.kernel === name);
 
   // A line of source and the IR that came from it light up together.
   const light = (line, page) => {
@@ -25,11 +26,15 @@
   });
 
   on("click", "[data-open]", (shape, page) => {
-    const kernel = kernels(page).find((each) => each.dataset.kernel === shape.dataset.open);
+    const kernel = named(page, shape.dataset.open);
     if (!kernel) return;
     page.querySelector("[name=view]").checked = kernel.open = true;
     kernel.hidden = false;
     kernel.scrollIntoView({ block: "nearest" });
+  });
+  on("toggle", "[data-kernel]", (kernel, page) => {
+    const blank = kernel.querySelector("[data-like]");
+    blank?.replaceWith(named(page, blank.dataset.like).querySelector(".split").cloneNode(true));
   });
   on("input", "[type=search]", (box, page) => {
     const wanted = box.value.toLowerCase();

@@ -21,10 +21,11 @@ from tdsl.inspector.summary import KernelSummary, Summary, by_line
 from tdsl.ir.graph import Source
 
 # A notebook stores its outputs, so it gets this much of a large program.
-_NOTEBOOK_LINES, _NOTEBOOK_PICTURES = 200, 8
+_NOTEBOOK_LINES, _NOTEBOOK_PICTURES = 150, 8
 _REST = "program.save_html(path) has"
 _GRAPH_STAGES = ("traced", "inferred", "promoted", "legalized")
 _CONTEXT_LINES = 2
+_MOST_COLOURED_LINES = 5000  # of machine code, where more would slow the browser
 _PLACE = re.compile(r"(?<=[#,] )[^#,]+?:\d+\b")
 
 
@@ -77,14 +78,14 @@ def _kernels(summary: Summary, most_pictures: int | None) -> Any:
     slowest = sorted(summary.kernels, key=lambda kernel: -kernel.estimate.seconds)
     if not slowest:
         return tag("p", "There is nothing to compute.")
-    drawn = set(slowest[:most_pictures])
+    pictures = _pictures(summary, slowest[:most_pictures])
     opened = slowest[0] if len(slowest) <= _NOTEBOOK_PICTURES else None
     columns = ["kernel", "calls", "cores", "DRAM", "arithmetic", "bound", "estimate"]
     rows = [
         tag(
             "details",
             tag("summary.row", _row(kernel, slowest[0].estimate.seconds)),
-            _kernel(kernel, summary, kernel in drawn),
+            _kernel(kernel, summary, pictures.get(kernel)),
             data_kernel=kernel.info.name,
             data_seconds=f"{kernel.estimate.seconds:.4e}",
             open="" if kernel is opened else None,
@@ -113,7 +114,7 @@ def _row(kernel: KernelSummary, longest: float) -> list[Markup]:
     ]
 
 
-def _kernel(kernel: KernelSummary, summary: Summary, is_drawn: bool) -> Markup:
+def _kernel(kernel: KernelSummary, summary: Summary, pictures: Markup | None) -> Markup:
     sources = [
         tag(
             "div", tag("span.quiet", line.place), " ", source_line(line).strip() or ", ".join(calls)
@@ -122,10 +123,26 @@ def _kernel(kernel: KernelSummary, summary: Summary, is_drawn: bool) -> Markup:
     ]
     facts: list[tuple[str, Any]] = [("source", sources)] if sources else []
     facts += kernel_facts(kernel, summary.device)
-    if not is_drawn:
-        return tag("div.kernel", _facts(facts), tag("p.quiet", f"{_REST} this kernel's pictures."))
-    pictures = core_grid(kernel, summary.device), tile_map(kernel), memory_budget(kernel, summary)
-    return tag("div.kernel", _facts(facts), tag("div.pictures", pictures))
+    missing = tag("p.quiet", f"{_REST} this kernel's pictures.")
+    return tag("div.kernel", _facts(facts), pictures or missing)
+
+
+def _pictures(summary: Summary, kernels: list[KernelSummary]) -> dict[KernelSummary, Markup]:
+    """A model repeats its layers, so each split is drawn once, and the script copies it."""
+    pictures = {}
+    first: dict[object, str] = {}
+    for kernel in kernels:
+        info = kernel.info
+        split = info.shape, info.tile, tuple(info.work.items()), kernel.owners.tobytes()
+        if split in first:
+            shared = tag(
+                "div.split", f"Split over the cores as {first[split]} is.", data_like=first[split]
+            )
+        else:
+            first[split] = info.name
+            shared = tag("div.split", core_grid(kernel, summary.device), tile_map(kernel))
+        pictures[kernel] = tag("div.pictures", shared, memory_budget(kernel, summary))
+    return pictures
 
 
 def _stages(summary: Summary, texts: Mapping[str, str], most_lines: int | None) -> Markup:
@@ -144,7 +161,8 @@ def _stages(summary: Summary, texts: Mapping[str, str], most_lines: int | None) 
 
 def _listing(text: str, language: str, most_lines: int | None) -> Markup:
     lines = text.splitlines()
-    shown = [_line(line, language) for line in lines[:most_lines]]
+    is_plain = language in ("llvm", "asm") and len(lines[:most_lines]) > _MOST_COLOURED_LINES
+    shown = [f"{line}\n" if is_plain else _line(line, language) for line in lines[:most_lines]]
     if rest := len(lines) - len(shown):
         shown.append(tag("span.comment", f"... {_REST} {counted(rest, 'more line')}"))
     return tag("pre", shown)
@@ -179,7 +197,7 @@ def _source(summary: Summary) -> Markup:
                 parts.append(tag("span.comment", "   ...\n"))
             line = replace(first, line=number)
             parts.append(_source_row(line, users.get(line, [])))
-    return tag("pre", parts)
+    return tag("pre.wrapped", parts)
 
 
 def _source_row(line: Source, kernels: list[str]) -> Markup:

@@ -15,6 +15,7 @@ from tdsl.schedule.estimate import Estimate
 from tdsl.schedule.text import by, format_work
 
 _WIDTH = 100
+_MOST_LISTED = 8
 
 
 def format_report(summary: Summary) -> str:
@@ -53,8 +54,8 @@ def headline(summary: Summary) -> str:
 def program_facts(summary: Summary) -> list[tuple[str, str]]:
     total = summary.estimate
     facts = [
-        ("takes", ", ".join(f"{name}: {_format_spec(s)}" for name, s in summary.inputs.items())),
-        ("returns", ", ".join(map(_format_spec, summary.outputs))),
+        ("takes", _listed([f"{name}: {_format_spec(s)}" for name, s in summary.inputs.items()])),
+        ("returns", _listed([_format_spec(each) for each in summary.outputs])),
         ("assumes", ", ".join(f"{name} = {value}" for name, value in summary.assumed.items())),
         ("moves", _format_traffic(total)),
         ("estimate", f"{_format_cost(total)} ({total.basis})"),
@@ -83,6 +84,11 @@ def kernel_facts(kernel: KernelSummary, device: Device) -> list[tuple[str, str]]
 def local_memory(device: Device) -> str:
     """What a device's `l1_bytes` stands for."""
     return {"host": "the L2 cache", "gpu": "shared memory", "tiled": "L1"}[device.kind]
+
+
+def _listed(items: list[str]) -> str:
+    rest = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + f" and {rest:,} more" * (rest > 0)
 
 
 def _format_spec(spec: TensorSpec) -> str:

@@ -9,7 +9,7 @@ from tdsl.inspector.markup import Markup, figure, svg, tag
 from tdsl.inspector.quantities import counted, duration, scaled
 from tdsl.inspector.summary import Summary
 
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 520, 290, 84, 38, 14
+_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 600, 330, 90, 38, 24
 _MOST_LABELS = 6
 
 
@@ -48,17 +48,18 @@ def roofline(summary: Summary, seconds: Sequence[float], origin: str) -> Markup:
         *(tag("text.end.quiet", scaled(n, "FLOP/s"), x=_LEFT - 5, y=y(n) + 4) for n in y.ticks),
         tag("text.middle.quiet", "FLOP for each byte of DRAM", x=(_LEFT + edge) / 2, y=_HEIGHT - 5),
     ]
-    labelled: list[tuple[float, float]] = []
-    for time, name, intensity, rate in points:
+    labels: dict[tuple[float, float], Markup] = {}
+    for rank, (time, name, intensity, rate) in enumerate(points):
         at_x, at_y = x(intensity), y(rate)
         title = f"{name}: {duration(time)}, {scaled(rate, 'FLOP/s')}, {intensity:.3g} FLOP a byte"
         radius = 3 + 5 * math.sqrt(time / points[0][0])
         dot = {"cx": at_x, "cy": at_y, "r": radius, "data_open": name}
         parts.append(tag("circle.dot", tag("title", title), **dot))
-        is_clear = all(abs(at_x - a) > 60 or abs(at_y - b) > 14 for a, b in labelled)
-        if is_clear and len(labelled) < _MOST_LABELS:
-            labelled.append((at_x, at_y))
-            parts.append(tag("text.middle", name, x=at_x, y=at_y + radius + 12))
+        for line in (at_y + radius + 12, at_y - radius - 4):  # below it, or else above
+            is_clear = all(abs(at_x - a) > 66 or abs(line - b) > 14 for a, b in labels)
+            if is_clear and rank < _MOST_LABELS:
+                labels[at_x, line] = tag("text.middle", name, x=at_x, y=line)
+                break
     caption = (
         f"Times are {origin}, and a larger dot takes longer. The roof is {summary.device.name}'s "
         f"nominal {scaled(bandwidth, 'B/s')} and {scaled(peak, 'FLOP/s')}."
@@ -67,4 +68,4 @@ def roofline(summary: Summary, seconds: Sequence[float], origin: str) -> Markup:
         caption += (
             f" Not shown: {counted(missing, 'kernel')} with no arithmetic or no DRAM traffic."
         )
-    return figure("Roofline", svg(_WIDTH, _HEIGHT, "roofline", parts), caption)
+    return figure("Roofline", svg(_WIDTH, _HEIGHT, "roofline", parts, labels.values()), caption)

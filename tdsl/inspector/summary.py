@@ -124,10 +124,14 @@ def _distinct(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _stage(stage: Stage, kernel: Kernel, storage: Storage, context: Context) -> StageSummary:
-    first = stage.written[0]
+    first, read = stage.written[0], {each.args[0] for each in stage.reads}
+    # A call such as max(keepdims=True) ends in a view, which is inlined into its readers.
+    reductions = (s for s in kernel.group.members if s.serial and read.intersection(s.written))
+    done = [s.sources[-1] for s in reductions if s.sources and not stage.serial]
+    sources = [each for each in stage.sources if each not in done] or stage.sources
     shape = ", ".join(str(context.sizes.hint(each)) for each in storage.layouts[first].shape)
     return StageSummary(
-        _distinct(each.function for each in stage.sources) or (stage.kind,),
+        _distinct(each.function for each in sources) or (stage.kind,),
         _distinct(each.args[0].name for each in stage.reads),
         _distinct(each.name for each in stage.written),
         f"{first.dtype}[{shape}]",

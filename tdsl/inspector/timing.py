@@ -30,8 +30,14 @@ def timed_runs(variant: Variant, leaves: Sequence[Any]) -> Iterator[list[float]]
     tick = functools.partial(next, map(ticks.append, iter(time.perf_counter_ns, None)))
     clock = ctypes.CFUNCTYPE(None)(tick)
     table, launches = variant.table.copy(), ctypes.c_int64()
-    steps = _steps_with_clock(table, ctypes.cast(clock, ctypes.c_void_p).value or 0)
+    steps, positions = _steps_with_clock(table, ctypes.cast(clock, ctypes.c_void_p).value or 0)
+    refuse = ctypes.cast(int(table[Table.offset("abort") // _WORD]), ctypes.py_object).value
+
+    def abort(position: int) -> None:
+        refuse(positions[position])
+
     fields = {
+        "abort": id(abort),
         "steps": steps.ctypes.data,
         "step_count": len(steps),
         "hits": ctypes.addressof(launches),
@@ -51,16 +57,22 @@ def timed_runs(variant: Variant, leaves: Sequence[Any]) -> Iterator[list[float]]
         yield [max(span - overhead, 1) * 1e-9 for span in spans]
 
 
-def _steps_with_clock(table: np.ndarray[Any, Any], clock: int) -> np.ndarray[Any, Any]:
-    """Three readings come first: one warms the clock up, and the others show what it costs."""
+def _steps_with_clock(
+    table: np.ndarray[Any, Any], clock: int
+) -> tuple[np.ndarray[Any, Any], dict[int, int]]:
+    """The new steps, and the old position of each that is not a reading.
+
+    Three readings come first: one warms the clock up, and the others show what it costs.
+    """
     address, count = (int(table[Table.offset(name) // _WORD]) for name in ("steps", "step_count"))
     words = np.frombuffer(ctypes.string_at(address, count * Step.SIZE), np.uint64)
     one = FITS_SLOT  # holds 1 in every call that runs
     reading = Step.pack(function=clock, units_slot=one, work_slot=one, scratch_bytes_slot=one)
-    steps = [reading] * 3
-    for step in words.reshape(count, Step.SIZE // _WORD).tolist():
+    steps, positions = [reading] * 3, {}
+    for position, step in enumerate(words.reshape(count, Step.SIZE // _WORD).tolist()):
+        positions[len(steps)] = position
         steps += [step, reading] if step[Step.offset("function") // _WORD] else [step]
-    return np.array(steps, np.uint64)
+    return np.array(steps, np.uint64), positions
 
 
 def _with_same_strides(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from tdsl.ir.algebra import apply, where
 from tdsl.ir.dtypes import INT64, DType
 from tdsl.ir.expr import Expr, constant
+from tdsl.ir.records import record
 
 State: TypeAlias = tuple[Expr, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Combiner:
     """The last part of the state is the result."""
 

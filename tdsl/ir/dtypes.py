@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+
+from tdsl.ir.records import record
 
 
 def numpy_dtype(description: Any) -> np.dtype[Any]:
@@ -19,7 +20,7 @@ def numpy_dtype(description: Any) -> np.dtype[Any]:
     return np.dtype(description)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@record(eq=False)
 class DType:
     """One of the instances below, so compare with `is`."""
 

@@ -7,13 +7,13 @@ tensors with `operand(n)`.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tdsl.ir.dtypes import INDEX, DType
 from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, symbol
+from tdsl.ir.records import record
 from tdsl.ir.scalar_ops import ScalarFunction
 from tdsl.ir.specs import TensorSpec
 
@@ -30,7 +30,7 @@ def operand(number: int) -> Expr:
     return symbol(f"${number}", INDEX)
 
 
-@dataclass(frozen=True)
+@record
 class Source:
     """Where the user wrote something, and the library function that they called there."""
 
@@ -45,7 +45,7 @@ class Source:
         return f"{'cell' if folder.startswith('ipykernel_') else name}:{self.line}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Node:
     shape: Shape
     dtype: DType
@@ -53,7 +53,7 @@ class Node:
     source: Source | None = None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Argument(Node):
     """An array that the caller passes. Strides count elements."""
 
@@ -62,21 +62,21 @@ class Argument(Node):
     stored: TensorSpec | None = None  # if it is a device's pages, which have no real strides
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Constant(Node):
     """A captured array: C-contiguous, aligned and in native byte order."""
 
     array: np.ndarray[Any, Any]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Iota(Node):
     """A function of position and symbols alone: literals, Python numbers, `arange`, masks."""
 
     value: Expr
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Map(Node):
     """A scalar operation on each element: a key of SCALAR_OPS, "cast", "bitcast" or a function.
 
@@ -88,7 +88,7 @@ class Map(Node):
     compute: tuple[DType, ...]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Reindex(Node):
     """`inputs[0][indices] if mask else fill`. Further inputs are int64 index tensors.
 
@@ -102,7 +102,7 @@ class Reindex(Node):
     fill: Expr | None = None  # needed if there is a mask
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Reduce(Node):
     """Combine along `axes`, which are sorted and leave the shape.
 
@@ -115,7 +115,7 @@ class Reduce(Node):
     compute: DType
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Scan(Node):
     """The running, inclusive combination along `axis`, with a combiner of one part."""
 
@@ -124,7 +124,7 @@ class Scan(Node):
     compute: DType
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Scatter(Node):
     """`inputs[0]`, with each element of `inputs[1]` put at `indices` where `mask` holds.
 
@@ -139,14 +139,14 @@ class Scatter(Node):
     combiner: str | None = None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Matmul(Node):
     """`[..., m, k] @ [..., k, n]` with batches that broadcast. Expanded before staging."""
 
     compute: DType
 
 
-@dataclass(frozen=True)
+@record
 class Check:
     """The call raises `error(message)`, before any write to an argument, if `failed` is true."""
 
@@ -155,7 +155,7 @@ class Check:
     message: str
 
 
-@dataclass(frozen=True)
+@record
 class Update:
     """The caller's array ends up holding `value`, a chain of Scatters that starts at it."""
 
@@ -163,7 +163,7 @@ class Update:
     value: Node
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Graph:
     """`nodes` are in the order that the program made them, each after its inputs.
 

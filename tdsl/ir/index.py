@@ -19,6 +19,7 @@ Monomial: TypeAlias = tuple[Expr, ...]
 Polynomial: TypeAlias = dict[Monomial, int]
 
 _PROOF_DEPTH = 8
+_PROOF_DEGREE = 9  # each further factor in a term would double the time
 
 
 def polynomial(expr: Expr) -> Polynomial:
@@ -124,6 +125,8 @@ def _find_bounds(expr: Expr) -> tuple[float, float]:
         return expr.value, expr.value
     if op == "symbol":
         return (-math.inf if expr.value[1] is None else expr.value[1]), math.inf
+    if op == "cast" and expr.args[0].dtype.kind == "u" and expr.args[0].dtype.bits < 64:
+        return 0, expr.args[0].dtype.highest
     if op == "lane":
         return 0, expr.value - 1
     if op == "axis":
@@ -188,6 +191,8 @@ def _ceilings(atom: Expr) -> list[Expr]:
 
 
 def _prove(terms: Polynomial, depth: int) -> bool:
+    if max(map(len, terms), default=0) > _PROOF_DEGREE:
+        return False
     # Measured from its least value every atom is nonnegative, so positive coefficients suffice.
     shifted: Polynomial = {}
     for factors, scale in terms.items():

@@ -135,6 +135,7 @@ class Function:
     unit: Expr  # an axis
     locals: tuple[Local, ...]
     body: tuple[Statement, ...]
+    streamed: tuple[Expr, ...] = ()  # buffers whose whole vectors are written past the caches
 
 
 @record

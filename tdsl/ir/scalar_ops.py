@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
 
 from tdsl.ir.dtypes import DType
+from tdsl.ir.records import record
 
 
-@dataclass(frozen=True)
+@record
 class ScalarOp:
     name: str
     arity: int
@@ -28,7 +29,7 @@ class ScalarOp:
     is_exact: bool = True  # compiled code gives the reference's bits, so it may be folded
 
 
-@dataclass(frozen=True)
+@record
 class ScalarFunction:
     """A user's function, already compiled to an LLVM module that defines `symbol`."""
 

@@ -19,6 +19,9 @@ from tdsl.ir.sizes import Sizes
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 
+MOST_AXES = 64  # as in NumPy
+MOST_NODES = 100_000  # which would take minutes to compile
+
 _LIBRARIES = (f"{Path(__file__).parent.parent}{os.sep}", f"{Path(np.__file__).parent}{os.sep}")
 
 
@@ -43,6 +46,7 @@ class Trace:
         self.nodes: list[Node] = []
         self.checks: list[Check] = []
         self.source: Source | None = None  # set while a library function runs
+        self.origin: Source | None = None  # the user's line, if a front end knows it better
         self.interpret: Callable[..., Any] | None = None  # set by index notation, to see each call
         self.constants: dict[int, Node] = {}  # by the id of the captured array
         self.synonyms: dict[Expr, Expr] = {}  # extents, such as 4 * (n // 4), that equal a symbol
@@ -67,6 +71,8 @@ def is_user_code(frame: FrameType) -> bool:
 
 
 def user_source(function: str = "") -> Source:
+    if origin := active.trace and active.trace.origin:
+        return Source(origin.file, origin.line, function)
     frame = sys._getframe(1)
     while frame.f_back is not None and not is_user_code(frame):
         frame = frame.f_back
@@ -87,6 +93,13 @@ def emit(kind: type[AnyNode], **fields: Any) -> AnyNode:
     """Add a node to the graph."""
     trace = current()
     node = kind(source=trace.source or user_source(), **fields)
+    if len(node.shape) > MOST_AXES:
+        raise AxisError(f"an array has at most {MOST_AXES} axes, and this has {len(node.shape)}")
+    if len(trace.nodes) >= MOST_NODES:
+        raise TraceError(
+            f"the op has grown past {MOST_NODES:,} operations. A Python loop is unrolled, so move "
+            "a long one outside the op, or write it with array functions or @tdsl.scalar"
+        )
     trace.nodes.append(node)
     return node
 

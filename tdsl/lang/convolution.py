@@ -6,7 +6,6 @@ import functools
 import inspect
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.expr import ONE, ZERO, Expr, constant
 from tdsl.ir.graph import Shape
+from tdsl.ir.records import record
 from tdsl.lang import views
 from tdsl.lang.context import DomainError, current, decide, located, user_source
 from tdsl.lang.einsum import sum_of_products
@@ -40,7 +40,7 @@ from tdsl.lang.tensor import Tensor
 _LONGEST_FIXED_KERNEL = 16  # a model has few kernel sizes, and short loops are best unrolled
 
 
-@dataclass(frozen=True)
+@record
 class _Slide:
     """How a window moves along one axis."""
 

@@ -28,7 +28,7 @@ from tdsl.lang.primitives import (
     reindex,
 )
 from tdsl.lang.promotion import result_type
-from tdsl.lang.shapes import as_shape, extent, integer, normalize_axis
+from tdsl.lang.shapes import as_shape, distance, extent, integer, normalize_axis
 from tdsl.lang.symbolic import is_number, number
 from tdsl.lang.tensor import Tensor
 
@@ -180,7 +180,7 @@ def identity(n: Any, dtype: Any = None) -> Tensor:
 @library()
 def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Tensor:
     """An N by M matrix with ones on and below the k-th diagonal, and zeros elsewhere."""
-    marked = iota(as_shape((N, N if M is None else M)), lambda i, j: j - i <= integer(k))
+    marked = iota(as_shape((N, N if M is None else M)), lambda i, j: j - i <= distance(k))
     return cast(marked, _dtype_or_float(dtype))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from itertools import combinations
 from string import ascii_letters
 from typing import Any, TypeAlias
@@ -12,6 +11,7 @@ from typing import Any, TypeAlias
 from tdsl.ir.dtypes import BOOL, DType
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.expr import ONE, ZERO, Expr
+from tdsl.ir.records import record
 from tdsl.lang.context import DomainError, decide
 from tdsl.lang.library import library
 from tdsl.lang.primitives import (
@@ -32,7 +32,7 @@ from tdsl.lang.tensor import Tensor
 Labels: TypeAlias = Sequence[Hashable]
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Term:
     """A tensor with a label for each axis. An axis of extent 1 broadcasts."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from tdsl.ir.dtypes import BOOL, INT64
 from tdsl.ir.errors import BoundsError, DTypeError, ShapeError
 from tdsl.ir.expr import ONE, ZERO, Expr, constant
 from tdsl.ir.graph import Constant, Scan, Shape, axes_of, operand
+from tdsl.ir.records import record
 from tdsl.lang import primitives, selection
 from tdsl.lang.context import DomainError, add_check, decide, emit
 from tdsl.lang.library import library
@@ -35,7 +35,7 @@ from tdsl.lang.writing import assign, fitted, write
 _EVERYTHING = slice(None)
 
 
-@dataclass(frozen=True)
+@record
 class _Region:
     """The elements that a key picks: their shape, and where each lies in the indexed tensor."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ from tdsl.ir.dtypes import BOOL
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.expr import ZERO, Expr, constant
 from tdsl.ir.graph import Scatter, axes_of
+from tdsl.ir.records import record
 from tdsl.lang import views
 from tdsl.lang.context import DomainError, emit
 from tdsl.lang.library import library
@@ -30,7 +30,7 @@ def with_item(items: Sequence[Item], position: int, item: Item) -> tuple[Item, .
     return (*items[:position], item, *items[position + 1 :])
 
 
-@dataclass(frozen=True)
+@record
 class Piece:
     """A stretch of an axis, whose k-th element is at `position(k)` in `tensor`."""
 

@@ -18,6 +18,7 @@ from tdsl.lang.primitives import ArrayLike, as_tensor, broadcast, fresh, reindex
 from tdsl.lang.shapes import (
     as_sequence,
     describe,
+    distance,
     equate,
     extent,
     hint,
@@ -167,13 +168,13 @@ def _triangle(name: str, m: ArrayLike, offset: Expr, sign: int) -> Tensor:
 @library()
 def tril(m: ArrayLike, k: Any = 0) -> Tensor:
     """Each matrix with zeros above its k-th diagonal."""
-    return _triangle("tril", m, integer(k), 1)
+    return _triangle("tril", m, distance(k), 1)
 
 
 @library()
 def triu(m: ArrayLike, k: Any = 0) -> Tensor:
     """Each matrix with zeros below its k-th diagonal."""
-    return _triangle("triu", m, integer(k), -1)
+    return _triangle("triu", m, distance(k), -1)
 
 
 def _corner(offset: Any) -> tuple[Expr, Expr]:

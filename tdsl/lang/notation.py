@@ -9,12 +9,12 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tdsl.ir import algebra, index
 from tdsl.ir.errors import BoundsError, DTypeError, Error, ShapeError, TraceError
 from tdsl.ir.expr import TRUE, ZERO, Expr, axis
+from tdsl.ir.records import record
 from tdsl.lang import nested
 from tdsl.lang.context import active, current, decide, located, user_source
 from tdsl.lang.primitives import as_tensor, fresh, iota, reindex
@@ -39,7 +39,7 @@ _ELEMENTWISE_MODULES = ("tdsl.lang.elementwise", "tdsl.lang.ufuncs", "tdsl.lang.
 _ELEMENTWISE_NAMES = ("array", "asarray", "astype", "copy", "full_like", "ones_like", "zeros_like")
 
 
-@dataclass(frozen=True)
+@record
 class _Call:
     """The user's call of a library function, which `run(args, kwargs)` carries out."""
 

@@ -15,7 +15,7 @@ from tdsl.lang.context import DomainError, decide
 from tdsl.lang.joining import Piece, join, with_item
 from tdsl.lang.library import library
 from tdsl.lang.primitives import ArrayLike, as_tensor, broadcast, cast, fresh, literal, reindex
-from tdsl.lang.shapes import extent, hint, integer, normalize_axis
+from tdsl.lang.shapes import distance, extent, hint, integer, normalize_axis
 from tdsl.lang.symbolic import is_number
 from tdsl.lang.tensor import Tensor
 
@@ -91,7 +91,7 @@ def pad(
 
 
 def _width(value: Any) -> Expr:
-    width = integer(value)
+    width = distance(value)
     if decide(width < 0):
         raise ShapeError(f"a width cannot be negative, and this is {hint(width)}")
     return width

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +22,7 @@ from tdsl.ir.dtypes import (
     DType,
 )
 from tdsl.ir.errors import DTypeError
+from tdsl.ir.records import record
 from tdsl.lang.context import current
 from tdsl.lang.primitives import ArrayLike, arithmetic_dtype, as_tensor, default_dtype
 from tdsl.lang.symbolic import is_number
@@ -70,7 +70,7 @@ def _join_torch(left: DType, right: DType) -> DType:
     return _join_numpy(left, right)
 
 
-@dataclass(frozen=True)
+@record
 class Rule:
     """What bools, integers and floats are converted to, and the result's dtype if it is another."""
 
@@ -112,7 +112,7 @@ class Reduction(Rule):
         return arithmetic_dtype(common), self.result_for(common)
 
 
-@dataclass(frozen=True)
+@record
 class Table:
     join: Callable[[DType, DType], DType]
     # Operands of a lower tier change the dtype only if they are of a higher kind.

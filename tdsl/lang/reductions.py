@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import builtins
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from tdsl.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.expr import ONE, ZERO, Expr
+from tdsl.ir.records import record
 from tdsl.lang import elementwise, primitives, selection
 from tdsl.lang.context import DomainError, add_check, current
 from tdsl.lang.library import library
@@ -38,7 +38,7 @@ _BINARY = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class _Domain:
     """The elements that a reduction combines."""
 

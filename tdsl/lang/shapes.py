@@ -14,6 +14,8 @@ from tdsl.ir.graph import Shape
 from tdsl.lang.context import AxisError, current, decide
 from tdsl.lang.symbolic import Symbolic
 
+_FARTHEST = 1 << 56  # past the end of any array
+
 
 def integer(value: Any) -> Expr:
     """An integer of any sort as an index expression. A symbolic one stays symbolic."""
@@ -24,6 +26,14 @@ def integer(value: Any) -> Expr:
     if isinstance(value, float) or not hasattr(value, "__index__"):
         raise DTypeError(f"expected an integer, not a {value.__class__.__name__}")
     return constant(operator.index(value))
+
+
+def distance(value: Any) -> Expr:
+    """An integer that is added to positions. A huge one is cut short, so that no sum wraps."""
+    steps = integer(value)
+    if decide(steps < -_FARTHEST):
+        return constant(-_FARTHEST)
+    return steps if decide(steps < _FARTHEST) else constant(_FARTHEST)
 
 
 def extent(value: Any) -> Expr:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,6 +17,7 @@ from tdsl.ir.dtypes import BOOL, DType
 from tdsl.ir.errors import DTypeError, Error, TraceError
 from tdsl.ir.expr import Expr
 from tdsl.ir.graph import Map, Node, Reindex, Shape
+from tdsl.ir.records import record
 from tdsl.lang.context import DomainError, current, emit, is_user_code, located
 from tdsl.lang.library import FUNCTIONS
 from tdsl.lang.shapes import count
@@ -29,7 +29,7 @@ _UNKNOWN_LAYOUT = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class View:
     parent: Tensor
     name: str
@@ -91,6 +91,7 @@ def _needs_value(convert: Callable[[Any], Any], what: str) -> Any:
             )
         return convert(value)
 
+    method.__doc__ = "As NumPy's, for a tensor whose value is known while tracing."
     return method
 
 
@@ -169,6 +170,7 @@ class Tensor:
         chain = self.lineage()
         for depth, tensor in enumerate(chain):
             if tensor.read_only:
+                current().needs_tensors = True  # it may have come from `np.zeros`
                 raise DomainError(f"the destination is read-only: {tensor.read_only}")
             if tensor.link is not None and not (shared := tensor.settle()):
                 # The old base is usually a temporary, so the doubt is an error only if it is read.
@@ -222,7 +224,8 @@ class Tensor:
     nbytes = property(lambda self: self.size * self.itemsize, doc="The bytes of all elements.")
     device = property(lambda self: "cpu", doc="As `numpy.ndarray.device`.")
     T, mT = property(_method("transpose")), property(_method("matrix_transpose"))
-    real, imag = property(lambda self: self), property(_method("imag"))
+    real = property(lambda self: self, doc="The tensor itself, since none is complex.")
+    imag = property(_method("imag"))
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")

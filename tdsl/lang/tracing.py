@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from tdsl.ir.errors import Error, TraceError
 from tdsl.ir.expr import Expr
 from tdsl.ir.graph import Argument, Graph, Node, Scatter, Update, axes_of
+from tdsl.ir.records import record
 from tdsl.ir.sizes import Sizes
 from tdsl.lang import constructors, nested
 from tdsl.lang.context import Trace, active, emit, located
@@ -20,14 +20,14 @@ from tdsl.lang.symbolic import is_number, number
 from tdsl.lang.tensor import Tensor
 
 
-@dataclass(frozen=True)
+@record
 class Slot:
     """Stands for `graph.results[position]` in what a function returned."""
 
     position: int
 
 
-@dataclass(frozen=True)
+@record
 class Traced:
     graph: Graph
     structure: Any
@@ -97,9 +97,9 @@ def _record(recording: Trace, function: Callable[..., Any], inputs: Any, name: s
                 "tuples, lists and dicts of them"
             )
         result = as_tensor(leaf)
-        if result.link is None and result.origin is not None:
-            any_order.append(len(results))
         results.append(result.node)
+        if result.link is None and result.origin is not None:
+            any_order.append(len(results) - 1)
         return Slot(len(results) - 1)
 
     args, kwargs = nested.map_leaves(enter, inputs)

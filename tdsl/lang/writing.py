@@ -10,7 +10,7 @@ from tdsl.ir.dtypes import BOOL
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.expr import ONE, ZERO, Expr
 from tdsl.ir.graph import Scatter, Shape, axes_of
-from tdsl.lang.context import current, emit
+from tdsl.lang.context import emit
 from tdsl.lang.library import library
 from tdsl.lang.primitives import ArrayLike, apply, as_tensor, broadcast, cast, fresh, reindex
 from tdsl.lang.promotion import operand, require_castable, result_type
@@ -95,8 +95,6 @@ def assign(target: Tensor, value: Tensor, where: ArrayLike = True) -> None:
 @library()
 def store(out: Any, result: Tensor, where: ArrayLike = True, casting: str = "same_kind") -> Tensor:
     """What `out=` does."""
-    if not isinstance(out, Tensor):
-        current().needs_tensors = True
     target = as_tensor(out[0] if isinstance(out, tuple) else out)
     require_castable(result.element, target.element, casting)
     if result.ndim > target.ndim:

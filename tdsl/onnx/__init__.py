@@ -2,7 +2,7 @@
 
 try:
     import onnx  # noqa: F401
-except ModuleNotFoundError as error:
+except ImportError as error:
     raise ModuleNotFoundError(
         "tdsl.onnx needs the onnx package: install the extra with `pip install 'tdsl[onnx]'`",
         name="onnx",

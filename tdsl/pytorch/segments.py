@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
+import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +18,9 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.fx.node import map_aggregate
 
 import tdsl
+from tdsl.ir.graph import Source
 from tdsl.lang import nested
+from tdsl.lang.context import current
 from tdsl.pytorch.lowerings.table import lowering_of
 from tdsl.pytorch.tensors import DTYPES, Borrower
 from tdsl.runtime.torch_tensors import to_tensor
@@ -104,9 +108,17 @@ class Segment:
         _tie_extents([value_of(node) for node in self._inputs], arguments)
         values = dict(zip(self._inputs, arguments, strict=True))
         for node in self._nodes:
+            current().origin = _source_of(node) or current().origin
             values[node] = _lower(node, values)
         pairs = zip(self._outputs, self._orders, strict=True)
         return [tdsl.permute_dims(values[node], order) for node, order in pairs]
+
+
+def _source_of(node: Node) -> Source | None:
+    """The innermost line of the model's own code, or if it has none, of PyTorch's modules."""
+    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [each for each in frames if not each[0].startswith(torch.__path__[0] + os.sep)]
+    return next((Source(file, int(line)) for file, line in reversed(own or frames)), None)
 
 
 def _number(value: Any) -> Any:

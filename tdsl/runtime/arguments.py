@@ -16,12 +16,12 @@ import numpy as np
 
 from tdsl.ir.dtypes import FROM_NUMPY, DType
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
-from tdsl.ir.specs import TensorSpec
 from tdsl.ir.records import record
+from tdsl.ir.specs import TensorSpec
+from tdsl.lang.context import MOST_AXES
 from tdsl.runtime.torch_tensors import is_tensor, to_array
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
-_MOST_AXES = 64
 _PLAIN = frozenset({np.ndarray, int, float, bool, str, type(None)})
 
 
@@ -167,7 +167,7 @@ class Pinned:
 
 
 def pinned(value: Any) -> Any:
-    is_short_list = isinstance(value, list) and len(value) <= _MOST_AXES
+    is_short_list = isinstance(value, list) and len(value) <= MOST_AXES
     if is_short_list or isinstance(value, np.number | np.bool_):
         return Pinned(pickle.dumps(value), copy.deepcopy(value))
     return value

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from tdsl.codegen.host import host_processor
 from tdsl.codegen.machine import compile_object
 from tdsl.ir.expr import Expr, postorder
 from tdsl.ir.graph import Check, Graph, Node, Source, Update
+from tdsl.ir.records import record
 from tdsl.ir.scalar_ops import ScalarFunction
 from tdsl.pipeline import Compilation
 from tdsl.runtime import disk
@@ -26,7 +26,7 @@ SIZE_CLASSES = 16  # how many binaries of one graph the disk holds
 _MOST_ELEMENTS = 1 << 50
 
 
-@dataclass(frozen=True)
+@record
 class Binary:
     layout: Layout
     hints: dict[str, Any]  # the sizes that it was planned for, from which its IR can be made again

@@ -6,7 +6,7 @@ import ctypes
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from tdsl.ir.algebra import evaluate
 from tdsl.ir.device import Device, Processor
 from tdsl.ir.errors import TraceError, WriteError
 from tdsl.ir.placement import result_formats
+from tdsl.ir.records import record
 from tdsl.ir.specs import TensorSpec
 from tdsl.lang import nested
 from tdsl.lang.context import current
@@ -28,14 +29,14 @@ from tdsl.runtime.signature import FixedLeaf, Signature
 from tdsl.runtime.variant import Guards, Recording, Variant, load_variant
 from tdsl.runtime.watches import find_watches
 from tdsl.schedule.context import Context
-from tdsl.schedule.options import Schedule
+from tdsl.schedule.options import Schedule, check_options
 
 MOST_VARIANTS = 64
 _UPDATABLE = np.ndarray | np.generic | DeviceTensor
 _log = logging.getLogger("tdsl")
 
 
-@dataclass(frozen=True)
+@record
 class Options:
     device: Device | str
     promotion: str
@@ -152,6 +153,7 @@ class Cache:
         traced = trace(self.function, args, kwargs, sizes, name=self.name, promotion=promotion)
         if type(leaves[0]) is Placement:  # the host too reads pages as a modeled device does
             device = replace(leaves[0].device, kind="tiled")
+            check_options(device, self.options.schedule, self.options.fidelity)
         context = Context(
             sizes,
             Device.named(device),

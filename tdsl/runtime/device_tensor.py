@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,11 @@ class DeviceTensor:
     def shape(self) -> tuple[int, ...]:
         """Its logical shape, without padding."""
         return self._spec.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._spec.ndim
 
     @property
     def dtype(self) -> Any:
@@ -130,15 +136,15 @@ def unwrap(given: Sequence[Any], owners: Sequence[str], chosen: Device | str) ->
     device = Device.named(chosen)
     if device.kind == "host":
         device = next((x.device for x in given if isinstance(x, DeviceTensor)), device)
-    leaves, specs = list(given), [None] * len(given)
-    for position in np.flatnonzero(stored):
-        value = given[position]
+    leaves = list(given)
+    specs: list[TensorSpec | None] = [None] * len(given)
+    for position, value in compress(enumerate(given), stored):
         if device.kind == "gpu":
             raise ScheduleError(f"{owners[position]}: {device.name} takes only row-major arrays")
         if isinstance(value, DeviceTensor):
             _check_device(value, device, owners[position])
             leaves[position], value = value._pages, value.spec
-        specs[position] = placed_on(value, device)  # type: ignore[call-overload]
+        specs[position] = placed_on(value, device)
     return [Placement(given[0], device, tuple(specs)), *leaves[1:]]
 
 

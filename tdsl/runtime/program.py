@@ -44,7 +44,7 @@ def result_specs(graph: Graph, sizes: Sizes) -> tuple[TensorSpec, ...]:
 
     formats = result_formats(graph) or [TensorSpec((), n.dtype.numpy) for n in graph.results]
     pairs = zip(formats, graph.results, strict=True)
-    return tuple(replace(spec, shape=[*map(extent, node.shape)]) for spec, node in pairs)
+    return tuple(replace(spec, shape=tuple(map(extent, node.shape))) for spec, node in pairs)
 
 
 class Program:

@@ -23,6 +23,8 @@ from tdsl.runtime.paging import flat_form
 
 # Plans for a named extent are made for this size. Other sizes compile again if they need to.
 ASSUMED_EXTENT = 1024
+# The simplifier proves little about longer products, so with more axes the extents are constants.
+_MOST_SYMBOLIC_AXES = 8
 
 
 @record
@@ -89,7 +91,10 @@ class Signature:
 
     def _leaf(self, value: Any, name: str) -> Leaf:
         if isinstance(value, np.ndarray):
-            shape = tuple(self._numbered("n", n, 2) if n > 1 else constant(n) for n in value.shape)
+            is_fixed = sum(n > 1 for n in value.shape) > _MOST_SYMBOLIC_AXES
+            shape = tuple(
+                constant(n) if is_fixed or n < 2 else self._numbered("n", n, 2) for n in value.shape
+            )
             steps = [stride // value.itemsize for stride in value.strides]
             return self._array(name, FROM_NUMPY[value.dtype], shape, self._strides(shape, steps))
         if isinstance(value, TensorSpec):
@@ -147,7 +152,7 @@ class Signature:
                 # Arrays that could have a better variant must not settle for this one.
                 for other in regular.values():
                     self.sizes.decide(strides[axis].differs(other))
-            span = step * self.sizes.hints[extent]
+            span = step * self.sizes.hint(extent)
             regular.setdefault(span, strides[axis] * extent)
             regular.setdefault(-span, -strides[axis] * extent)
         return strides

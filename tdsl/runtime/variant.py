@@ -97,7 +97,7 @@ def load_variant(
     if is_paged := type(placement) is Placement:
         context = compilation.after("traced")[1]
         specs = [
-            replace(spec, shape=[context.sizes.hint(each) for each in node.shape])
+            replace(spec, shape=tuple(map(context.sizes.hint, node.shape)))
             for spec, node in zip(context.result_formats, graph.results, strict=True)
         ]
         writes = DeviceWrites(**vars(writes), device=placement.device, specs=specs)

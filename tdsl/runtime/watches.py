@@ -12,8 +12,9 @@ import gc
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
+
+from tdsl.ir.records import record
 
 _UNBOUND = object()
 _LONGEST_CONTAINER = 256  # a longer one holds data, not layers or settings
@@ -27,7 +28,7 @@ _PARTS = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Watch:
     holder: dict[str, Any] | types.CellType
     name: str

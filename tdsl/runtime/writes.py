@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tdsl.ir.errors import DTypeError, ShapeError, WriteError
+from tdsl.ir.records import record
 from tdsl.lang import nested
 from tdsl.lang.tracing import Slot
 from tdsl.runtime.arguments import as_array
@@ -17,7 +17,7 @@ from tdsl.runtime.torch_tensors import mark_written
 _OVERLAP_EFFORT: Any = 100_000  # deciding overlap is NP-hard; past this, assume the worst
 
 
-@dataclass(frozen=True)
+@record
 class Writes:
     """What one variant writes. The launcher calls these for all but the plainest cases."""
 

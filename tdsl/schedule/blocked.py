@@ -12,6 +12,8 @@ from tdsl.schedule.contraction import Contraction, find_contraction, swap
 from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
 from tdsl.schedule.stages import Stage, accesses, cost, extent
 from tdsl.schedule.vectors import (
+    CACHE_LINE,
+    TRANSPOSE_BLOCK,
     Lanes,
     Statements,
     accumulate,
@@ -26,7 +28,6 @@ _DEPTH = 512  # terms that are added in a row, which also bounds the rounding er
 _PACKED_ROWS = 96
 _FEW_ROWS = 8
 _ROWS_AHEAD = 4
-_CACHE_LINE = 64
 _STREAMED_DEPTH = 16
 
 
@@ -76,7 +77,7 @@ def plan_contraction(stage: Stage, site: Site) -> Nest | None:
     for each in found.left:
         if term in each.free and not _is_plain(each, term):
             packed[each] = site.declare(
-                scratch, each.dtype, (depth + width) * (_PACKED_ROWS + width)
+                scratch, each.dtype, (depth + max(lanes, TRANSPOSE_BLOCK)) * _PACKED_ROWS
             )
     columns *= 8 if streamed else 1
     # Columns that leave most of a block idle go one vector at a time.
@@ -182,7 +183,7 @@ class _Block:
         ):
             if each.args[0].value[1] == "local" or not each.free.issuperset(self.following):
                 continue
-            line = _CACHE_LINE // each.dtype.bytes
+            line = CACHE_LINE // each.dtype.bytes
             lines = max(nest.width // line, 1)
             # Only the last rounds of rows do, since lines fetched sooner might not last.
             turn = (extent(self.row) - 1 - self.row) // nest.rows
@@ -214,19 +215,19 @@ class _Block:
             if each.args[0].value[1] == "global"
             and term in each.free
             and is_contiguous(each, column)
-            for k in range(0, step, _CACHE_LINE // each.dtype.bytes)
+            for k in range(0, step, CACHE_LINE // each.dtype.bytes)
         ]
         return packed, loop(term, loop(column, [*ahead, copy], step))
 
     def left(self, value: Expr, scratch: Expr) -> tuple[Expr, Statements]:
-        """Copy in whichever order the operand lies; its elements are read one at a time."""
-        row, term, nest = self.row, self.term, self.nest
-        outer, along = (term, row) if _runs_along(value, row) else (row, term)
-        pitch = (_PACKED_ROWS if along is row else nest.depth) + nest.lanes
-        offset = outer * pitch + along
-        (vector,) = Lanes.clipped(along, nest.lanes).of([value])
-        copy = loop(along, [Store(scratch, offset + lane(nest.lanes), vector)], nest.lanes)
-        return load(scratch, offset), loop(outer, copy)
+        """Copy a few rows, whose elements are then read one at a time."""
+        row, term, lanes = self.row, self.term, self.nest.lanes
+        packed = load(scratch, row * (self.nest.depth + max(lanes, TRANSPOSE_BLOCK)) + term)
+        if _runs_along(value, row) and not _runs_along(value, term):
+            return packed, transposing_copy(value, row, term, extent(term), packed)
+        (vector,) = Lanes.clipped(term, lanes).of([value])
+        copy = Store(scratch, packed.args[2] + lane(lanes), vector)
+        return packed, loop(row, loop(term, [copy], lanes))
 
     def products(self, target: Expr, value: Expr, later: Expr) -> Statements:
         """`later` tells whether earlier terms have already left their total in `target`."""
@@ -256,7 +257,9 @@ class _Block:
         }
         vectors = tuple(load(each.args[0], each.args[2] + lane(width)) for each in panels)
         unmasked = load(target.args[0], target.args[2])
-        sums, places, steps, joined = [], [], [], []
+        sums, places = [], []
+        steps: list[Expr] = []
+        joined: list[Expr] = []
         for k in range(nest.rows):
             # Rows past the end repeat the last one: they give the same values to the same place.
             real = minimum(row + k, extent(row) - 1) if k else row
@@ -266,7 +269,7 @@ class _Block:
             places.append(place)
             steps += accumulate(combiner.name, (total,), [term])
             joined += combiner.combine((place,), (total,))
-        lines = range(0, width, _CACHE_LINE // target.dtype.bytes)
+        lines = range(0, width, CACHE_LINE // target.dtype.bytes)
         fetch = [Assign(tuple(panels.values()), vectors)] if panels else []
         body = [
             Assign(tuple(sums), combiner.identity(value.dtype) * nest.rows),

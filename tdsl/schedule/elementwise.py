@@ -18,11 +18,12 @@ from tdsl.schedule.stages import Stage, cost, extent, volume
 from tdsl.schedule.vectors import (
     TRANSPOSE_BLOCK,
     Statements,
+    VectorLoop,
+    aligned_loop,
     at,
     loop,
     loops,
     masked_loop,
-    split_loop,
     store,
     transposing_copy,
 )
@@ -36,17 +37,16 @@ _MOST_TRANSPOSED = 4
 def plan_elementwise(stage: Stage, site: Site) -> Nest:
     lanes = site.lanes(stage)
     if not stage.axes or lanes == 1:
-        return Sweep(stage, None, 1, False)
+        return Sweep(stage, None, 1, masked_loop)
     if (folded := _folded(stage, lanes)) is not None:
         return folded
     (target,), inner = stage.targets, stage.axes[-1]
     length = extent(inner)
     if not is_contiguous(target, inner) or (length.is_constant and length.value < lanes // 2):
         inner = site.best_axis(stage, stage.axes)
-    heavy = cost(stage.values, inner) >= _HEAVY
-    processor = site.context.processor
-    masked = heavy or (processor.has_masked_memory and processor.vector_bytes > 32)
-    sweep = Sweep(stage, inner, site.width(stage, inner, 2), masked)
+    vector_loop = masked_loop if cost(stage.values, inner) >= _HEAVY else site.vector_loop
+    is_streamed = target.args[0] in site.streamed and is_contiguous(target, inner)
+    sweep = Sweep(stage, inner, site.width(stage, inner, 2), vector_loop, is_streamed)
     return _transposing(sweep, inner, site) or sweep
 
 
@@ -61,21 +61,25 @@ def _write(stage: Stage, expressions: list[Expr]) -> Statements:
 class Sweep(Nest):
     along: Expr | None
     width: int
-    masked: bool  # one masked loop, instead of a plain loop and a tail
+    vector_loop: VectorLoop
+    is_streamed: bool = False
 
     @property
     def wishes(self) -> list[Wish]:
         return [] if self.along is None else [Wish(self.along, 1024, 64, self.width)]
 
     def describe(self) -> str:
-        return "scalar" if self.along is None else f"{self.width} lanes along {self.along}"
+        streamed = ", written past the caches" * self.is_streamed
+        return (
+            "scalar" if self.along is None else f"{self.width} lanes along {self.along}{streamed}"
+        )
 
     def lower(self) -> Statements:
         stage = self.stage
         outer = [each for each in (*stage.serial, *stage.axes) if each is not self.along]
         if self.along is None:
             return loops(outer, _write(stage, stage.expressions))
-        vectors = masked_loop if self.masked else split_loop
+        vectors = aligned_loop(stage.targets[0]) if self.is_streamed else self.vector_loop
         inner = vectors(self.along, self.width, lambda v: _write(stage, v.of(stage.expressions)))
         return loops(outer, inner)
 

@@ -105,7 +105,7 @@ def _lower_kernel(kernel: Kernel, context: Context) -> Function:
         if expr.op == "symbol" or (expr.op == "buffer" and expr.value[1] == "global")
     ]
     parameters.sort(key=lambda each: (each.op, each.name))
-    return Function(kernel.name, tuple(parameters), unit, local, tuple(body))
+    return Function(kernel.name, tuple(parameters), unit, local, tuple(body), kernel.streamed)
 
 
 def _expressions(body: Iterable[Statement]) -> Iterator[Expr]:

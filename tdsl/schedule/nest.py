@@ -15,7 +15,7 @@ from tdsl.schedule.axes import stride
 from tdsl.schedule.context import SMALL_WORK, Context
 from tdsl.schedule.reshaping import SHORT_AXIS
 from tdsl.schedule.stages import Stage, calls_user_code, cost, extent
-from tdsl.schedule.vectors import Statements, widest_element
+from tdsl.schedule.vectors import Statements, VectorLoop, masked_loop, split_loop, widest_element
 
 
 @record
@@ -57,6 +57,7 @@ class Site:
     name: str
     points: Expr  # of the stage, in all tiles
     packed: Container[Expr] = ()  # buffers that already lie in panels
+    streamed: Container[Expr] = ()  # buffers that are written past the caches
 
     def whole(self, expr: Expr) -> Expr:
         first = {name: ZERO for name in expr.free if name.op == "axis"}
@@ -68,6 +69,11 @@ class Site:
     def matters(self, condition: Expr) -> bool:
         """Whether `condition` holds of a stage that is large enough to deserve its own code."""
         return self.context.sizes.decide(self.whole(condition) & (self.points >= SMALL_WORK))
+
+    @property
+    def vector_loop(self) -> VectorLoop:
+        """With mask registers a mask is nearly free, and saves compiling the body twice."""
+        return masked_loop if self.context.processor.vector_bytes > 32 else split_loop
 
     def lanes(self, stage: Stage) -> int:
         if calls_user_code(stage.values):

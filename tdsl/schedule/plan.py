@@ -16,7 +16,7 @@ from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.elementwise import plan_elementwise
 from tdsl.schedule.fusion import Fused
 from tdsl.schedule.nest import Nest, Planners, Site
-from tdsl.schedule.placement import Group
+from tdsl.schedule.placement import Group, streamed_results
 from tdsl.schedule.reduction import plan_reduction, plan_scan
 from tdsl.schedule.stages import Layout, Stage, Storage, extent
 from tdsl.schedule.tiles import GridAxis, choose_tiles, lay_grid, split_work
@@ -38,6 +38,7 @@ class Kernel:
     local: dict[Expr, Expr]  # elements of each buffer that passes from one nest to the next
     cycles: Expr  # an estimate, for all the tiles
     offsets: dict[Expr, Expr] = field(default_factory=dict, kw_only=True)  # by their symbols
+    streamed: tuple[Expr, ...] = field(default=(), kw_only=True)
 
     @property
     def units(self) -> Expr:
@@ -60,7 +61,7 @@ class Kernel:
 
     def particulars(self, buffers: list[Expr]) -> object:
         """Whatever shapes its code, besides its grid and its stages."""
-        return None
+        return tuple(map(buffers.index, self.streamed))
 
     def scratch_offsets(self) -> tuple[dict[Expr, Expr], list[Expr]]:
         """Where each local buffer starts, and where each nest's scratch ends.
@@ -111,8 +112,16 @@ def _plan_kernel(name: str, group: Group, storage: Storage, context: Context) ->
     untiled: dict[Expr, Expr] = {}
     for each in grid:
         untiled |= each.named(each.extent) | {each.start: ZERO}
+    streamed = streamed_results(group, storage, context)
     sites = [
-        Site(context, untiled, f"{stage.written[0].name}_scratch", stage.points, storage.packed)
+        Site(
+            context,
+            untiled,
+            f"{stage.written[0].name}_scratch",
+            stage.points,
+            storage.packed,
+            streamed,
+        )
         for stage in group.members
     ]
     nests = tuple(map(_plan_nest, stages, sites))
@@ -121,7 +130,18 @@ def _plan_kernel(name: str, group: Group, storage: Storage, context: Context) ->
         for stage, nest, site in zip(group.members, nests, sites, strict=True)
     )
     tiles, counts = choose_tiles(grid, nests, local, cycles // 16, context)
-    return Kernel(name, group, grid, tiles, counts, nests, local, cycles // 16, offsets=offsets)
+    return Kernel(
+        name,
+        group,
+        grid,
+        tiles,
+        counts,
+        nests,
+        local,
+        cycles // 16,
+        offsets=offsets,
+        streamed=streamed,
+    )
 
 
 def _onto_grid(group: Group, storage: Storage, context: Context) -> tuple[list[Stage], list[Expr]]:

@@ -18,8 +18,10 @@ from tdsl.ir.records import record
 from tdsl.schedule.nest import Nest, Site, Wish
 from tdsl.schedule.stages import Part, Stage, cost, extent, volume
 from tdsl.schedule.vectors import (
+    CACHE_LINE,
     Lanes,
     Statements,
+    VectorLoop,
     accumulate,
     across_lanes,
     loop,
@@ -42,17 +44,21 @@ def plan_reduction(stage: Stage, site: Site) -> Nest:
     vectors = 2 if heavy or len(stage.values) > 1 else 4
     if along in stage.serial:
         return RowReduction(stage, along, site.width(stage, along, vectors))
-    terms, width = volume(stage.serial), site.lanes(stage) * (2 if heavy else 1)
+    terms, lanes = volume(stage.serial), site.lanes(stage)
+    width = lanes * (2 if heavy else 1)
     if bounds(terms)[1] <= _FEW_TERMS:
         width = site.width(stage, along, vectors) if terms.is_constant else width
-        return ColumnReduction(stage, along, width, ())
+        return ColumnReduction(stage, along, width, (), site.vector_loop)
+    # A row's cache line has to be used up in one visit: rows far apart evict one another.
+    line = CACHE_LINE // min((each.dtype.bytes for each in stage.reads), default=CACHE_LINE)
+    width = max(width, min(line, 4 * lanes)) if lanes > 1 else 1
     scratch: dict[Expr, Expr] = {}
     padded = ceil_divide(extent(along), width) * width
     totals = tuple(
         tuple(site.declare(scratch, each.dtype, padded) for each in empty_total(part))
         for part in stage.parts
     )
-    return ColumnReduction(stage, along, width, totals, scratch=scratch)
+    return ColumnReduction(stage, along, width, totals, site.vector_loop, scratch=scratch)
 
 
 def identity_of(part: Part) -> State:
@@ -190,6 +196,7 @@ class ColumnReduction(_Reduction):
     """Each lane has a result of its own. Long columns keep their totals in scratch."""
 
     totals: tuple[tuple[Expr, ...], ...]
+    vector_loop: VectorLoop
 
     @property
     def wishes(self) -> list[Wish]:
@@ -233,20 +240,22 @@ class ColumnReduction(_Reduction):
         stage, along, width = self.stage, self.along, self.width
         *outer, rows = stage.serial
         row = axis(f"{rows.name}_in", minimum(extent(rows) - rows, _ROWS_AT_ONCE))
-        place = along + lane(width)
-        totals = [tuple(load(each, place) for each in buffers) for buffers in self.totals]
 
-        def save(states: Sequence[State]) -> Statements:
+        def totals(lanes: Lanes) -> list[State]:
+            place = lanes.start + lane(width)
+            return [tuple(load(each, place) for each in buffers) for buffers in self.totals]
+
+        def save(lanes: Lanes, states: Sequence[State]) -> Statements:
             # Through variables, since a store changes what the later loads would give.
             held = state_variables(stage.written[0].name + "_total", states, width)
             pairs = zip(sum(self.totals, ()), sum(held, ()), strict=True)
             return [
                 *assign_states(held, states),
-                *(Store(each, place, value) for each, value in pairs),
+                *(Store(each, lanes.start + lane(width), value) for each, value in pairs),
             ]
 
         def add_rows(lanes: Lanes) -> Statements:
-            if cost(stage.values, along) >= _HEAVY:
+            if cost(stage.values, along) >= _HEAVY or lanes.start is not along:
                 steps = loop(row, self._step(lanes.of(stage.values, {rows: rows + row})))
             else:
                 # With a load instruction of its own, each row is prefetched as a stream.
@@ -257,14 +266,17 @@ class ColumnReduction(_Reduction):
             return [
                 *assign_states(self.accumulators, self.identities),
                 *steps,
-                *save(list(map(add_block, stage.parts, totals, self.accumulators))),
+                *save(lanes, list(map(add_block, stage.parts, totals(lanes), self.accumulators))),
             ]
 
-        results = list(map(total_result, stage.parts, totals))
+        def finish(lanes: Lanes) -> Statements:
+            return self._finish(lanes, list(map(total_result, stage.parts, totals(lanes))))
+
+        empty = [empty_total(part) for part in stage.parts]
         return [
-            *loop(along, save([empty_total(part) for part in stage.parts]), width),
-            *loops(outer, loop(rows, masked_loop(along, width, add_rows), _ROWS_AT_ONCE)),
-            *masked_loop(along, width, lambda lanes: self._finish(lanes, results)),
+            *masked_loop(along, width, lambda lanes: save(lanes, empty)),
+            *loops(outer, loop(rows, self.vector_loop(along, width, add_rows), _ROWS_AT_ONCE)),
+            *masked_loop(along, width, finish),
         ]
 
 
@@ -273,13 +285,15 @@ def plan_scan(stage: Stage, site: Site) -> Nest:
     (part,) = stage.parts
     # A float product taken in another order can overflow where the running one does not.
     ordered = part.combiner == "prod" and part.values[0].dtype.is_float
-    return Scan(stage, along, 1 if ordered and along in stage.serial else site.lanes(stage))
+    width = 1 if ordered and along in stage.serial else site.lanes(stage)
+    return Scan(stage, along, width, site.vector_loop)
 
 
 @record
 class Scan(Nest):
     along: Expr
     width: int
+    vector_loop: VectorLoop
 
     @property
     def wishes(self) -> list[Wish]:
@@ -300,7 +314,9 @@ class Scan(Nest):
             target.args[0], substitute(target.args[2], {scanned: scanned - 1}), scanned > 0
         )
         running = where(scanned > 0, self._combine(previous, value), value)
-        body = masked_loop(along, self.width, lambda lanes: store(*lanes.of([target, running])))
+        body = self.vector_loop(
+            along, self.width, lambda lanes: store(*lanes.of([target, running]))
+        )
         return loops([*(each for each in stage.axes if each is not along), scanned], body)
 
     def _within_vectors(self) -> Statements:
@@ -308,19 +324,19 @@ class Scan(Nest):
         dtype = part.values[0].dtype
         nothing = constant(-0.0, dtype) if rounds(part) else identity_of(part)[0]
         carry = variable(self.stage.name + "_carry", dtype, width)
-        lanes = Lanes.clipped(self.along, width)
-        target, value = lanes.of(self.stage.expressions)
         # Through a variable, which is a whole vector even if the terms are all alike.
-        held = variable(self.stage.name + "_terms", dtype, width)
-        first, value, distance = Assign((held,), (value,)), held, 1
+        terms, running = (
+            variable(f"{self.stage.name}_{a}", dtype, width) for a in ("terms", "running")
+        )
+        prefix, distance = terms, 1
         while distance < width:
-            earlier = shuffle(range(width - distance, 2 * width - distance), nothing, value)
-            value, distance = self._combine(earlier, value), 2 * distance
-        total = self._combine(carry, shuffle([width - 1] * width, value))
-        running = variable(self.stage.name + "_running", dtype, width)
-        body = [
-            first,
-            Assign((running, carry), (self._combine(carry, value), total)),
-            *store(target, running),
-        ]
-        return [Assign((carry,), (nothing,)), *loop(self.along, body, width)]
+            earlier = shuffle(range(width - distance, 2 * width - distance), nothing, prefix)
+            prefix, distance = self._combine(earlier, prefix), 2 * distance
+        total = self._combine(carry, shuffle([width - 1] * width, prefix))
+        step = Assign((running, carry), (self._combine(carry, prefix), total))
+
+        def body(lanes: Lanes) -> Statements:
+            target, value = lanes.of(self.stage.expressions)
+            return [Assign((terms,), (value,)), step, *store(target, running)]
+
+        return [Assign((carry,), (nothing,)), *self.vector_loop(self.along, width, body)]

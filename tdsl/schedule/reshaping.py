@@ -14,6 +14,7 @@ from tdsl.schedule.contraction import Contraction, find_contraction
 from tdsl.schedule.stages import Part, Stage, Storage, accesses, extent, volume
 
 SHORT_AXIS = 8
+_MOST_NODES_SPECIALIZED = 400  # a whole model takes too long to compile for each short length
 # With fewer independent pieces of work than this, it is better to cut a kernel another way.
 # It is not the thread count, which may never change a result.
 FEWEST_UNITS = 4
@@ -26,6 +27,8 @@ _SMALLEST_MIRRORED = 128
 
 def specialize_short_axes(graph: Graph, context: Context) -> None:
     """In a large program, fix the extents of very short innermost axes, such as colour channels."""
+    if len(graph.nodes) > _MOST_NODES_SPECIALIZED:
+        return
     sizes = context.sizes
     volumes = dict.fromkeys(map(product, dict.fromkeys(node.shape for node in graph.nodes)))
     large = max(volumes, key=sizes.hint, default=ONE) >= SMALL_WORK

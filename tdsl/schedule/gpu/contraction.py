@@ -6,14 +6,14 @@ memory. The next slab is on its way to registers as the present one is multiplie
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from tdsl.ir.algebra import ceil_divide, load, minimum, shuffle, substitute, where
 from tdsl.ir.combiners import COMBINERS
 from tdsl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INDEX
 from tdsl.ir.expr import TRUE, ZERO, Expr, axis, lane, variable
-from tdsl.ir.loops import BLOCK, THREAD, WARP, Assign, Barrier, If, MultiplyTiles, Store, Tile
+from tdsl.ir.loops import BLOCK, THREAD, WARP, Assign, Barrier, For, MultiplyTiles, Store, Tile
+from tdsl.ir.records import record
 from tdsl.schedule.contraction import Contraction, find_contraction, swap
 from tdsl.schedule.gpu.threads import ACCESS_BYTES, Item, Items
 from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
@@ -91,7 +91,7 @@ def _multiplies_halves(stage: Stage, found: Contraction) -> bool:
     )
 
 
-@dataclass(frozen=True)
+@record
 class _Squares(Nest):
     depth: ClassVar[int]  # the terms in a slab
     run: ClassVar[int]  # the terms that are added in a row, which bounds the rounding error
@@ -128,16 +128,18 @@ class _Squares(Nest):
         reset = Assign(totals, identity_of(stage.parts[0]) * len(cells))
         fetch_first, keep = self._copy(start_of(ZERO))
         group = self.run // self.depth
-        is_due = (number % group).equals(group - 1) | (number + 1).equals(extent(number))
-        step = [
+        step = (
             *keep,
             Barrier(),
             *self._copy(start_of(number + 1))[0],
             *self.multiply(start_of(number)),
             Barrier(),
-            If(is_due, (*self._add_to_target(cells, number >= group), reset)),
-        ]
-        body = [reset, *fetch_first, *loop(number, step)]
+        )
+        first = slabs.counter("first")
+        run = For(number, minimum(first + group, extent(number)), step, first)
+        body = fetch_first + loop(
+            first, [reset, run, *self._add_to_target(cells, first > 0)], group
+        )
         body = loop(self.rows, loop(self.columns, body, self.square), self.square)
         return loops([a for a in stage.axes if a is not self.rows and a is not self.columns], body)
 
@@ -194,7 +196,7 @@ def _clipped(positions: dict[Expr, Expr]) -> Item:
     return item
 
 
-@dataclass(frozen=True)
+@record
 class OuterProducts(_Squares):
     """Threads stand 16 by 16, and each has 4 by 4 results in every 64 by 64 of the square."""
 
@@ -222,7 +224,8 @@ class OuterProducts(_Squares):
         names = [variable(each.buffer.name, each.value.dtype) for each in self.slabs]
         value = swap(part.values[0], {s.value: n for s, n in zip(self.slabs, names, strict=True)})
         value = substitute(value, {**slab.positions, self.terms: first + term})
-        cells, sums = self.cells(), []
+        cells = self.cells()
+        sums: list[Expr] = []
         for number, cell in enumerate(cells):
             k = number // (self.square // SMALL_SQUARE) % 4  # its place among four rows
             operands = {
@@ -235,7 +238,7 @@ class OuterProducts(_Squares):
         return loop(term, [Assign(tuple(cell.total for cell in cells), tuple(sums))])
 
 
-@dataclass(frozen=True)
+@record
 class TensorCores(_Squares):
     """Warps stand 2 by 4, and each multiplies its part of the square with the matrix unit."""
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tdsl.ir.combiners import COMBINERS
 from tdsl.ir.expr import Expr, axis
 from tdsl.ir.loops import BLOCK, THREAD, For
+from tdsl.ir.records import record
 from tdsl.schedule.axes import stride
 from tdsl.schedule.gpu.threads import Item, Items, fetch_first, lanes_along
 from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
@@ -18,7 +19,7 @@ _HEAVY = 400  # beyond this cost of a vector there is enough arithmetic to hide 
 
 def plan_elementwise(stage: Stage, site: Site) -> Nest:
     if not stage.axes:
-        return Sweep(stage, 1, 1, None)
+        return Sweep(stage, 1, 1, None, True)
     stage = _folded(stage)
     *outer, inner = stage.axes
     width = lanes_along(stage, inner)
@@ -27,7 +28,8 @@ def plan_elementwise(stage: Stage, site: Site) -> Nest:
     across = [each for each in stage.reads if inner in each.free and not is_contiguous(each, inner)]
     crossing = [each for each in outer if any(is_contiguous(access, each) for access in across)]
     alone = stage.serial or calls_user_code(stage.values) or cost(stage.values) * width > _HEAVY
-    return Sweep(stage, width, 1 if alone else 2, crossing[-1] if crossing else None)
+    is_few = not outer or site.context.sizes.decide(site.points < 1 << 31)
+    return Sweep(stage, width, 1 if alone else 2, crossing[-1] if crossing else None, is_few)
 
 
 def _folded(stage: Stage) -> Stage:
@@ -44,18 +46,19 @@ def _folded(stage: Stage) -> Stage:
     return replace(stage.transform(places.of), axes=(*outer, both))
 
 
-@dataclass(frozen=True)
+@record
 class Sweep(Nest):
     """The points of a scatter that may collide stay in one thread, in their order."""
 
     width: int
     vectors: int  # in flight in each thread
     crossing: Expr | None  # the axis along which a transposed operand lies
+    is_few: bool
 
     @property
     def wishes(self) -> list[Wish]:
         if self.crossing is None:
-            return [Wish(each, self.width, self.width) for each in self.stage.axes[-1:]]
+            return [Wish(each, self.width, 1, self.width) for each in self.stage.axes[-1:]]
         # In a narrow tile a warp spans several rows, and uses what it reads of a transposed line.
         return [Wish(self.stage.axes[-1], 8 * self.width, 1), Wish(self.crossing, 128, 1)]
 
@@ -67,7 +70,7 @@ class Sweep(Nest):
         (target,), (value,) = part.targets, part.values
         if part.combiner is not None:
             (value,) = COMBINERS[part.combiner].combine((target,), (value,))
-        items = Items.over(stage.axes, self.width)
+        items = replace(Items.over(stage.axes, self.width), is_few=self.is_few)
         number = items.counter("item")
         taken = [items.at(number + k * BLOCK) for k in range(self.vectors)]
         targets, values = zip(*[item.of([target, value]) for item in taken], strict=True)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tdsl.ir.algebra import load, where
 from tdsl.ir.combiners import COMBINERS, State
 from tdsl.ir.expr import Expr, lane
 from tdsl.ir.loops import BLOCK, THREAD, WARP, Barrier, Exchange, For, If, Store
+from tdsl.ir.records import record
 from tdsl.schedule.gpu.threads import (
     Item,
     Items,
@@ -54,7 +54,7 @@ def plan_reduction(stage: Stage, site: Site) -> Nest:
             for part in stage.parts
         ]
     light = len(stage.values) * width <= 8 and cost(stage.values) < 16
-    vectors = 4 if light and by_columns else 2 if width <= 8 else 1
+    vectors = 4 if light and (by_columns or team > 1) else 2 if width <= 8 else 1
     return Reduction(stage, by_columns, width, vectors, team, shared, scratch=scratch)
 
 
@@ -68,7 +68,7 @@ def team_for_rows(stage: Stage, site: Site, width: int) -> int:
     return BLOCK if site.matters(is_long) else WARP
 
 
-@dataclass(frozen=True)
+@record
 class Reduction(Nest):
     """A team of threads shares the terms of each result, and then joins what its members hold.
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tdsl.ir import index
 from tdsl.ir.algebra import ceil_divide, load, read, rewrite, shuffle, substitute_all, where
 from tdsl.ir.combiners import COMBINERS
 from tdsl.ir.expr import ZERO, Expr, axis, constant, variable
 from tdsl.ir.loops import BLOCK, THREAD, WARP, Assign, Barrier, Exchange, For, Store
+from tdsl.ir.records import record
 from tdsl.schedule.context import SMALL_WORK, Context
 from tdsl.schedule.gpu.reduction import team_for_rows
 from tdsl.schedule.gpu.threads import Items, along_parallel_axis, lanes_along
@@ -86,7 +85,7 @@ def plan_scan(stage: Stage, site: Site) -> Nest:
     return TeamScan(stage, width, totals, scratch=scratch)
 
 
-@dataclass(frozen=True)
+@record
 class _Scan(Nest):
     width: int
 
@@ -102,7 +101,7 @@ class _Scan(Nest):
         return variable(f"{self.stage.name}_{role}", self.stage.values[0].dtype, width)
 
 
-@dataclass(frozen=True)
+@record
 class ThreadScan(_Scan):
     """Each thread runs down lines of its own."""
 
@@ -126,7 +125,7 @@ class ThreadScan(_Scan):
         return [For(number, extent(number), body, THREAD, BLOCK)]
 
 
-@dataclass(frozen=True)
+@record
 class TeamScan(_Scan):
     """A warp or a whole block runs along a row: within vectors, then threads, then warps."""
 

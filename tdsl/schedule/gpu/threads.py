@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from tdsl.ir import index
-from tdsl.ir.algebra import ceil_divide, load, maximum, rebuild
+from tdsl.ir.algebra import cast, ceil_divide, load, maximum, rebuild
+from tdsl.ir.dtypes import INDEX, UINT32
 from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, lane, postorder, variable
 from tdsl.ir.loops import Assign
+from tdsl.ir.records import record
 from tdsl.schedule.nest import is_contiguous
 from tdsl.schedule.stages import Stage, calls_user_code, extent, volume
 from tdsl.schedule.vectors import Statements
@@ -24,7 +25,7 @@ def lanes_along(stage: Stage, along: Expr) -> int:
     return ACCESS_BYTES // max(each.dtype.bytes for each in moved)
 
 
-@dataclass(frozen=True)
+@record
 class Item:
     """A thread's points: one position on each axis, which on the last may be a vector."""
 
@@ -52,7 +53,7 @@ class Item:
         return [done.get(root, root) for root in roots]
 
 
-@dataclass(frozen=True)
+@record
 class Items:
     """The points of some axes, numbered in row-major order and `width` at a time.
 
@@ -61,6 +62,7 @@ class Items:
 
     lengths: Mapping[Expr, Expr]  # by axis
     width: int = 1
+    is_few: bool = False  # the numbers fit in 32 bits, where a GPU divides several times faster
 
     @staticmethod
     def over(axes: Sequence[Expr], width: int = 1, within: Item | None = None) -> Items:
@@ -85,13 +87,20 @@ class Items:
             return Item({}, exists)
         places = []
         for count in reversed(self._counts[1:]):
-            number, place = index.divide(number, count)
+            number, place = (_divide_narrow if self.is_few else index.divide)(number, count)
             places.append(place)
         *outer, last = number, *reversed(places)
         last = last * self.width + lane(self.width)
         length = list(self.lengths.values())[-1]
         lanes = TRUE if length % self.width is ZERO else last < length
         return Item(dict(zip(self.lengths, [*outer, last], strict=True)), exists, lanes)
+
+
+def _divide_narrow(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    if divisor.is_constant:
+        return index.divide(dividend, divisor)
+    a, b = cast(dividend, UINT32), cast(divisor, UINT32)
+    return cast(a // b, INDEX), cast(a % b, INDEX)
 
 
 def fetch_first(name: str, roots: Sequence[Expr]) -> tuple[Statements, list[Expr]]:

@@ -20,7 +20,8 @@ from tdsl.schedule.reshaping import SHORT_AXIS
 from tdsl.schedule.stages import Stage, Storage, extent, volume
 from tdsl.schedule.tiles import GridAxis, plain, plain_product
 
-_UNIT_POINTS = 4096  # enough to hide what a block costs to start
+_LEAST_POINTS = 2048  # two vectors for each thread
+_BLOCKS_PER_CORE = 32
 # Of shared memory, what the nests may need for themselves and for aligning the local buffers.
 _RESERVED_BYTES = 30 << 10
 
@@ -43,9 +44,13 @@ def choose_tiles(
     extents, steps = [plain(each.extent) for each in grid], [plain(each) for each in wished]
     tiles = list(map(minimum, steps, extents))
     points = reduce(maximum, [plain(substitute(nest.stage.points, ones)) for nest in nests])
+    # Longer blocks start less often, while there are enough to go round and to share a core.
+    share = points * plain_product(extents) // (_BLOCKS_PER_CORE * context.device.cores)
+    wanted = minimum(maximum(share, _LEAST_POINTS), (2 if local else 8) * _LEAST_POINTS)
+    times = maximum(wanted // (points * plain_product(tiles)), 1)
     for slot in reversed(range(len(grid))):
-        times = _UNIT_POINTS // (points * plain_product(tiles))
-        tiles[slot] = minimum(maximum(times, 1) * steps[slot], extents[slot])
+        tiles[slot] = minimum(times * steps[slot], extents[slot])
+        times = maximum(times // ceil_divide(extents[slot], steps[slot]), 1)
     if local:
         sizes = [(each.dtype.bytes, substitute(size, ones)) for each, size in local.items()]
         room = _local_bytes(context) // plain(index.linear(sizes))
@@ -61,7 +66,8 @@ def _grant(
     length = extent(wish.axis)
     for slot, each in enumerate(grid):
         if each.count in length.free:
-            wished[slot] = ceil_divide(wish.best, substitute(length, ones))
+            covered = substitute(length, ones) * wish.multiple
+            wished[slot] = ceil_divide(wish.best, covered) * wish.multiple
             return
 
 

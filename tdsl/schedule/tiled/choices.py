@@ -51,12 +51,9 @@ def candidate_splits(
         new = dict(tile)
         for side, count in zip(sides, tiles, strict=True):
             lengths = spread(side, count * TILE, lead.pads) if block is None else {}
-            # An axis whose values share exponents is not cut finer than it was.
-            new |= {
-                a: n if a is side[-1] or tile[a] == 1 else tile[a]
-                for a, n in lengths.items()
-                if a in tile
-            }
+            # An outer axis that is already a tile long has values that share exponents.
+            free = [a for a in lengths if a in tile and (a is side[-1] or tile[a] == 1)]
+            new |= {each: lengths[each] for each in free}
         return new
 
     sides = (found.rows, found.columns)

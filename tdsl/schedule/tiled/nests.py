@@ -96,9 +96,9 @@ class _Loops:
         for access in stage.reads:
             self.held[access] = self._element(access)
             if transfer := reads.get(access):
-                advance, place = self._next_block(transfer)
+                switch, place = self._next_block(transfer)
                 reader = _copy(self._inside(transfer.axes), place, self.held[access])
-                before[len(self.stream.loops_around(transfer))] += [advance, *reader]
+                before[len(self.stream.loops_around(transfer))] += [switch, *reader]
                 self.held[access] = place
         values = [self._in_block(each) for each in stage.values]
         outside_serial = len(stage.axes)

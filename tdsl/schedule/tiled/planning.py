@@ -3,38 +3,37 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tdsl.ir.algebra import minimum, read
+from tdsl.ir.algebra import minimum
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.errors import ScheduleError
-from tdsl.ir.expr import TRUE, ZERO, Expr, axis, buffer, constant, variable
+from tdsl.ir.expr import ZERO, Expr, axis, buffer, constant, variable
 from tdsl.ir.loops import Assign
 from tdsl.ir.records import record
 from tdsl.ir.specs import TILE, l1_bytes_of, page_element, tiles_in
 from tdsl.schedule.context import Context
-from tdsl.schedule.contraction import swap
 from tdsl.schedule.estimate import Cost
 from tdsl.schedule.fusion import Fused
 from tdsl.schedule.placement import Group
 from tdsl.schedule.plan import ALIGNMENT, Kernel, Plan, renamed
-from tdsl.schedule.stages import Layout, Part, Stage, Storage, cost, extent
+from tdsl.schedule.stages import Storage, cost, extent
 from tdsl.schedule.tiled.choices import candidate_splits, leading_step, smallest_tile
 from tdsl.schedule.tiled.costs import cost_of
 from tdsl.schedule.tiled.geometry import length_of
 from tdsl.schedule.tiled.nests import UNIT, Streamed
 from tdsl.schedule.tiled.pages import page_buffer
+from tdsl.schedule.tiled.residency import Locals, arrangements
 from tdsl.schedule.tiled.splits import Core, Split
 from tdsl.schedule.tiled.streams import Step, Stream
 from tdsl.schedule.tiles import GridAxis
 from tdsl.schedule.vectors import Statements
 
 _DEPTHS = (4, 2, 1)  # tiles at a time along a streamed axis
+_AS_FAST = 1.02
 _HOST_LANES = 4  # a rough rate for the host that runs the model, which only decides on threads
-
-Locals = dict[Expr, tuple[Expr, ...]]  # the axes of each buffer that stays in L1 between stages
 
 
 @record
@@ -45,12 +44,10 @@ class Choice:
 
     def kept(self) -> dict[Expr, int]:
         """The elements of each buffer that passes from one stage to the next."""
-        sizes = {}
-        for each, axes in self.local.items():
-            sizes[each] = 1
-            for along in axes:
-                sizes[each] *= self.split.tile.get(along) or length_of(along)
-        return sizes
+        return {
+            each: math.prod(self.split.tile.get(along) or length_of(along) for along in axes)
+            for each, axes in self.local.items()
+        }
 
     def fullest(self) -> dict[Expr, int]:
         """The bytes of each buffer in L1, during the stage that needs the most."""
@@ -117,15 +114,12 @@ def plan_kernels(fused: Fused, context: Context) -> Plan:
         for number, group in enumerate(fused.groups)
     ]
     # The launcher passes and allocates pages, as flat arrays.
-    arguments, results = list(storage.arguments), list(storage.results)
-    for position, each in enumerate(arguments):
-        arguments[position] = (
-            page_buffer(each, storage.stored[each]) if each in storage.stored else each
-        )
+    pages = {each: page_buffer(each, spec) for each, spec in storage.stored.items()}
+    arguments, results = [pages.get(a, a) for a in storage.arguments], list(storage.results)
     for position, (each, _) in enumerate(results):
         if (spec := storage.stored.get(each)) is not None:
             length = constant(spec.nbytes // page_element(spec).bytes)
-            results[position] = page_buffer(each, spec), (length,)
+            results[position] = pages[each], (length,)
     return Plan(fused.name, kernels, replace(storage, arguments=arguments, results=results))
 
 
@@ -144,11 +138,11 @@ class _Planner:
         self.residents = residents(storage, context)
         device = context.device
         self.room = device.l1_bytes - device.l1_reserved_bytes - sum(self.residents.values())
-        self.arrangements = list(self._arrangements())
+        self.arrangements = list(arrangements(self.stages, set(self.shared), group.local, storage))
 
     def kernel(self) -> TiledKernel:
         schedule = self.context.schedule
-        choice = self._best(schedule.block, schedule.depth, self.room)
+        choice = self._best(schedule.block, schedule.depth)
         if choice is None:
             raise self._overflow()
         grid = {}
@@ -179,74 +173,8 @@ class _Planner:
             {buffer(a.name, a.dtype, "local"): constant(n) for a, n in choice.kept().items()},
             constant(min(work, 1 << 60)),
             choice,
-            tuple(
-                a
-                for s in self.stages
-                for a in s.written
-                if a in self.group.local - choice.local.keys()
-            ),
+            tuple(sorted(self.group.local - choice.local.keys(), key=lambda each: each.name)),
         )
-
-    def _arrangements(self) -> Iterator[tuple[list[Step], Locals]]:
-        """From holding the most in L1 to streaming everything that grows with a row."""
-
-        def arranged(stages: list[Stage], names: set[Expr]) -> tuple[list[Step], Locals]:
-            targets = (each for stage in stages for each in stage.targets)
-            return (
-                [Step(stage, names, self.storage, k) for k, stage in enumerate(stages)],
-                {each.args[0]: each.args[2:] for each in targets if each.args[0] in names},
-            )
-
-        stages, held = self._holding_rows()
-        if held:
-            yield arranged(stages, self.group.local | held)
-        steps, local = arranged(self.stages, self.group.local)
-        yield steps, local
-        rows = [each for each, axes in local.items() if not set(axes) <= set(self.shared)]
-        rows.sort(key=lambda each: -self.storage.layouts[each].size.value * each.dtype.bytes)
-        for spilled in range(len(rows)):
-            yield arranged(self.stages, self.group.local - set(rows[: spilled + 1]))
-
-    def _holding_rows(self) -> tuple[list[Stage], set[Expr]]:
-        """The stages, with rows that several of them read fetched once, and those rows' buffers."""
-        written = {each for stage in self.stages for each in stage.written}
-
-        def row_of(access: Expr) -> Expr | None:
-            """The same read whatever the stage calls its own axes, if it is of whole rows."""
-            source, mask, *indices = access.args
-            shape = self.storage.layouts[source].shape
-            is_whole = all(
-                (at is ZERO or at.op == "axis") and extent(at) is length
-                for at, length in zip(indices, shape, strict=True)
-            )
-            axes = [at for at in indices if at is not ZERO]
-            if source in written or mask is not TRUE or not is_whole or len(set(axes)) < len(axes):
-                return None
-            if set(axes) <= set(self.shared) or not set(axes) >= set(self.shared):
-                return None
-            own = (
-                a if a in self.shared or a is ZERO else axis(f"r{k}", extent(a))
-                for k, a in enumerate(indices)
-            )
-            return read(source, list(own))
-
-        rows = {each: row_of(each) for stage in self.stages for each in stage.reads}
-        uses = Counter(rows[each] for stage in self.stages for each in stage.reads)
-        fetches, homes = [], {}
-        for row in (row for row, count in uses.items() if row is not None and count > 1):
-            axes = tuple(each for each in row.args[2:] if each is not ZERO)
-            layout = Layout.dense([extent(each) for each in axes])
-            homes[row] = self.storage.declare(row.dtype, layout, f"{row.args[0].name}_rows")
-            fetches.append(Stage("map", axes, (), (Part((read(homes[row], axes),), (row,)),)))
-        held = {
-            each: read(homes[row], [at for at in each.args[2:] if at is not ZERO])
-            for each, row in rows.items()
-            if row in homes
-        }
-        stages = [
-            s.transform(lambda roots: [swap(root, held) for root in roots]) for s in self.stages
-        ]
-        return [*fetches, *stages], set(homes.values())
 
     def _choices(
         self, steps: list[Step], local: Locals, block: Sequence[int] | None, depth: int | None
@@ -259,19 +187,26 @@ class _Planner:
             for tiles in _DEPTHS if depth is None else (depth // TILE,):
                 yield Choice(split, [s.stream(split.tile, blocks, tiles) for s in steps], local)
 
-    def _best(self, block: Sequence[int] | None, depth: int | None, room: int) -> Choice | None:
+    def _best(self, block: Sequence[int] | None, depth: int | None) -> Choice | None:
         for steps, local in self.arrangements:
-            fitting = (c for c in self._choices(steps, local, block, depth) if c.bytes <= room)
+            fitting = (c for c in self._choices(steps, local, block, depth) if c.bytes <= self.room)
             if leading_step(steps).geometry.contraction is None:
                 best = next(fitting, None)
             else:
-                device = self.context.device
-                best = min(
-                    fitting, key=lambda c: cost_of(c.streams, c.split, device).seconds, default=None
-                )
+                best = self._cheapest(list(fitting))
             if best is not None:
                 return best
         return None
+
+    def _cheapest(self, choices: list[Choice]) -> Choice | None:
+        """Of those that the model cannot tell from the fastest, the first that moves the least.
+
+        They are costed at the usual fidelity, so that asking for another never changes the plan.
+        """
+        costs = [cost_of(each.streams, each.split, self.context.device) for each in choices]
+        limit = _AS_FAST * min((each.seconds for each in costs), default=0)
+        close = [(c.dram_bytes, k) for k, c in enumerate(costs) if c.seconds <= limit]
+        return choices[min(close)[1]] if close else None
 
     def _least(self, block: Sequence[int] | None, depth: int | None) -> Choice:
         choices = (c for each in self.arrangements for c in self._choices(*each, block, depth))

@@ -19,7 +19,7 @@ def split_by_shards(transfer: Transfer, tile: Lengths) -> Rectangles | None:
     mask, *indices = transfer.access.args[1:]
     rows = tuple(each for each in indices if each is not ZERO and each is not column)
     columns = (column,) if column is not None and column in tile else ()
-    if mask is not TRUE or {*rows, *columns} != tile.keys() or not transfer.is_tiled:
+    if mask is not TRUE or {*rows, *columns} != tile.keys():
         return None
     if any(tile[each] != 1 for each in rows if each is not row):
         return None

@@ -1,0 +1,75 @@
+"""Which of a kernel's rows stay in L1 from one stage to the next, and which are streamed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from tdsl.ir.algebra import read
+from tdsl.ir.expr import TRUE, ZERO, Expr, axis
+from tdsl.schedule.contraction import swap
+from tdsl.schedule.stages import Layout, Part, Stage, Storage, extent
+from tdsl.schedule.tiled.streams import Step
+
+Locals = dict[Expr, tuple[Expr, ...]]  # the axes of each buffer that stays in L1 between stages
+
+
+def arrangements(
+    stages: list[Stage], shared: set[Expr], private: set[Expr], storage: Storage
+) -> Iterator[tuple[list[Step], Locals]]:
+    """From holding the most in L1 to streaming all that grows with a row.
+
+    The stages have the axes `shared` in common, and no other kernel sees the buffers `private`.
+    """
+
+    def arranged(stages: list[Stage], held: set[Expr]) -> tuple[list[Step], Locals]:
+        targets = (each for stage in stages for each in stage.targets)
+        return (
+            [Step(stage, held, storage, number) for number, stage in enumerate(stages)],
+            {each.args[0]: each.args[2:] for each in targets if each.args[0] in held},
+        )
+
+    fetching, fetched = _fetch_rows_once(stages, shared, storage)
+    if fetched:
+        yield arranged(fetching, private | fetched)
+    steps, local = arranged(stages, private)
+    yield steps, local
+    rows = [each for each, axes in local.items() if not shared.issuperset(axes)]
+    rows.sort(key=lambda each: -storage.layouts[each].size.value * each.dtype.bytes)
+    for spilled in range(len(rows)):
+        yield arranged(stages, private.difference(rows[: spilled + 1]))
+
+
+def _fetch_rows_once(
+    stages: list[Stage], shared: set[Expr], storage: Storage
+) -> tuple[list[Stage], set[Expr]]:
+    """The stages with a copy in front for each row that several read, and the copies' buffers."""
+    written = {each for stage in stages for each in stage.written}
+    reads = [each for stage in stages for each in stage.reads if each.args[0] not in written]
+    rows = {each: _whole_rows(each, shared, storage) for each in reads}
+    copies, homes = [], {}
+    for row, uses in Counter(rows[each] for each in reads).items():
+        if row is not None and uses > 1:
+            layout = Layout.dense([extent(each) for each in row.args[2:]])
+            homes[row] = storage.declare(row.dtype, layout, f"{row.args[0].name}_rows")
+            part = Part((read(homes[row], row.args[2:]),), (row,))
+            copies.append(Stage("map", _live_indices(row), (), (part,)))
+    held = {a: read(homes[row], a.args[2:]) for a, row in rows.items() if row in homes}
+    changed = [stage.transform(lambda roots: [swap(x, held) for x in roots]) for stage in stages]
+    return [*copies, *changed], set(homes.values())
+
+
+def _live_indices(access: Expr) -> tuple[Expr, ...]:
+    return tuple(each for each in access.args[2:] if each is not ZERO)
+
+
+def _whole_rows(access: Expr, shared: set[Expr], storage: Storage) -> Expr | None:
+    """If a read is of a unit's own whole rows, a form of it that is the same in every stage."""
+    (source, mask, *indices), axes = access.args, _live_indices(access)
+    if mask is not TRUE or any(each.op != "axis" for each in axes):
+        return None
+    is_whole = tuple(map(extent, indices)) == storage.layouts[source].shape
+    if not (is_whole and shared < set(axes) and len(set(axes)) == len(axes)):
+        return None
+    names = {a: axis(f"r{k}", extent(a)) for k, a in enumerate(axes) if a not in shared}
+    return read(source, [names.get(each, each) for each in indices])
