@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench gpu
+.PHONY: demo test bench gpu tutorials
 
 demo: .venv/.installed
 	$(BIN)/python -m benchmarks.demo
@@ -19,6 +19,9 @@ bench: .venv/.installed-bench
 gpu: .venv/.installed-test .venv/.installed-bench
 	TDSL_TEST_GPU=1 $(BIN)/python -m pytest -q tests/gpu
 	$(BIN)/python -m benchmarks.gpu $(RACE)
+
+tutorials: .venv/.installed-test
+	$(BIN)/python -m tutorials.execute
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
