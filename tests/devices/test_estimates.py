@@ -2,6 +2,7 @@
 
 import statistics
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,8 @@ def test_published_times():
     errors = [abs(compile_product(*case).estimate().seconds / time - 1) for case, time in cases()]
     assert len(errors) == 25
     assert statistics.median(errors) <= 0.08 and max(errors) <= 0.25
+    page = (Path(__file__).parents[2] / "docs/cost-model.md").read_text(encoding="utf-8")
+    assert f"Median error {statistics.median(errors):.1%}, worst {max(errors):.1%}." in page
 
 
 def test_a_huge_product_needs_no_data():

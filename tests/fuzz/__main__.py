@@ -4,6 +4,7 @@ import argparse
 import faulthandler
 import sys
 import traceback
+from functools import partial
 
 from tests.fuzz.generator import generate
 from tests.fuzz.runner import failure_of, shrink
@@ -22,9 +23,10 @@ def main():
         if options.verbose:
             print(f"# seed {seed}", flush=True)
         program = generate(seed)
-        if error := failure_of(program, options.device, seed):
+        fails = partial(failure_of, device=options.device, seed=seed)
+        if error := fails(program):
             failures += 1
-            program, error = shrink(program, error, options.device, seed)
+            program, error = shrink(program, error, fails)
             cause = "".join(traceback.format_exception(error, limit=-2, chain=False)[1:])
             print(f"# seed {seed} fails\n{program.reproducer(options.device)}\n{cause}", flush=True)
     print(f"{options.count - failures} of {options.count} programs agree with NumPy")

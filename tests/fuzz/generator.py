@@ -19,6 +19,8 @@ APPROXIMATE = "exp log tanh sin cos expm1 log1p arctan sinh exp2 log2"
 
 
 class Generator:
+    LINES = 2, 9
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.choice = self.random.choice
@@ -30,14 +32,16 @@ class Generator:
     def chance(self, probability):
         return self.random.random() < probability
 
-    def program(self):
-        self.draw_inputs()
+    def kinds(self):
         kinds = [self.binary] * 6 + [self.view] * 4 + [self.reduction] * 4 + [self.movement] * 3
         kinds += [self.unary, self.select, self.cast, self.contraction, self.contraction]
         kinds += [self.gather, self.scan, self.approximate, self.approximate]
         kinds += [self.normalization] * 2 + [self.stencil, self.layer, self.einsum]
-        kinds += [self.mutation] * 8 * self.mutates
-        length = self.random.randint(2, 9)
+        return kinds + [self.mutation] * 8 * self.mutates
+
+    def program(self):
+        self.draw_inputs()
+        kinds, length = self.kinds(), self.random.randint(*self.LINES)
         for _ in range(20 * length):
             name = self.pick()
             try:

@@ -27,6 +27,8 @@ def array(dtype, shape, layout="dense", values="tame", seed=0):
         extremes = np.array([info.min, info.max, 0, 1, info.bits, -1 if info.min else 2], dtype)
         data = random.integers(info.min, info.max, shape, dtype, endpoint=True)
         data = np.where(random.random(shape) < 0.4, random.choice(extremes, shape), data)
+    if layout == "repeated" and shape:
+        return np.broadcast_to(data[:1].astype(dtype), shape)
     result = _empty(dtype, shape, layout)
     result[...] = data
     return result
@@ -39,6 +41,10 @@ def _empty(dtype, shape, layout):
         return np.zeros(shape, dtype, order="F")
     if layout == "reversed":
         return np.flip(np.zeros(shape, dtype))
+    if layout == "rotated":
+        return np.moveaxis(np.zeros((*shape[1:], shape[0]), dtype), -1, 0)
+    if layout == "field":
+        return np.zeros(shape, [("tag", "u1"), ("value", dtype)])["value"]
     if layout == "swapped":
         return np.zeros(shape, dtype.newbyteorder())
     wide = np.zeros((*shape[:-1], 2 * shape[-1] + 1), dtype)

@@ -67,11 +67,11 @@ def failure_of(program, device, seed):
     return None
 
 
-def shrink(program, error, device, seed):
+def shrink(program, error, failure_of):
     """The smallest program found that fails with the same kind of error, and that error."""
     while True:
         for smaller in _reductions(program):
-            if type(found := failure_of(smaller, device, seed)) is type(error):
+            if type(found := failure_of(smaller)) is type(error):
                 program, error = smaller, found
                 break
         else:

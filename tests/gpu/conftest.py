@@ -8,6 +8,7 @@ import pytest
 from tdsl.runtime import cuda, cuda_driver
 
 ON_HARDWARE = os.environ.get("TDSL_TEST_GPU") == "1"
+_unload = cuda_driver._unload
 
 
 @contextmanager
@@ -18,7 +19,13 @@ def using(bindings):
         for each in (cuda_driver.driver, cuda_driver.common_architecture, cuda._assignment):
             each.cache_clear()
 
+    def unload(card, *args):
+        # A module may outlive its driver, and its made-up handles must not reach the next.
+        if card in cuda_driver._gpus.values():
+            _unload(card, *args)
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuda_driver, "_unload", unload)
         patch.setattr(cuda_driver, "_bindings", lambda: bindings)
         patch.setattr(cuda_driver, "_gpus", {})
         forget()

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tdsl
+from benchmarks import more_workloads  # noqa: F401  (registers its workloads)
 from benchmarks.gpu import SCALED, scaled_arguments
 from benchmarks.workloads import WORKLOADS
 from tests.gpu.conftest import emulated_driver
@@ -39,7 +40,7 @@ def assemble(ptx, directory, architecture="sm_90"):
     assert spills and set(spills) == {"0"}, run.stderr
 
 
-@pytest.mark.parametrize("name", [n for n, w in WORKLOADS.items() if "more" not in w.family])
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_a_workload_assembles_with_no_spills(name, tmp_path):
     arguments = scaled_arguments(name) if name in SCALED else WORKLOADS[name].args
     ptx = ptx_of(WORKLOADS[name].build(tdsl), *arguments)

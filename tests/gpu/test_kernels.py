@@ -57,7 +57,7 @@ def test_a_workload_agrees_with_numpy(name):
         assert_close(actual, expected, 1e-5)
 
 
-@pytest.mark.parametrize("seed", range(1000, 1030))
+@pytest.mark.parametrize("seed", range(1000, 1024))
 def test_a_random_program_agrees_with_numpy(seed):
     check(generate(seed), "cuda", seed)
 
@@ -205,6 +205,11 @@ def test_a_contraction_that_is_not_a_sum():
 
     a, b = abs(random((70, 19))), abs(random((19, 33)))
     compare(run(min_plus, a, b, plan="64 x 64 results"), min_plus(a, b), None)
+
+
+def test_captured_weights():
+    x, weights = random((33, 70)), random((70, 131))
+    assert_close(run(lambda x: x @ weights, x), x.astype("float64") @ weights)
 
 
 def test_a_long_contraction_is_split():

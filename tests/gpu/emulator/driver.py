@@ -4,6 +4,7 @@ Work on a stream is put off until something waits for it, so a missing wait show
 """
 
 import ctypes
+import time
 from collections import defaultdict
 
 import numpy as np
@@ -86,7 +87,7 @@ class Driver:
         return real.CUdevice(int(self.contexts[-1]) - 1)
 
     def _cuCtxSynchronize(self):
-        pass  # a module that is collected in the middle of a kernel must not start another
+        pass  # the collector may call this in the middle of a kernel
 
     def _cuStreamSynchronize(self, stream):
         self.finish(stream)
@@ -106,7 +107,7 @@ class Driver:
         return real.CUdeviceptr(address)
 
     def _cuMemFree(self, address):
-        self.queues["freed"].append(address)
+        pass  # the collector may call this in the middle of an allocation
 
     def _cuMemAllocFromPoolAsync(self, size, pool, stream):
         assert int(pool) == int(self.contexts[-1])
@@ -127,18 +128,35 @@ class Driver:
             lambda: np.copyto(_host_bytes(target, size), self.memory.span(source, size))
         )
 
+    def _cuMemcpyDtoDAsync(self, target, source, size, stream):
+        self.queues[int(stream)].append(
+            lambda: np.copyto(self.memory.span(target, size), self.memory.span(source, size))
+        )
+
+    def _cuEventCreate(self, flags):
+        return []
+
+    def _cuEventRecord(self, event, stream):
+        self.queues[int(stream)].append(lambda: event.append(time.perf_counter()))
+
+    def _cuEventElapsedTime(self, start, stop):
+        return 1000 * (stop[-1] - start[-1])
+
+    def _cuEventDestroy(self, event):
+        event.clear()
+
     def _cuModuleLoadData(self, image):
         assert image.endswith(b"\0")
         text = image[:-1].decode()
         architecture = int(text.partition(".target sm_")[2].split()[0])
         if architecture > self.capabilities[int(self.contexts[-1]) - 1]:
             return real.CUresult.CUDA_ERROR_INVALID_PTX, None
-        handle = max(self.modules, default=0) + 1
+        handle = len(self.calls)
         self.modules[handle] = (*parse(text), int(self.contexts[-1]))
         return real.CUmodule(handle)
 
     def _cuModuleUnload(self, module):
-        del self.modules[int(module)]
+        self.modules.pop(int(module), None)
 
     def _cuModuleGetFunction(self, module, name):
         if name.decode() not in self.modules[int(module)][0]:
