@@ -38,7 +38,6 @@ def emit_functions(functions: Iterable[Function], processor: Processor) -> str:
 def emit_function(module: Module, function: Function) -> None:
     builder = Builder(module)
     emitter = StatementEmitter(builder)
-    emitter.streamed = function.streamed
     for slot, parameter in enumerate(function.parameters):
         element = "ptr" if parameter.op == "buffer" else memory_type(parameter.dtype)
         pointer = advance(builder, Value("ptr", "%arguments"), "i64", slot)
@@ -50,8 +49,6 @@ def emit_function(module: Module, function: Function) -> None:
         offset = emitter.scalar(local.offset)
         emitter.bind(local.buffer, advance(builder, Value("ptr", "%scratch"), "i8", offset))
     emitter.loop(function.unit, Value("i64", "%first"), Value("i64", "%stop"), 1, function.body)
-    if function.streamed:
-        builder.line("call void @llvm.x86.sse.sfence()")  # such stores are weakly ordered
     builder.line("ret void")
     parameters = "ptr %arguments, i64 %first, i64 %stop, ptr %scratch"
     builder.define(f"void @{linker_name(function.name)}({parameters})")
@@ -72,8 +69,6 @@ def changed_by(body: Sequence[Statement]) -> dict[Expr, None]:
 
 class StatementEmitter(ExpressionEmitter):
     """Variables are never in memory: where control flow joins, they get phis."""
-
-    streamed: tuple[Expr, ...] = ()
 
     def loop(
         self, position: Expr, start: Value, stop: Value, step: int, body: Sequence[Statement]
@@ -117,7 +112,7 @@ class StatementEmitter(ExpressionEmitter):
                 for each, parts in new.items():
                     self.bind(each, *parts)
             case Store():
-                emit_store(self, statement, statement.buffer in self.streamed)
+                emit_store(self, statement)
                 self.forget([statement.buffer])
             case Prefetch(source, offset):
                 pointer, left = address(self, source, shuffle([0], offset))

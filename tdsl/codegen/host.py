@@ -70,7 +70,6 @@ def _host_as(name: str) -> Processor:
         chosen,
         l1_cache_bytes=sizes.get(1) or chosen.l1_cache_bytes,
         l2_cache_bytes=sizes.get(2) or chosen.l2_cache_bytes,
-        l3_cache_bytes=sizes.get(3) or chosen.l3_cache_bytes,
     )
 
 

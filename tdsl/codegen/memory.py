@@ -52,7 +52,7 @@ def emit_load(emitter: ExpressionEmitter, expr: Expr) -> Parts:
     return access.from_memory(parts)
 
 
-def emit_store(emitter: ExpressionEmitter, store: Store, is_streamed: bool = False) -> None:
+def emit_store(emitter: ExpressionEmitter, store: Store) -> None:
     if store.mask is FALSE:
         return
     store = expand_store(store, emitter.builder.processor)
@@ -65,8 +65,7 @@ def emit_store(emitter: ExpressionEmitter, store: Store, is_streamed: bool = Fal
         if base is None:
             access.scatter(store.buffer, store.offset, values, mask)
         else:
-            put = access.stream if is_streamed else access.store
-            put(*address(emitter, store.buffer, base), values, mask)
+            access.store(*address(emitter, store.buffer, base), values, mask)
 
     if store.mask is TRUE or store.mask.width > 1:
         write(store.mask)
@@ -151,23 +150,6 @@ class Access:
                 self._masked_store(pointer, offset, values, mask)
             else:
                 self._copy_lanes(first, slot, mask)
-
-    def stream(self, pointer: Value, offset: int, values: Parts, mask: Expr) -> None:
-        """Store past the caches, which only whole, aligned registers can."""
-        builder, size = self.builder, self.lanes * self.dtype.bytes
-        if size < 16 or self.width % self.lanes:
-            return self.store(pointer, offset, values, mask)
-        first = self._at(pointer, offset)
-        number = builder.instruction("i64", 1, f"ptrtoint {first} to i64")
-        excess = binary(builder, "and", number, Value("i64", str(size - 1)))
-        is_aligned = binary(builder, "icmp eq", excess, Value("i64", "0"))
-        can = binary(builder, "and", is_aligned, self.emitter.scalar(all_on(mask)))
-        with builder.branch(can):
-            for start, value in zip(self.starts, values, strict=True):
-                target = self._at(first, start)
-                builder.line(f"store {value}, {target}, align {size}, !nontemporal !{{i32 1}}")
-        with builder.branch(binary(builder, "xor", can, Value("i1", "true"))):
-            self.store(pointer, offset, values, mask)
 
     def gather(self, source: Expr, offset: Expr, mask: Expr) -> Parts:
         pointers = self._pointers(source, offset)

@@ -25,7 +25,6 @@ class Processor:
     has_masked_memory: bool  # a masked load or store is one instruction
     l1_cache_bytes: int = 32 << 10
     l2_cache_bytes: int = 512 << 10
-    l3_cache_bytes: int = 32 << 20
 
     def has(self, feature: str) -> bool:
         """Whether it has a feature, by LLVM's name: "avx2", "avx512f", "neon" ..."""

@@ -58,7 +58,7 @@ class Store:
 
 @record
 class Prefetch:
-    """A hint that the element will soon be read. Any offset is safe."""
+    """A hint that the element will soon be needed. Any offset is safe."""
 
     buffer: Expr
     offset: Expr
@@ -135,7 +135,6 @@ class Function:
     unit: Expr  # an axis
     locals: tuple[Local, ...]
     body: tuple[Statement, ...]
-    streamed: tuple[Expr, ...] = ()  # buffers whose whole vectors are written past the caches
 
 
 @record

@@ -17,9 +17,9 @@ from tdsl.schedule.reshaping import SHORT_AXIS
 from tdsl.schedule.stages import Stage, cost, extent, volume
 from tdsl.schedule.vectors import (
     TRANSPOSE_BLOCK,
+    Lanes,
     Statements,
     VectorLoop,
-    aligned_loop,
     at,
     loop,
     loops,
@@ -45,8 +45,7 @@ def plan_elementwise(stage: Stage, site: Site) -> Nest:
     if not is_contiguous(target, inner) or (length.is_constant and length.value < lanes // 2):
         inner = site.best_axis(stage, stage.axes)
     vector_loop = masked_loop if cost(stage.values, inner) >= _HEAVY else site.vector_loop
-    is_streamed = target.args[0] in site.streamed and is_contiguous(target, inner)
-    sweep = Sweep(stage, inner, site.width(stage, inner, 2), vector_loop, is_streamed)
+    sweep = Sweep(stage, inner, site.width(stage, inner, 2), vector_loop)
     return _transposing(sweep, inner, site) or sweep
 
 
@@ -62,26 +61,24 @@ class Sweep(Nest):
     along: Expr | None
     width: int
     vector_loop: VectorLoop
-    is_streamed: bool = False
 
     @property
     def wishes(self) -> list[Wish]:
         return [] if self.along is None else [Wish(self.along, 1024, 64, self.width)]
 
     def describe(self) -> str:
-        streamed = ", written past the caches" * self.is_streamed
-        return (
-            "scalar" if self.along is None else f"{self.width} lanes along {self.along}{streamed}"
-        )
+        return "scalar" if self.along is None else f"{self.width} lanes along {self.along}"
 
     def lower(self) -> Statements:
         stage = self.stage
         outer = [each for each in (*stage.serial, *stage.axes) if each is not self.along]
         if self.along is None:
             return loops(outer, _write(stage, stage.expressions))
-        vectors = aligned_loop(stage.targets[0]) if self.is_streamed else self.vector_loop
-        inner = vectors(self.along, self.width, lambda v: _write(stage, v.of(stage.expressions)))
-        return loops(outer, inner)
+
+        def body(lanes: Lanes) -> Statements:
+            return _write(stage, lanes.of(stage.expressions))
+
+        return loops(outer, self.vector_loop(self.along, self.width, body))
 
 
 def _folded(stage: Stage, lanes: int) -> Nest | None:

@@ -26,6 +26,7 @@ from tdsl.ir.loops import (
 )
 from tdsl.schedule.context import Context
 from tdsl.schedule.plan import Kernel, Plan, tile_count
+from tdsl.schedule.prefetch import with_prefetches
 from tdsl.schedule.stages import Layout, Storage
 
 
@@ -96,7 +97,8 @@ def _lower_kernel(kernel: Kernel, context: Context) -> Function:
     for nest in kernel.nests:
         if context.device.kind == "gpu" and nest is not kernel.nests[0]:
             body.append(Barrier())
-        body += [Comment(f"{nest.stage.name}: {nest.describe()}"), *nest.lower()]
+        statements = with_prefetches(nest.lower()) if kernel.prefetches else nest.lower()
+        body += [Comment(f"{nest.stage.name}: {nest.describe()}"), *statements]
     local = tuple(Local(*pair) for pair in kernel.scratch_offsets()[0].items())
     roots = [*_expressions(body), *(each.offset for each in local)]
     parameters = [
@@ -105,7 +107,7 @@ def _lower_kernel(kernel: Kernel, context: Context) -> Function:
         if expr.op == "symbol" or (expr.op == "buffer" and expr.value[1] == "global")
     ]
     parameters.sort(key=lambda each: (each.op, each.name))
-    return Function(kernel.name, tuple(parameters), unit, local, tuple(body), kernel.streamed)
+    return Function(kernel.name, tuple(parameters), unit, local, tuple(body))
 
 
 def _expressions(body: Iterable[Statement]) -> Iterator[Expr]:

@@ -57,7 +57,6 @@ class Site:
     name: str
     points: Expr  # of the stage, in all tiles
     packed: Container[Expr] = ()  # buffers that already lie in panels
-    streamed: Container[Expr] = ()  # buffers that are written past the caches
 
     def whole(self, expr: Expr) -> Expr:
         first = {name: ZERO for name in expr.free if name.op == "axis"}

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tdsl.ir.expr import TRUE, Expr
-from tdsl.ir.index import linear
-from tdsl.schedule.context import Context
 from tdsl.schedule.stages import Stage, Storage
 
 # For each stage of a kernel, its own axis for each axis of the kernel's grid.
-STREAM = 1
 Members = dict[Stage, tuple[Expr, ...]]
 
 
@@ -39,26 +35,6 @@ def place_buffers(groups: list[Group], storage: Storage) -> None:
     for group in groups:
         written = (each for stage in group.members for each in stage.written)
         group.local = {each for each in written if len(users[each]) == 1 and each not in visible}
-
-
-def streamed_results(group: Group, storage: Storage, context: Context) -> tuple[Expr, ...]:
-    """Results that would not stay in the cache anyway, and so need not be read into it first."""
-    if (
-        context.device.kind != "host"
-        or not context.processor.triple.startswith("x86_64")
-        or not STREAM
-    ):
-        return ()
-    sources = {access.args[0] for stage in group.members for access in stage.reads}
-    outputs = [stage.written[0] for stage in group.members if stage.kind == "map"]
-    results = [a for a in outputs if a in dict(storage.results) and a not in sources]
-
-    def size(buffers: Iterable[Expr]) -> Expr:
-        return linear((each.dtype.bytes, storage.layouts[each].size) for each in buffers)
-
-    written, cache = size(results), context.processor.l3_cache_bytes
-    outgrows = (written > cache // 8) & (written + size(sources - group.local) > cache // 2)
-    return tuple(results) if context.sizes.decide(outgrows) else ()
 
 
 def overwrite_dying_buffers(groups: list[Group], storage: Storage) -> None:

@@ -6,7 +6,7 @@ from dataclasses import field, replace
 
 from tdsl.ir import index
 from tdsl.ir.algebra import ceil_divide, load, minimum, rewrite, substitute, substitute_all
-from tdsl.ir.expr import ONE, ZERO, Expr, axis, buffer, symbol
+from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, buffer, symbol
 from tdsl.ir.loops import Assign, Statement
 from tdsl.ir.records import record
 from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride
@@ -16,7 +16,7 @@ from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.elementwise import plan_elementwise
 from tdsl.schedule.fusion import Fused
 from tdsl.schedule.nest import Nest, Planners, Site
-from tdsl.schedule.placement import Group, streamed_results
+from tdsl.schedule.placement import Group
 from tdsl.schedule.reduction import plan_reduction, plan_scan
 from tdsl.schedule.stages import Layout, Stage, Storage, extent
 from tdsl.schedule.tiles import GridAxis, choose_tiles, lay_grid, split_work
@@ -38,7 +38,7 @@ class Kernel:
     local: dict[Expr, Expr]  # elements of each buffer that passes from one nest to the next
     cycles: Expr  # an estimate, for all the tiles
     offsets: dict[Expr, Expr] = field(default_factory=dict, kw_only=True)  # by their symbols
-    streamed: tuple[Expr, ...] = field(default=(), kw_only=True)
+    prefetches: bool = field(default=False, kw_only=True)
 
     @property
     def units(self) -> Expr:
@@ -61,7 +61,7 @@ class Kernel:
 
     def particulars(self, buffers: list[Expr]) -> object:
         """Whatever shapes its code, besides its grid and its stages."""
-        return tuple(map(buffers.index, self.streamed))
+        return self.prefetches
 
     def scratch_offsets(self) -> tuple[dict[Expr, Expr], list[Expr]]:
         """Where each local buffer starts, and where each nest's scratch ends.
@@ -112,7 +112,6 @@ def _plan_kernel(name: str, group: Group, storage: Storage, context: Context) ->
     untiled: dict[Expr, Expr] = {}
     for each in grid:
         untiled |= each.named(each.extent) | {each.start: ZERO}
-    streamed = streamed_results(group, storage, context)
     sites = [
         Site(
             context,
@@ -120,7 +119,6 @@ def _plan_kernel(name: str, group: Group, storage: Storage, context: Context) ->
             f"{stage.written[0].name}_scratch",
             stage.points,
             storage.packed,
-            streamed,
         )
         for stage in group.members
     ]
@@ -140,7 +138,7 @@ def _plan_kernel(name: str, group: Group, storage: Storage, context: Context) ->
         local,
         cycles // 16,
         offsets=offsets,
-        streamed=streamed,
+        prefetches=context.device.kind == "host" and any([site.matters(TRUE) for site in sites]),
     )
 
 

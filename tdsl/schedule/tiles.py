@@ -125,7 +125,9 @@ class _HostTiles:
         # The strongest wish for each axis, and how much of the nest's axis one position covers.
         self.wishes: dict[int, tuple[Wish, Expr]] = {}
         self.multiples = [1] * len(grid)  # always honoured: packed constants depend on it
-        for nest in sorted(nests, key=lambda nest: -len(nest.wishes)):
+        # A stage with one value for each row has no say beside one that goes through the rows.
+        large = [n for n in nests if len(n.stage.axes + n.stage.serial) > len(grid)]
+        for nest in sorted(large or nests, key=lambda nest: -len(nest.wishes)):
             for wish in nest.wishes:
                 length = extent(wish.axis)
                 for slot, each in enumerate(grid):

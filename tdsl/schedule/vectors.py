@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from tdsl.ir import index
-from tdsl.ir.algebra import load, minimum, rebuild, shuffle, substitute
+from tdsl.ir.algebra import load, minimum, rebuild, shuffle
 from tdsl.ir.combiners import COMBINERS, State
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import TRUE, ZERO, Expr, axis, lane, make, postorder
+from tdsl.ir.expr import TRUE, ZERO, Expr, lane, make, postorder
 from tdsl.ir.loops import For, If, Prefetch, Statement, Store
 from tdsl.ir.records import record
 from tdsl.schedule.stages import accesses, extent
@@ -71,19 +71,6 @@ def loops(axes: Sequence[Expr], body: Statements) -> Statements:
 def masked_loop(along: Expr, width: int, body: Body) -> Statements:
     """One copy of the body serves whole vectors and the last, partial one."""
     return loop(along, body(Lanes.clipped(along, width)), width)
-
-
-def aligned_loop(target: Expr) -> VectorLoop:
-    """A masked loop that starts early, so that its vectors fall on the cache lines of `target`."""
-
-    def vector_loop(along: Expr, width: int, body: Body) -> Statements:
-        early = substitute(target.args[2], {along: ZERO}) % (CACHE_LINE // target.dtype.bytes)
-        position = axis(along.name, extent(along) + early)
-        lanes = position - early + lane(width)
-        mask = (lanes >= 0) & (lanes < extent(along))
-        return loop(position, body(Lanes(along, position - early, width, mask)), width)
-
-    return vector_loop
 
 
 def tail(along: Expr, width: int, body: Body) -> Statements:

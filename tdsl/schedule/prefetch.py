@@ -1,0 +1,79 @@
+"""Asking for memory before a vector loop gets to it, which hardware does only within a page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tdsl.ir.algebra import substitute, where
+from tdsl.ir.expr import ZERO, Expr, lane
+from tdsl.ir.index import coefficient, polynomial
+from tdsl.ir.loops import Assign, For, If, Prefetch, Statement, Store
+from tdsl.schedule.reshaping import SHORT_AXIS
+from tdsl.schedule.stages import accesses
+from tdsl.schedule.vectors import CACHE_LINE, Statements
+
+_AHEAD_BYTES = 2048  # about what memory delivers while one request is under way
+_SHORT_RUN_BYTES = 4096
+_MOST_REQUESTS = 32
+
+
+def with_prefetches(body: Sequence[Statement], outer: For | None = None) -> Statements:
+    """Stores are included, because a cache reads a line before it writes to it."""
+    result: Statements = []
+    for each in body:
+        if isinstance(each, For):
+            requests = _requests(each, outer)
+            each = replace(each, body=(*requests, *with_prefetches(each.body, each)))
+        elif isinstance(each, If):
+            each = replace(each, body=tuple(with_prefetches(each.body, outer)))
+        result.append(each)
+    return result
+
+
+def _requests(loop: For, outer: For | None) -> Statements:
+    if loop.step == 1 or any(isinstance(each, Prefetch) for each in loop.body):
+        return []
+    streams, requests = _streams(loop, outer), []
+    for source, offset, stride in streams:
+        size = source.dtype.bytes
+        ahead: Expr | int = min(_AHEAD_BYTES, 2 * _AHEAD_BYTES // len(streams)) // size
+        ahead *= 1 if stride > 0 else -1
+        across = None if outer is None else coefficient(offset, outer.position)
+        if outer is not None and across is not None and across is not ZERO:
+            # What follows a short run is the next run, wherever that lies.
+            run = loop.stop * abs(stride) * size * len(streams)
+            runs = where(run <= _AHEAD_BYTES, 4, 1) * outer.step
+            ahead = where(
+                loop.stop <= _SHORT_RUN_BYTES // size // abs(stride), across * runs, ahead
+            )
+        lines = range(0, loop.step * abs(stride), CACHE_LINE // size)
+        requests += [Prefetch(source, offset + ahead + k) for k in lines]
+    return [*requests[:_MOST_REQUESTS]]
+
+
+def _streams(loop: For, outer: For | None) -> list[tuple[Expr, Expr, int]]:
+    """The buffer, first offset and stride of each access that moves steadily through memory."""
+    streams: dict[tuple[Expr, Expr], tuple[Expr, Expr, int]] = {}
+    for source, offset in _touched(loop.body):
+        stride = coefficient(offset, loop.position)
+        if source.value[1] != "global" or stride is None or not stride.is_constant:
+            continue
+        first = substitute(offset, {lane(offset.width): ZERO})
+        is_reused = outer is not None and outer.position not in first.free | loop.start.free
+        if first.width == 1 and 0 < abs(stride.value) <= SHORT_AXIS and not is_reused:
+            key = source, first - polynomial(first).get((), 0) % CACHE_LINE  # neighbours share
+            streams.setdefault(key, (source, first, stride.value))
+    return list(streams.values())
+
+
+def _touched(body: Sequence[Statement]) -> Iterator[tuple[Expr, Expr]]:
+    """The buffer and offset of each access, apart from those in inner loops."""
+    for each in body:
+        if isinstance(each, If):
+            yield from _touched(each.body)
+        elif isinstance(each, Assign):
+            yield from ((a.args[0], a.args[2]) for a in accesses(each.values))
+        elif isinstance(each, Store):
+            yield from ((a.args[0], a.args[2]) for a in accesses([each.value]))
+            yield each.buffer, each.offset
