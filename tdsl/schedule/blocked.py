@@ -25,7 +25,10 @@ from tdsl.schedule.vectors import (
 )
 
 _DEPTH = 512  # terms that are added in a row, which also bounds the rounding error
-_PACKED_ROWS = 96
+_PACKED_ROWS = 96  # these stay in the second-level cache beside the packed columns
+_KEPT_ROWS = 1056  # these do not, but are packed once for many blocks of columns
+_BLOCKS_PER_KEPT = 8
+_MOST_COLUMNS = 512
 _FEW_ROWS = 8
 _ROWS_AHEAD = 4
 _STREAMED_DEPTH = 16
@@ -64,26 +67,29 @@ def plan_contraction(stage: Stage, site: Site) -> Nest | None:
         vectors //= 2
     rows = 4 if few_rows else 6
     width = lanes * vectors
+    depth = _DEPTH // 2 if stage.values[0].dtype.bytes > 4 else _DEPTH
     # The packed columns take half of the second-level cache, at most.
-    column_bytes = _DEPTH * sum(each.dtype.bytes for each in found.right)
-    columns = max(min(processor.l2_cache_bytes // 2 // column_bytes, 512) // width, 1) * width
-    depth = _STREAMED_DEPTH if streamed else _DEPTH
+    column_bytes = depth * sum(each.dtype.bytes for each in found.right)
+    fitting = min(processor.l2_cache_bytes // 2 // column_bytes, _MOST_COLUMNS)
+    columns = max(fitting // width, 1) * width
+    depth = _STREAMED_DEPTH if streamed else depth
 
     scratch: dict[Expr, Expr] = {}
     packed = {}
     ready = tuple(each for each in found.right if each.args and each.args[0] in site.packed)
     for each in () if streamed or ready else found.right:
         packed[each] = site.declare(scratch, each.dtype, depth * columns)
-    for each in found.left:
-        if term in each.free and not _is_plain(each, term):
-            packed[each] = site.declare(
-                scratch, each.dtype, (depth + max(lanes, TRANSPOSE_BLOCK)) * _PACKED_ROWS
-            )
     columns *= 8 if streamed else 1
+    left = [each for each in found.left if term in each.free and not _is_plain(each, term)]
+    keeps_left = bool(left) and not streamed and site.matters(length > 2 * columns)
+    height = minimum(extent(row), _KEPT_ROWS if keeps_left else _PACKED_ROWS) + TRANSPOSE_BLOCK
+    for each in left:
+        pitch = depth + max(lanes, TRANSPOSE_BLOCK)
+        packed[each] = site.declare(scratch, each.dtype, pitch * height)
     # Columns that leave most of a block idle go one vector at a time.
     ragged = vectors > 1 and site.matters(-length % width // lanes * lanes * 16 > length)
     sizes = rows, width, columns, depth, lanes
-    return Blocked(stage, found, *sizes, ragged, packed, ready, scratch=scratch)
+    return Blocked(stage, found, *sizes, ragged, keeps_left, packed, ready, scratch=scratch)
 
 
 @record
@@ -95,6 +101,7 @@ class Blocked(Nest):
     depth: int
     lanes: int
     ragged: bool
+    keeps_left: bool
     packed: dict[Expr, Expr]  # the scratch for each operand that is packed
     ready: tuple[Expr, ...]  # operands that were packed before the call
 
@@ -102,8 +109,9 @@ class Blocked(Nest):
     def wishes(self) -> list[Wish]:
         # The tiles of a triangle differ in cost, so there have to be enough to even out.
         rows = 1024 if self.stage.targets[0].args[1] is TRUE else 256
+        columns = self.columns * (_BLOCKS_PER_KEPT if self.keeps_left else 1)
         return [
-            Wish(self.found.columns[-1], self.columns, self.width, self.width),
+            Wish(self.found.columns[-1], columns, self.width, self.width),
             Wish(self.found.rows[-1], rows, 4 * self.rows, self.rows),
         ]
 
@@ -120,20 +128,20 @@ class Blocked(Nest):
         stage, found = self.stage, self.found
         rows, columns, terms = found.rows[-1], found.columns[-1], stage.serial[-1]
         packs_left = any(each in self.packed for each in found.left)
-        steps = {columns: self.columns, terms: self.depth} | (
-            {rows: _PACKED_ROWS} if packs_left else {}
-        )
+        height = _KEPT_ROWS if self.keeps_left else _PACKED_ROWS
+        steps = {columns: self.columns, terms: self.depth} | ({rows: height} if packs_left else {})
         inner = {
             each: axis(f"{each.name}_in", minimum(extent(each) - each, size))
             for each, size in steps.items()
         }
         inside = {each: each + within for each, within in inner.items()}
-        # The next block lies deeper, or else at the top of the next columns.
-        deeper = terms + self.depth < extent(terms)
-        following = {
-            terms: where(deeper, terms + self.depth, 0),
-            columns: where(deeper, columns, columns + extent(inner[columns])),
+        slow, fast = (terms, columns) if self.keeps_left else (columns, terms)
+        goes_on = fast + steps[fast] < extent(fast)
+        ahead = {
+            fast: where(goes_on, fast + steps[fast], 0),
+            slow: where(goes_on, slow, slow + extent(inner[slow])),
         }
+        following = {each: ahead[each] for each in (terms, columns)}
         block = _Block(self, inner.get(rows, rows), inner[columns], inner[terms], following)
 
         # The operands as the registers see them, and the loops that pack them.
@@ -149,13 +157,22 @@ class Blocked(Nest):
             statements += packing
         target, value = at(stage.expressions, inside)
         later = sum(stage.serial[:-1], terms) > 0
-        body = pack_left + block.products(target, swap(value, operands), later)
-        if packs_left:
-            body = loop(rows, body, _PACKED_ROWS)
-        body = loops(stage.serial[:-1], loop(terms, pack_right + body, self.depth))
-        body = _if_needed(stage.targets[0], {rows: ZERO, columns: columns + self.columns - 1}, body)
-        outer = [each for each in stage.axes if each is not rows and each is not columns]
-        return loops(outer, loop(columns, body, self.columns))
+        body = block.products(target, swap(value, operands), later)
+
+        def each_term_block(body: Statements) -> Statements:
+            return loops(stage.serial[:-1], loop(terms, body, self.depth))
+
+        def each_column_block(body: Statements) -> Statements:
+            corner = {rows: ZERO, columns: columns + self.columns - 1}
+            return loop(columns, _if_needed(stage.targets[0], corner, body), self.columns)
+
+        if self.keeps_left:
+            body = each_term_block(pack_left + each_column_block(pack_right + body))
+            body = loop(rows, body, height)
+        else:
+            body = loop(rows, pack_left + body, height) if packs_left else body
+            body = each_column_block(each_term_block(pack_right + body))
+        return loops([a for a in stage.axes if a is not rows and a is not columns], body)
 
 
 def _if_needed(target: Expr, corner: dict[Expr, Expr], body: Statements) -> Statements:

@@ -37,6 +37,8 @@ MINIATURE = {
     "tiles._UNIT_CYCLES": 64,
     "blocked._DEPTH": 32,
     "blocked._PACKED_ROWS": 24,
+    "blocked._KEPT_ROWS": 48,
+    "blocked._MOST_COLUMNS": 16,
     "elementwise._BLOCK_ROWS": 16,
     "elementwise._BLOCK_COLUMNS": 32,
 }
