@@ -1,4 +1,7 @@
-"""What the compiler did, as text, as a page and as measurements. `Program` is the way in."""
+"""What the compiler did, as text, as a page and as measurements.
+
+`Program` is the way in, and nothing here is public.
+"""
 
 from tdsl.inspector.colour import show
 from tdsl.inspector.diff import format_diff

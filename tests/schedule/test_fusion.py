@@ -34,8 +34,10 @@ def test_softmax_allocates_only_its_output():
     softmax(x)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1.1 * x.nbytes
-    assert softmax.compile(x).kernels[0].local_bytes < x.nbytes // 16
+    assert x.nbytes <= peak < 1.1 * x.nbytes
+    program = softmax.compile(x)  # tracemalloc does not see temporaries and scratch
+    assert not program._compilation.after("loops")[0].temporaries
+    assert program.kernels[0].local_bytes < x.nbytes // 16
 
 
 def test_new_sizes_reuse_kernels():
