@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from benchmarks.engines import HANDWRITTEN, PEERS, load_engine
 from benchmarks.workloads import WORKLOADS, inputs
 
 TOLERANCE = 1e-4
+ROOF = "roof"  # takes its turn like an engine, so that it sees the same machine
 
 
 def relative_error(got, expected):
@@ -63,10 +65,16 @@ def measure(engine, name, seconds):
 
 
 def work(engine_name, names, seconds):
-    engine, results = load_engine(engine_name), {}
+    if engine_name == ROOF:
+        from benchmarks.roofline import measure_roof
+
+        run = partial(measure_roof, timed=partial(median_seconds, seconds=seconds))
+    else:
+        run = partial(measure, load_engine(engine_name), seconds=seconds)
+    results = {}
     for name in names:
         try:
-            if result := measure(engine, name, seconds):
+            if result := run(name):
                 results[name] = result
         except Exception as error:  # a peer may lack an op; the race goes on without it
             results[name] = {"failed": f"{type(error).__name__}: {error}"[:120]}
@@ -118,7 +126,7 @@ def report(best, names):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engines", default=",".join(("tdsl", *PEERS, *HANDWRITTEN)))
+    parser.add_argument("--engines", default=",".join(("tdsl", *PEERS, *HANDWRITTEN, ROOF)))
     parser.add_argument("--only", default="", help="workloads or families")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.25)
