@@ -5,12 +5,13 @@ from __future__ import annotations
 from tdsl.ir.algebra import ceil_divide, load, minimum, substitute, where
 from tdsl.ir.combiners import COMBINERS
 from tdsl.ir.device import Processor
-from tdsl.ir.expr import TRUE, ZERO, Expr, axis, lane, variable
+from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, lane, variable
 from tdsl.ir.loops import Assign, For, If, Prefetch, Store
 from tdsl.ir.records import record
 from tdsl.schedule.contraction import Contraction, find_contraction, swap
 from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
 from tdsl.schedule.stages import Stage, accesses, cost, extent
+from tdsl.schedule.tiles import plain
 from tdsl.schedule.vectors import (
     CACHE_LINE,
     TRANSPOSE_BLOCK,
@@ -68,9 +69,9 @@ def plan_contraction(stage: Stage, site: Site) -> Nest | None:
     rows = 4 if few_rows else 6
     width = lanes * vectors
     depth = _DEPTH // 2 if stage.values[0].dtype.bytes > 4 else _DEPTH
-    # The packed columns take half of the second-level cache, at most.
+    # The packed columns share the second-level cache with the next ones, and with the rows.
     column_bytes = depth * sum(each.dtype.bytes for each in found.right)
-    fitting = min(processor.l2_cache_bytes // 2 // column_bytes, _MOST_COLUMNS)
+    fitting = min(processor.l2_cache_bytes // 3 // column_bytes, _MOST_COLUMNS)
     columns = max(fitting // width, 1) * width
     depth = _STREAMED_DEPTH if streamed else depth
 
@@ -79,7 +80,7 @@ def plan_contraction(stage: Stage, site: Site) -> Nest | None:
     ready = tuple(each for each in found.right if each.args and each.args[0] in site.packed)
     for each in () if streamed or ready else found.right:
         packed[each] = site.declare(scratch, each.dtype, depth * columns)
-    columns *= 8 if streamed else 1
+    columns *= 12 if streamed else 1
     left = [each for each in found.left if term in each.free and not _is_plain(each, term)]
     keeps_left = bool(left) and not streamed and site.matters(length > 2 * columns)
     height = minimum(extent(row), _KEPT_ROWS if keeps_left else _PACKED_ROWS) + TRANSPOSE_BLOCK
@@ -192,7 +193,7 @@ class _Block:
     following: dict[Expr, Expr]  # where the next block starts
 
     def _fetch_following(self) -> Statements:
-        """Ask for one cache line of the next block, so that memory works while the registers do."""
+        """Ask for a piece of the next block, so that memory works while the registers do."""
         nest, (terms, columns) = self.nest, self.following
         statements: Statements = []
         for each in accesses(
@@ -201,17 +202,21 @@ class _Block:
             if each.args[0].value[1] == "local" or not each.free.issuperset(self.following):
                 continue
             line = CACHE_LINE // each.dtype.bytes
-            lines = max(nest.width // line, 1)
-            # Only the last rounds of rows do, since lines fetched sooner might not last.
-            turn = (extent(self.row) - 1 - self.row) // nest.rows
             if each in nest.ready or is_contiguous(each, columns):
-                step = {terms: self.term, columns: self.column + turn * line}
+                step = {terms: self.term, columns: self.column}
             else:
-                across = self.column + turn * line + self.term % line
-                step = {terms: self.term // line * line, columns: across}
+                across = self.column + self.term % nest.width
+                step = {terms: self.term // nest.width * nest.width, columns: across}
             place = substitute(each.args[2], {a: self.following[a] + step[a] for a in step})
-            statements.append(Prefetch(each.args[0], place * where(turn < lines, 1, 0)))
-        return statements
+            statements += [Prefetch(each.args[0], place + k) for k in range(0, nest.width, line)]
+        # The rounds of rows take turns, or they would ask faster than memory delivers. Only the
+        # last ones do, since lines fetched sooner might not last.
+        rounds, turns = ceil_divide(extent(self.row), nest.rows), ONE
+        for count in (2, 4, 8, 16, 32):
+            turns = where(rounds >= count, count, turns)
+        turn = rounds - 1 - self.row // nest.rows
+        due = (plain(self.term) & plain(turns - 1)).equals(plain(turn))
+        return [If(due, tuple(statements))] if statements else []
 
     def right(self, value: Expr, scratch: Expr) -> tuple[Expr, Statements]:
         """Pack into panels of one register block's width, each of them contiguous."""
