@@ -19,6 +19,7 @@ from tdsl.schedule.reshaping import SHORT_AXIS
 from tdsl.schedule.stages import extent
 
 _UNIT_CYCLES = 1 << 13  # enough to hide what a unit costs to start
+_FEW_UNITS = 16  # for each thread; with more, an odd one out costs less than shorter tiles do
 _TILED_AXES = 3
 
 
@@ -171,7 +172,8 @@ class _HostTiles:
     def _balance(self, tiles: list[Expr]) -> list[Expr]:
         """Make the tiles equal, and when there are few, a multiple of the threads."""
         counts = [ceil_divide(*pair) for pair in zip(self.extents, tiles, strict=True)]
-        threads = where(self.cycles > 4 * _UNIT_CYCLES, plain(THREADS), 1)
+        are_few = plain_product([self.repeats, *counts]) < plain(THREADS) * _FEW_UNITS
+        threads = where((self.cycles > 4 * _UNIT_CYCLES) & are_few, plain(THREADS), 1)
         for slot in self.wishes:
             others = plain_product([self.repeats, *counts[:slot], *counts[slot + 1 :]])
             wanted = ceil_divide(ceil_divide(counts[slot] * others, threads) * threads, others)
