@@ -184,8 +184,8 @@ def main():
     for trial in map(Trial, range(options.seed, options.seed + options.count)):
         print(trial, end=" ", flush=True)  # first, in case the process dies
         faulthandler.dump_traceback_later(600, exit=True)
-        program = trial.program()
         try:
+            program = trial.program()
             print("agrees" if trial.check(program) else "refused", trial.calls)
         except Invalid:
             print("invalid")
