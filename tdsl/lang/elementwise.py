@@ -17,7 +17,7 @@ from tdsl.lang.library import library
 from tdsl.lang.limits import finfo
 from tdsl.lang.primitives import ArrayLike, apply, as_tensor, bitcast, cast
 from tdsl.lang.promotion import Operand, elementwise_types, operand, result_type
-from tdsl.lang.symbolic import fits, is_number
+from tdsl.lang.symbolic import Symbolic, fits, is_number
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.ufuncs import Elementwise, in_common, promoted, rounded_once, scalar_op, ufunc
 
@@ -182,7 +182,19 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
     # Up to the fourth power, multiplying is well within the error allowed to `pow`.
     if type(x2) in (int, float) and (x2 in range(5) or (dtype.is_float and x2 in (0.5, -1))):
         return rounded_once("where", lambda x: _constant_power(x, x2), as_tensor(x1, dtype))
+    if isinstance(x2, Symbolic) and dtype.is_float:
+        exponents = (2, -1, 0.5) if isinstance(x2, float) else (2, -1)
+        operands = as_tensor(x1, dtype), as_tensor(x2, dtype)
+        return rounded_once("where", lambda x, p: _run_time_power(x, p, exponents), *operands)
     return scalar_op("power", x1, x2)
+
+
+def _run_time_power(x: Tensor, exponent: Tensor, exact: Sequence[float]) -> Tensor:
+    """NumPy squares, divides or takes a root for these exponents. Selecting needs no guard."""
+    result = scalar_op("power", x, exponent)
+    for value in exact:
+        result = where(exponent == value, _constant_power(x, value), result)
+    return result
 
 
 def _constant_power(x: Tensor, exponent: float) -> Tensor:

@@ -62,6 +62,16 @@ def test_constant_powers(exponent, dtype):
         check(lambda x: x**exponent, specials(dtype), rtol=1e-6 if exponent > 2 else 0)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_run_time_powers_are_exact_where_numpys_are(dtype):
+    x = np.append(sample(500), [-np.inf, -0.0, np.nan]).astype(dtype)
+    power = tdsl.op(lambda x, exponent: x**exponent)
+    for exponent in (2.0, 0.5, -1.0, 2, -1):
+        check(lambda x, exponent: x**exponent, x, exponent, runner=power)
+    check(lambda x, exponent: x**exponent, x, 1.7, rtol=4 * np.finfo(dtype).eps, runner=power)
+    assert power.cache_info().variants == 2  # one for floats and one for ints
+
+
 def test_a_number_is_rounded_to_the_16_bit_type_first():
     check(lambda x, a: (x * 0.1 + a) / 3, sample(50, dtype="float16"), 0.3)
 
