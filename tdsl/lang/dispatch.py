@@ -10,7 +10,7 @@ import numpy as np
 
 from tdsl.ir.dtypes import BOOL
 from tdsl.ir.errors import TraceError
-from tdsl.lang import nested
+from tdsl.lang import idioms, nested  # noqa: F401 (importing idioms registers its functions)
 from tdsl.lang.context import active, located
 from tdsl.lang.indexing import setitem
 from tdsl.lang.library import FUNCTIONS, library

@@ -33,7 +33,9 @@ from tdsl.lang.tensor import Tensor, View
 ArrayLike: TypeAlias = Any  # a tensor, an array, a number, or nested lists of them
 Positions: TypeAlias = Callable[..., Sequence[Expr]]
 
-_CAPTURED = "it is a NumPy array that the op captured; pass it as an argument, or copy() it"
+_CAPTURED = (
+    "it is a NumPy array that the op captured; pass it as an argument, or copy it with tdsl.array"
+)
 
 
 def as_dtype(dtype: Any) -> DType:

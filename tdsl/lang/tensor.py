@@ -75,8 +75,8 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
     return plain, reflected, in_place
 
 
-def _needs_value(convert: Callable[[Any], Any], what: str) -> Any:
-    def method(self: Tensor) -> Any:
+def _needs_value(convert: Callable[..., Any], what: str) -> Any:
+    def method(self: Tensor, *args: Any) -> Any:
         from tdsl.lang.primitives import known_value
 
         value = known_value(self)
@@ -89,7 +89,7 @@ def _needs_value(convert: Callable[[Any], Any], what: str) -> Any:
                     "function. Sizes and counts can be passed as Python ints"
                 )
             )
-        return convert(value)
+        return convert(value, *args)
 
     method.__doc__ = "As NumPy's, for a tensor whose value is known while tracing."
     return method
@@ -97,6 +97,13 @@ def _needs_value(convert: Callable[[Any], Any], what: str) -> Any:
 
 class UnsupportedAttribute(Error, AttributeError):
     """Something that an ndarray has and a tensor does not."""
+
+
+def _refuse_attribute(name: str, remedy: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any) -> NoReturn:
+        raise located(UnsupportedAttribute(f"{name} is not supported inside an op; {remedy}"))
+
+    return refuse
 
 
 class Tensor:
@@ -205,6 +212,10 @@ class Tensor:
         """The extents. They act as Python ints, and most have their values only at run time."""
         return tuple(map(number, self.extents))
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        _refuse_attribute("assigning to shape", "write x = x.reshape(shape)")()
+
     @property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy dtype of the elements."""
@@ -252,7 +263,7 @@ class Tensor:
     __bool__ = _needs_value(bool, "a branch (if, while, and, or, not, min, max)")
     __int__, __float__ = _needs_value(int, "int()"), _needs_value(float, "float()")
     __index__ = _needs_value(operator.index, "use as a Python integer")
-    item = _needs_value(lambda value: value.item(), "item()")
+    item = _needs_value(lambda value, *at: value.item(*at), "item()")
     tolist = _needs_value(lambda value: value.tolist(), "tolist()")
 
     all, any = _method("all"), _method("any")
@@ -302,21 +313,29 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
 
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else repr(self)
+
     def __repr__(self) -> str:
         return f"Tensor({self.element}[{', '.join(map(repr, self.extents))}])"
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-        raise located(UnsupportedAttribute(f"ndarray.{name} is not supported inside an op"))
+        remedy = "use x.reshape(-1)" if name == "flat" else "use it outside the op"
+        _refuse_attribute(f"ndarray.{name}", remedy)()
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         current().needs_tensors = True
         raise located(
             TraceError(
                 "a tensor has no data while tracing, so it cannot become, index or be stored in a "
-                "NumPy array. Make that array a tensor: tdsl.asarray(table)[indices], "
-                "tdsl.zeros(shape) or np.zeros_like(x)"
+                "NumPy array.\n"
+                "  For table[x] or table.dot(x), write tdsl.asarray(table)[x] or table @ x\n"
+                "  For array[...] = x, make the array with tdsl.zeros or tdsl.array\n"
+                "  For np.float32(x) and the like, write x.astype(np.float32)\n"
+                "  For a function of another library, such as SciPy, use tdsl's or call it "
+                "outside the op"
             )
         )
 
