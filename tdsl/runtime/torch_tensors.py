@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,12 +30,22 @@ def exportable(tensor: Any, owner: str) -> Any:
     return tensor.resolve_neg()
 
 
+def is_exported_as_copy(value: Any) -> bool:
+    """Writes to the copy would be lost. `z.conj().imag` is such a tensor."""
+    return is_tensor(value) and bool(value.is_neg())
+
+
 def to_array(tensor: Any, owner: str) -> np.ndarray[Any, Any]:
     """The same memory. NumPy's DLPack has no bfloat16, so that crosses as integers."""
-    torch, tensor = sys.modules["torch"], exportable(tensor, owner)
-    if tensor.dtype is torch.bfloat16:
-        return np.from_dlpack(tensor.view(torch.int16)).view(BFLOAT16.numpy)
-    return np.from_dlpack(tensor)
+    torch, plain = sys.modules["torch"], exportable(tensor, owner)
+    is_bfloat16 = plain.dtype is torch.bfloat16
+    array = np.from_dlpack(plain.view(torch.int16) if is_bfloat16 else plain)
+    if is_exported_as_copy(tensor):
+        array.flags.writeable = False
+    elif not array.flags.writeable:  # NumPy before 2.2.5 says so of all that DLPack gives it
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return array.view(BFLOAT16.numpy) if is_bfloat16 else array
 
 
 def to_tensor(array: np.ndarray[Any, Any]) -> Any:

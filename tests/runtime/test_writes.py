@@ -127,3 +127,26 @@ def test_a_function_may_have_its_own_out():
     out = np.zeros(3)
     fill(np.ones(2), out=out)
     assert_array_equal(out, [0, 1, 1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tensors_are_written_where_numpy_imports_them_as_read_only(monkeypatch, dtype):
+    torch, from_dlpack = pytest.importorskip("torch"), np.from_dlpack
+
+    def as_before_2_2_5(exporter):
+        array = from_dlpack(exporter)
+        array.flags.writeable = False
+        return array
+
+    monkeypatch.setattr(np, "from_dlpack", as_before_2_2_5)
+    x = torch.ones(2, 4, dtype=getattr(torch, dtype))
+    mirror(x[:, 1::2], out=x[:, ::2])
+    assert x.tolist() == [[2, 1, 2, 1]] * 2
+
+
+def test_a_lazily_negated_tensor_is_read_but_not_written():
+    torch = pytest.importorskip("torch")
+    x = torch.full((2, 2), 1j).conj().imag
+    assert (mirror(x) == -2).all()
+    with pytest.raises(tdsl.WriteError, match="read-only"):
+        mirror(torch.ones(2, 2), out=x)
