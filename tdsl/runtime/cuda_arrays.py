@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,10 +15,13 @@ from tdsl.ir.dtypes import numpy_dtype
 from tdsl.ir.errors import DTypeError, TraceError
 from tdsl.runtime import torch_tensors
 from tdsl.runtime.cuda_driver import DEFAULT_STREAM
+from tdsl.runtime.native.interfaces import python_function
 
 _CUDA_MEMORY = (2, 13)  # DLPack's codes for a device's own memory, and for managed memory
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 _BOOL = 6
+_DLPACK_VERSION = (1, 0)
+_READ_ONLY, _COPIED = 1, 2  # flags of a versioned capsule
 
 
 class Outline(np.ndarray[Any, Any]):
@@ -61,6 +65,7 @@ class Library(NamedTuple):
 
     array_type: str
     permute: str  # the method that reorders axes
+    choose_gpu: str  # the context manager in its `cuda` module that makes a GPU current
     current_stream: Callable[[Any, int], int]  # given the module and a GPU's number
     empty: Callable[[Any, int, list[int], np.dtype[Any]], Any]
 
@@ -84,8 +89,8 @@ def _empty_in_torch(torch: Any, ordinal: int, shape: list[int], dtype: np.dtype[
 
 
 LIBRARIES = {
-    "cupy": Library("ndarray", "transpose", _stream_in_cupy, _empty_in_cupy),
-    "torch": Library("Tensor", "permute", _stream_in_torch, _empty_in_torch),
+    "cupy": Library("ndarray", "transpose", "Device", _stream_in_cupy, _empty_in_cupy),
+    "torch": Library("Tensor", "permute", "device", _stream_in_torch, _empty_in_torch),
 }
 
 
@@ -144,20 +149,61 @@ class _Tensor(ctypes.Structure):
     )
 
 
-_in_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_Tensor), ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
+class _VersionedTensor(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = python_function("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
+_capsule_address = python_function(
+    "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
 )
+
+
+def _on_own_gpu(value: Any) -> AbstractContextManager[Any]:
+    """PyTorch refuses to export from any GPU but its current one."""
+    name, ordinal = library_of(value), ordinal_of(value)
+    if name is None or ordinal is None:
+        return nullcontext()
+    return getattr(sys.modules[name].cuda, LIBRARIES[name].choose_gpu)(ordinal)
+
+
+def _export(value: Any, stream: int) -> Any:
+    """Only a versioned capsule can hold a read-only array, and older exporters have none."""
+    with _on_own_gpu(value):
+        try:
+            return value.__dlpack__(stream=stream, max_version=_DLPACK_VERSION)
+        except TypeError:
+            return value.__dlpack__(stream=stream)
+
+
+def _contents(capsule: Any) -> tuple[_Tensor, int]:
+    """The tensor in a capsule, and its flags."""
+    if _capsule_name(capsule) == b"dltensor":
+        return _Tensor.from_address(_capsule_address(capsule, b"dltensor")), 0
+    versioned = _VersionedTensor.from_address(_capsule_address(capsule, b"dltensor_versioned"))
+    if versioned.major != _DLPACK_VERSION[0]:
+        raise BufferError(f"it is of version {versioned.major}, whose layout is not known")
+    return versioned.tensor, versioned.flags
 
 
 def borrow(value: Any, stream: int, owner: str) -> Outline:
     """The memory of a DLPack exporter, which makes its contents ready for work on `stream`."""
+    # Only these libraries are known to have arrays that may change.
+    may_change = library_of(value) is not None and not torch_tensors.is_exported_as_copy(value)
     if torch_tensors.is_tensor(value):
         value = torch_tensors.exportable(value, owner)
     try:
-        capsule = value.__dlpack__(stream=stream)
-    except (BufferError, RuntimeError, TypeError) as error:
+        capsule = _export(value, stream)
+        tensor, flags = _contents(capsule)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TraceError(f"{owner} cannot be read through DLPack: {error}") from error
-    tensor = _in_capsule(capsule, b"dltensor").contents
     is_known = tensor.code == _BOOL or (tensor.code in _KINDS and tensor.bits in (8, 16, 32, 64))
     if not is_known or tensor.lanes != 1:
         raise DTypeError(
@@ -168,7 +214,7 @@ def borrow(value: Any, stream: int, owner: str) -> Outline:
     if address % dtype.itemsize:
         raise TraceError(f"{owner} is not aligned to its elements; pass a copy")
     strides = [each * dtype.itemsize for each in tensor.strides[:rank]] if tensor.strides else None
-    # Only these libraries are known to have arrays that may change.
-    found = outline(address, dtype, tensor.shape[:rank], strides, library_of(value) is not None)
+    is_writeable = may_change and not flags & (_READ_ONLY | _COPIED)
+    found = outline(address, dtype, tensor.shape[:rank], strides, is_writeable)
     found.owner = capsule  # unconsumed, so it gives the memory back when it is dropped
     return found

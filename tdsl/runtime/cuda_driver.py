@@ -118,6 +118,7 @@ def gpu(ordinal: int) -> Gpu:
 def release_memory() -> None:
     for each in list(_gpus.values()):
         with each.current():
+            checked("cuCtxSynchronize")  # a block counts as in use until its freeing is waited for
             checked("cuMemPoolTrimTo", each.pool, 0)
 
 

@@ -1,6 +1,6 @@
 """Stand-ins for CuPy and PyTorch, whose arrays are in the emulated GPU's memory."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -35,6 +35,9 @@ class Exporter:
 
     permute = transpose
 
+    def is_neg(self):
+        return False
+
     def resolve_neg(self):
         return self
 
@@ -46,20 +49,32 @@ class Exporter:
     def __dlpack_device__(self):
         return 2, self.ordinal
 
-    def __dlpack__(self, *, stream):
+    def __dlpack__(self, *, stream, max_version=None):
         self.streams.append(stream)
         view = self.view
         address = BASE + view.ctypes.data - self.driver.memory.bytes.ctypes.data
-        return outline(address, view.dtype, view.shape, view.strides).__dlpack__()
+        found = outline(address, view.dtype, view.shape, view.strides, view.flags.writeable)
+        return found.__dlpack__(max_version=max_version)
 
 
 def stand_in(name, driver):
     """A module with the little that tdsl uses of the library, and its type of array."""
-    array_type, chosen = type(name, (Exporter,), {}), [0]
+    chosen = [0]
 
+    def export(self, **options):
+        if self.ordinal != chosen[0]:
+            raise BufferError("the array is not on the current GPU")
+        return Exporter.__dlpack__(self, **options)
+
+    array_type = type(name, (Exporter,), {"__dlpack__": export})
+
+    @contextmanager
     def choose(ordinal):
-        chosen[0] = ordinal
-        return nullcontext()
+        before, chosen[0] = chosen[0], ordinal
+        try:
+            yield
+        finally:
+            chosen[0] = before
 
     def empty(shape, dtype, device=None):
         ordinal = chosen[0] if device is None else int(device.removeprefix("cuda:"))
@@ -70,7 +85,9 @@ def stand_in(name, driver):
             Device=choose, get_current_stream=lambda: SimpleNamespace(ptr=STREAM)
         )
         return SimpleNamespace(ndarray=array_type, empty=empty, cuda=cuda), array_type
-    cuda = SimpleNamespace(current_stream=lambda ordinal: SimpleNamespace(cuda_stream=STREAM))
+    cuda = SimpleNamespace(
+        device=choose, current_stream=lambda ordinal: SimpleNamespace(cuda_stream=STREAM)
+    )
     autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=lambda tensor: None))
     members = {"Tensor": array_type, "empty": empty, "cuda": cuda, "autograd": autograd}
     return SimpleNamespace(float32="float32", **members), array_type

@@ -138,6 +138,30 @@ def test_any_other_exporter_is_read_in_place(driver):
         on_gpu(add_to)(x, X)
 
 
+def test_a_read_only_array_is_read_and_never_written(driver, resident):
+    x = resident(X)
+    x.view.flags.writeable = False
+    assert_equal(on_gpu(scale)(x).get(), X * 2)
+    with pytest.raises(tdsl.WriteError, match="read-only"):
+        on_gpu(add_to)(x, X)
+
+
+def test_an_exporter_from_before_versioned_capsules(driver):
+    class Old(Exporter):
+        def __dlpack__(self, *, stream):
+            return super().__dlpack__(stream=stream)
+
+    assert_equal(on_gpu(scale)(Old.of(driver, X)), X * 2)
+
+
+def test_the_pool_is_trimmed_once_its_frees_are_done(driver):
+    op = on_gpu(scale)
+    op(X)
+    op.cache_clear()
+    names = [name for name, _ in driver.calls]
+    assert names[names.index("cuMemPoolTrimTo") - 1] == "cuCtxSynchronize"
+
+
 def test_capsules_are_read_as_pytorch_writes_them():
     torch = pytest.importorskip("torch")
     for name in ("bool", "uint8", "int16", "float16", "bfloat16", "float64"):
