@@ -185,3 +185,21 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
 @operator("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return tdsl.where(x < 0, (tdsl.expm1(widened(x)) * alpha).astype(x.dtype), x)
+
+
+# The standard defines the next three by other operators, but only from opset 18 on.
+@operator("Selu")
+def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Any:
+    return (elu(widened(x), alpha=alpha) * gamma).astype(x.dtype)
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return tdsl.where(widened(x) > alpha, x, 0)
+
+
+@operator("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
+    wide = widened(x)
+    y = tdsl.where(wide < -lambd, wide + bias, tdsl.where(wide > lambd, wide - bias, 0))
+    return y.astype(x.dtype)
