@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -155,3 +156,10 @@ def test_quotas_of_control_groups(tmp_path):
         (tmp_path / name).write_text(text)
     assert list(cpu_quotas(tmp_path / "self", tmp_path)) == [3, 1]
     assert list(cpu_quotas(tmp_path / "absent", tmp_path)) == []
+
+
+def test_a_python_without_the_gil_is_refused(monkeypatch):
+    monkeypatch.setattr(sys, "_is_gil_enabled", lambda: False, raising=False)
+    monkeypatch.setattr("tdsl.runtime.host._runtime", None)
+    with pytest.raises(tdsl.DeviceError, match="PYTHON_GIL=1"):
+        tdsl.op(lambda x: x + 1)(X)

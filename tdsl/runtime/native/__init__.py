@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from tdsl.codegen.host import host_processor
 from tdsl.codegen.machine import compile_object, load_object
+from tdsl.ir.errors import DeviceError
 from tdsl.runtime import disk
 from tdsl.runtime.native import interfaces, launcher, memory, pool
 from tdsl.runtime.native.words import Native, module_text
@@ -34,10 +36,20 @@ def _machine_code() -> bytes:
     return code
 
 
+def _require_gil() -> None:
+    """Nothing else protects the kept blocks, the pool's seats and the lists of variants."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise DeviceError(
+            "tdsl needs the GIL, which is off in this free-threaded Python; set PYTHON_GIL=1 "
+            "or pass -X gil=1. Kernels release it while they run"
+        )
+
+
 class Runtime:
     """The loaded code. `run` and `find` are the launcher's builtins."""
 
     def __init__(self) -> None:
+        _require_gil()
         self._code = load_object(_machine_code(), interfaces.symbols())
         self._structures: list[Any] = []  # C structures that CPython and NumPy point into
         self.run, self.find = self._builtin(launcher.run), self._builtin(launcher.find)
