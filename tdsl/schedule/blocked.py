@@ -6,14 +6,13 @@ from tdsl.ir.algebra import ceil_divide, load, minimum, substitute, where
 from tdsl.ir.combiners import COMBINERS
 from tdsl.ir.device import Processor
 from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, lane, variable
-from tdsl.ir.loops import Assign, For, If, Prefetch, Store
+from tdsl.ir.loops import Assign, For, If, Store
 from tdsl.ir.records import record
 from tdsl.schedule.contraction import Contraction, find_contraction, swap
 from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
 from tdsl.schedule.stages import Stage, accesses, cost, extent
 from tdsl.schedule.tiles import plain
 from tdsl.schedule.vectors import (
-    CACHE_LINE,
     TRANSPOSE_BLOCK,
     Lanes,
     Statements,
@@ -21,6 +20,7 @@ from tdsl.schedule.vectors import (
     at,
     loop,
     loops,
+    prefetch,
     store,
     transposing_copy,
 )
@@ -201,14 +201,13 @@ class _Block:
         ):
             if each.args[0].value[1] == "local" or not each.free.issuperset(self.following):
                 continue
-            line = CACHE_LINE // each.dtype.bytes
             if each in nest.ready or is_contiguous(each, columns):
                 step = {terms: self.term, columns: self.column}
             else:
                 across = self.column + self.term % nest.width
                 step = {terms: self.term // nest.width * nest.width, columns: across}
             place = substitute(each.args[2], {a: self.following[a] + step[a] for a in step})
-            statements += [Prefetch(each.args[0], place + k) for k in range(0, nest.width, line)]
+            statements += prefetch(each.args[0], place, nest.width)
         # The rounds of rows take turns, or they would ask faster than memory delivers. Only the
         # last ones do, since lines fetched sooner might not last.
         rounds, turns = ceil_divide(extent(self.row), nest.rows), ONE
@@ -232,12 +231,12 @@ class _Block:
         copy = Store(scratch, packed.args[2] + lane(step), vector)
         # Pieces of rows are too short for a hardware prefetcher to pick up.
         ahead = [
-            Prefetch(each.args[0], each.args[2] + k)
+            request
             for each in accesses([substitute(value, {term: term + _ROWS_AHEAD})])
             if each.args[0].value[1] == "global"
             and term in each.free
             and is_contiguous(each, column)
-            for k in range(0, step, CACHE_LINE // each.dtype.bytes)
+            for request in prefetch(each.args[0], each.args[2], step)
         ]
         return packed, loop(term, loop(column, [*ahead, copy], step))
 
@@ -291,11 +290,10 @@ class _Block:
             places.append(place)
             steps += accumulate(combiner.name, (total,), [term])
             joined += combiner.combine((place,), (total,))
-        lines = range(0, width, CACHE_LINE // target.dtype.bytes)
         fetch = [Assign(tuple(panels.values()), vectors)] if panels else []
         body = [
             Assign(tuple(sums), combiner.identity(value.dtype) * nest.rows),
-            *(Prefetch(a.args[0], a.args[2] - lane(width) + k) for a in places for k in lines),
+            *(each for a in places for each in prefetch(a.args[0], a.args[2] - lane(width), width)),
             *loop(self.term, [*fetch, *self._fetch_following(), Assign(tuple(sums), tuple(steps))]),
             If(later, (Assign(tuple(sums), tuple(joined)),)),
             *(each for pair in zip(places, sums, strict=True) for each in store(*pair)),

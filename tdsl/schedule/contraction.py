@@ -56,6 +56,8 @@ def find_contraction(stage: Stage) -> Contraction | None:
     rows = tuple(takewhile(is_row, dropwhile(lambda each: not is_row(each), inward)))[::-1]
     if not last or not rows or calls_user_code(stage.values):
         return None
+    if any(map(stage.is_ragged, (*rows, *columns))):
+        return None
 
     def one_sided(expr: Expr) -> bool:
         return expr.free.isdisjoint(rows) or expr.free.isdisjoint(columns)

@@ -117,7 +117,7 @@ class Site:
                 total += 0.5
             return total / used
 
-        return min(reversed(candidates), key=price)
+        return min((each for each in reversed(candidates) if not stage.is_ragged(each)), key=price)
 
 
 class Planners(NamedTuple):

@@ -11,7 +11,7 @@ from tdsl.ir.index import coefficient, polynomial
 from tdsl.ir.loops import Assign, For, If, Prefetch, Statement, Store
 from tdsl.schedule.reshaping import SHORT_AXIS
 from tdsl.schedule.stages import accesses
-from tdsl.schedule.vectors import CACHE_LINE, Statements
+from tdsl.schedule.vectors import CACHE_LINE, Statements, prefetch
 
 _AHEAD_BYTES = 2048  # about what memory delivers while one request is under way
 _SHORT_RUN_BYTES = 4096
@@ -47,9 +47,8 @@ def _requests(loop: For, outer: For | None) -> Statements:
             ahead = where(
                 loop.stop <= _SHORT_RUN_BYTES // size // abs(stride), across * runs, ahead
             )
-        lines = range(0, loop.step * abs(stride), CACHE_LINE // size)
-        requests += [Prefetch(source, offset + ahead + k) for k in lines]
-    return [*requests[:_MOST_REQUESTS]]
+        requests += prefetch(source, offset + ahead, loop.step * abs(stride))
+    return requests[:_MOST_REQUESTS]
 
 
 def _streams(loop: For, outer: For | None) -> list[tuple[Expr, Expr, int]]:

@@ -76,6 +76,10 @@ class Stage:
     def points(self) -> Expr:
         return volume([*self.axes, *self.serial])
 
+    def is_ragged(self, along: Expr) -> bool:
+        """Whether the number of terms varies along an axis, so that it cannot be in lanes."""
+        return any(along in extent(each).free for each in self.serial)
+
     def transform(self, change: Callable[[list[Expr]], list[Expr]]) -> Stage:
         """The stage with all its expressions changed together. Its axes stay."""
         changed = change(self.expressions)

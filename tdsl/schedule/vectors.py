@@ -58,6 +58,12 @@ def store(target: Expr, value: Expr) -> Statements:
     return [Store(target.args[0], target.args[2], value, target.args[1])] if target.args else []
 
 
+def prefetch(source: Expr, offset: Expr, elements: int = 1) -> Statements:
+    """A prefetch may point anywhere, but a load that gave its address could stray and fault."""
+    lines = range(0, elements, CACHE_LINE // source.dtype.bytes)
+    return [] if accesses([offset]) else [Prefetch(source, offset + k) for k in lines]
+
+
 def loop(position: Expr, body: Sequence[Statement], step: int = 1) -> Statements:
     return [For(position, extent(position), tuple(body), step=step)]
 
@@ -131,8 +137,8 @@ def transposing_copy(
     vectors = [lanes.of([value], {columns: minimum(first + k, last)})[0] for k in range(size)]
     # The next block's rows are far apart, which no hardware prefetcher foresees.
     streamed = [each for each in accesses([value]) if rows in each.free and columns in each.free]
-    ahead = [at(streamed, {columns: first + size + k}) for k in range(size)]
-    body: Statements = [Prefetch(each.args[0], each.args[2]) for row in ahead for each in row]
+    ahead = [each for k in range(size) for each in at(streamed, {columns: first + size + k})]
+    body = [request for each in ahead for request in prefetch(each.args[0], each.args[2])]
     span = size // 2
     while span:
         # Exchange the blocks on either side of the diagonal, halving their size each round.

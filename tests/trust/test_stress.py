@@ -23,7 +23,20 @@ def test_a_random_program_on_a_random_target(seed):
     trial.check(trial.program())
 
 
-@pytest.mark.parametrize("cpu", ["", "x86-64"])
+PROCESSORS = pytest.mark.parametrize("cpu", ["", "x86-64"])
+
+
+def miniature(code, shape, cpu):
+    trial = Trial(0)
+    if cpu not in trial.processors():
+        pytest.skip("not an x86-64 machine")
+    vars(trial).update(target="host", scale="miniature", cpu=cpu, options={})
+    inputs = {"x": ("float32", shape, "dense", "tame", 0)}
+    steps = (Step(f"y = ({code}) + 0", "y"),)
+    return trial, Program(inputs, {"n": 0, "alpha": 0.0}, steps, ("y",))
+
+
+@PROCESSORS
 @pytest.mark.parametrize(
     ("code", "shape", "plan"),
     [
@@ -36,15 +49,37 @@ def test_a_random_program_on_a_random_target(seed):
     ],
 )
 def test_small_arrays_reach_the_plans_of_large_ones(code, shape, plan, cpu):
-    trial = Trial(0)
-    if cpu not in trial.processors():
-        pytest.skip("not an x86-64 machine")
-    vars(trial).update(target="host", scale="miniature", cpu=cpu, options={})
-    inputs = {"x": ("float32", shape, "dense", "tame", 0)}
-    program = Program(inputs, {"n": 0, "alpha": 0.0}, (Step(f"y = ({code}) + 0", "y"),), ("y",))
+    trial, program = miniature(code, shape, cpu)
     with trial.surroundings():
         compiled = tdsl.op(program.function()).compile(*program.arrays())
         assert plan in compiled.ir("fused") + compiled.ir("scheduled")
+    assert trial.check(program)
+
+
+@PROCESSORS
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x @ x[x[:9, 0].astype(int) % 96].T",
+        "x[:, :9] @ x[x[:9, 0].astype(int) % 96]",
+        "x[x[:67, 0].astype(int) % 96].sum(0)",
+    ],
+)
+def test_prefetches_do_not_read_past_an_array_of_indices(code, cpu):
+    trial, program = miniature(code, (96, 94), cpu)
+    assert trial.check(program)
+
+
+@PROCESSORS
+@pytest.mark.parametrize(
+    ("code", "shape"),
+    [
+        ("(x.astype('uint16').cumsum(2) + x[:1, :, :1]).any()", (32, 2, 3)),
+        ("(x[:, :, :1] * x[0]).sum((0, 1))", (301, 9, 17)),
+    ],
+)
+def test_chunks_of_unequal_length_are_not_put_in_lanes(code, shape, cpu):
+    trial, program = miniature(code, shape, cpu)
     assert trial.check(program)
 
 
