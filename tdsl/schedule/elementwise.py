@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
-from tdsl.ir.algebra import load, minimum, substitute, substitute_all
+from tdsl.ir.algebra import all_of, load, maximum, minimum, substitute
 from tdsl.ir.combiners import COMBINERS
-from tdsl.ir.expr import TRUE, Expr, axis, constant, lane
+from tdsl.ir.dtypes import BOOL, INDEX
+from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, constant, lane, postorder
+from tdsl.ir.index import bounds, coefficient
 from tdsl.ir.loops import For
 from tdsl.ir.records import record
 from tdsl.schedule.axes import positions_in, stride
 from tdsl.schedule.contraction import swap
 from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
 from tdsl.schedule.reshaping import SHORT_AXIS
-from tdsl.schedule.stages import Stage, cost, extent, volume
+from tdsl.schedule.stages import Stage, accesses, cost, extent, volume
 from tdsl.schedule.vectors import (
     TRANSPOSE_BLOCK,
     Lanes,
@@ -24,6 +27,7 @@ from tdsl.schedule.vectors import (
     loop,
     loops,
     masked_loop,
+    split_loop,
     store,
     transposing_copy,
 )
@@ -32,6 +36,7 @@ _HEAVY = 16  # a body this costly hides the price of a mask, and needs unrolling
 _BLOCK_ROWS, _BLOCK_COLUMNS = 128, 256
 _PITCH = _BLOCK_COLUMNS + 16  # rows a power of two apart would share a few cache sets
 _MOST_TRANSPOSED = 4
+_MOST_PIECES = 4
 
 
 def plan_elementwise(stage: Stage, site: Site) -> Nest:
@@ -44,9 +49,21 @@ def plan_elementwise(stage: Stage, site: Site) -> Nest:
     length = extent(inner)
     if not is_contiguous(target, inner) or (length.is_constant and length.value < lanes // 2):
         inner = site.best_axis(stage, stage.axes)
-    vector_loop = masked_loop if cost(stage.values, inner) >= _HEAVY else site.vector_loop
-    sweep = Sweep(stage, inner, site.width(stage, inner, 2), vector_loop)
-    return _transposing(sweep, inner, site) or sweep
+    sweep = Sweep(stage, inner, site.width(stage, inner, 2), _vector_loop(stage, inner, site))
+    return _transposing(sweep, inner, site) or _piecewise(sweep, inner, site) or sweep
+
+
+def _vector_loop(stage: Stage, along: Expr, site: Site) -> VectorLoop:
+    if cost(stage.values, along) >= _HEAVY:
+        return masked_loop
+    # Spreading a mask over the gaps of a strided load costs more than the load.
+    steps = [stride(each, along) for each in stage.reads]
+    has_gaps = any(step is not None and step.is_constant and step.value > 1 for step in steps)
+    return split_loop if has_gaps and site.matters(TRUE) else site.vector_loop
+
+
+def _swapped(stage: Stage, replacements: dict[Expr, Expr]) -> Stage:
+    return stage.transform(lambda roots: [swap(root, replacements) for root in roots])
 
 
 def _write(stage: Stage, expressions: list[Expr]) -> Statements:
@@ -66,12 +83,15 @@ class Sweep(Nest):
     def wishes(self) -> list[Wish]:
         return [] if self.along is None else [Wish(self.along, 1024, 64, self.width)]
 
+    @property
+    def outer(self) -> list[Expr]:
+        return [each for each in (*self.stage.serial, *self.stage.axes) if each is not self.along]
+
     def describe(self) -> str:
         return "scalar" if self.along is None else f"{self.width} lanes along {self.along}"
 
     def lower(self) -> Statements:
-        stage = self.stage
-        outer = [each for each in (*stage.serial, *stage.axes) if each is not self.along]
+        stage, outer = self.stage, self.outer
         if self.along is None:
             return loops(outer, _write(stage, stage.expressions))
 
@@ -79,6 +99,52 @@ class Sweep(Nest):
             return _write(stage, lanes.of(stage.expressions))
 
         return loops(outer, self.vector_loop(self.along, self.width, body))
+
+
+def _piecewise(sweep: Sweep, along: Expr, site: Site) -> Nest | None:
+    stage = sweep.stage
+    flips: dict[Expr, dict[Expr, bool]] = {}  # by position, what each test gives before it
+    for test in postorder(stage.expressions):
+        if test.op == "less" and test.args[0].dtype is INDEX and not accesses([test]):
+            gap = test.args[1] - test.args[0]
+            first, slope = substitute(gap, {along: ZERO}), coefficient(gap, along)
+            if slope is ONE:
+                flips.setdefault(1 - first, {})[test] = False
+            elif slope is constant(-1):
+                flips.setdefault(first, {})[test] = True
+    if not 0 < len(flips) < _MOST_PIECES:
+        return None
+    cuts = sorted(flips, key=site.hint)
+    if any(bounds(later - earlier)[0] < 0 for earlier, later in pairwise(cuts)):
+        return None
+    lengths = [b - a for a, b in pairwise([ZERO, *cuts, extent(along)])]
+    if not site.matters(all_of(length >= site.lanes(stage) for length in lengths)):
+        return None
+    ends = [ZERO, *(minimum(maximum(cut, 0), extent(along)) for cut in cuts), extent(along)]
+    pieces = []
+    for number, (start, stop) in enumerate(pairwise(ends)):
+        known = {
+            test: constant(before == (number <= place), BOOL)
+            for place, cut in enumerate(cuts)
+            for test, before in flips[cut].items()
+        }
+        within = axis(along.name, stop - start)
+        piece = _swapped(stage, known).substitute({along: start + within})
+        pieces.append(replace(sweep, stage=replace(piece, axes=(within,), serial=()), along=within))
+    return Piecewise(stage, along, sweep.width, sweep.vector_loop, tuple(pieces))
+
+
+@record
+class Piecewise(Sweep):
+    """Each stretch of a joined row has its own loop, which leaves out the others' work."""
+
+    pieces: tuple[Sweep, ...]
+
+    def describe(self) -> str:
+        return f"{Sweep.describe(self)}, in {len(self.pieces)} pieces"
+
+    def lower(self) -> Statements:
+        return loops(self.outer, [each for piece in self.pieces for each in piece.lower()])
 
 
 def _folded(stage: Stage, lanes: int) -> Nest | None:
@@ -185,10 +251,7 @@ class Transposing(Nest):
             source = substitute(access, inside)
             turned[source] = load(block, row * _PITCH + column)
             body += transposing_copy(source, row, column, extent(column), turned[source])
-        block_stage = stage.transform(
-            lambda roots: [swap(root, turned) for root in substitute_all(roots, inside)]
-        )
-        block_stage = replace(block_stage, axes=(row, column))
+        block_stage = replace(_swapped(stage.substitute(inside), turned), axes=(row, column))
         body += replace(self.sweep, stage=block_stage, along=column).lower()
         outer = [each for each in stage.axes if each is not rows and each is not columns]
         return loops(outer, loop(rows, loop(columns, body, _BLOCK_COLUMNS), _BLOCK_ROWS))

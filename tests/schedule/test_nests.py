@@ -140,3 +140,33 @@ def test_results_lie_as_numpy_lays_them():
 def test_short_rows(shape):
     x, row = integers(shape), integers(shape[1:], seed=1)
     check(lambda x, row: (x - row) * x.sum(axis=-1, keepdims=True), x, row)
+
+
+def overwritten(a, b):
+    result = a + 1
+    result[:, 20:50] = b[:, :1]
+    return result
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: np.concatenate([a * 2, b - 1], axis=1),
+        lambda a, b: np.concatenate([a, b[:, ::-1], a[:, ::2]], axis=1) * 3,
+        lambda a, b: np.concatenate([a[0], b.ravel()])[::-1] + 1,
+        lambda a, b: np.pad(a, ((1, 2), (40, 19))) - 1,
+        lambda a, b: np.triu(a, 30) + b[:, :1],
+        overwritten,
+    ],
+)
+def test_rows_of_several_pieces(function):
+    op = tdsl.op(function)
+    for rows, left, right in [(701, 131, 67), (37, 3001, 1500), (900, 70, 1), (3, 55, 99)]:
+        arrays = integers((rows, left)), integers((rows, right), seed=1)
+        np.testing.assert_array_equal(op(*arrays), function(*arrays), strict=True)
+
+
+def test_each_long_piece_of_a_row_has_its_own_loop():
+    a, b = integers((701, 131)), integers((701, 67))
+    program = tdsl.op(lambda a, b: np.concatenate([a * 2, b], axis=1)).compile(a, b)
+    assert "in 2 pieces" in program.ir("scheduled")
