@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 import tdsl
+from benchmarks import more_workloads  # noqa: F401
 from benchmarks.workloads import WORKLOADS, inputs
 
 FACTORS = 1, 10, 20  # the first step also leaves the caches, and the second does not

@@ -14,6 +14,7 @@ from tdsl.schedule.contraction import Contraction, find_contraction
 from tdsl.schedule.stages import Part, Stage, Storage, accesses, extent, volume
 
 SHORT_AXIS = 8
+_MOST_CHANNELS = 4
 _MOST_NODES_SPECIALIZED = 400  # a whole model takes too long to compile for each short length
 # With fewer independent pieces of work than this, it is better to cut a kernel another way.
 # It is not the thread count, which may never change a result.
@@ -30,8 +31,8 @@ def specialize_short_axes(graph: Graph, context: Context) -> None:
     if len(graph.nodes) > _MOST_NODES_SPECIALIZED:
         return
     sizes = context.sizes
-    volumes = dict.fromkeys(map(product, dict.fromkeys(node.shape for node in graph.nodes)))
-    large = max(volumes, key=sizes.hint, default=ONE) >= SMALL_WORK
+    volumes = {shape: product(shape) for shape in dict.fromkeys(n.shape for n in graph.nodes)}
+    large = max(volumes.values(), key=sizes.hint, default=ONE) >= SMALL_WORK
     for argument in graph.arguments:
         lengths = {
             s: n for s, n in zip(argument.strides, argument.shape, strict=True) if n is not ONE
@@ -41,6 +42,11 @@ def specialize_short_axes(graph: Graph, context: Context) -> None:
             if not sizes.decide((length <= SHORT_AXIS) & (large | length.is_constant)):
                 break
             sizes.specialize(length)
+    # A transposition can make an outer axis of an argument the innermost one.
+    for shape, points in volumes.items():
+        varies = len(shape) > 1 and not sizes.resolve(shape[-1]).is_constant
+        if varies and sizes.decide((shape[-1] <= _MOST_CHANNELS) & (points >= SMALL_WORK)):
+            sizes.specialize(shape[-1])
 
 
 def merge_siblings(stages: list[Stage]) -> list[Stage]:

@@ -170,3 +170,10 @@ def test_each_long_piece_of_a_row_has_its_own_loop():
     a, b = integers((701, 131)), integers((701, 67))
     program = tdsl.op(lambda a, b: np.concatenate([a * 2, b], axis=1)).compile(a, b)
     assert "in 2 pieces" in program.ir("scheduled")
+
+
+def test_planes_become_channels_for_any_number_of_them():
+    op = tdsl.op(lambda x: (x.transpose(1, 2, 0) * 2).ravel())
+    for planes in (3, 4, 2, 9, 3):
+        x = integers((planes, 201, 307))
+        np.testing.assert_array_equal(op(x), op.__wrapped__(x), strict=True)
