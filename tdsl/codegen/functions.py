@@ -114,10 +114,13 @@ class StatementEmitter(ExpressionEmitter):
             case Store():
                 emit_store(self, statement)
                 self.forget([statement.buffer])
-            case Prefetch(source, offset):
+            case Prefetch(source, offset, level):
                 pointer, left = address(self, source, shuffle([0], offset))
                 pointer = advance(self.builder, pointer, memory_type(source.dtype), left)
-                self.builder.line(f"call void @llvm.prefetch({pointer}, i32 0, i32 3, i32 1)")
+                locality = 4 - level  # LLVM's 3 is the nearest cache
+                self.builder.line(
+                    f"call void @llvm.prefetch({pointer}, i32 0, i32 {locality}, i32 1)"
+                )
             case Comment(text):
                 self.builder.line("; " + ascii(text)[1:-1])
 

@@ -62,6 +62,7 @@ class Prefetch:
 
     buffer: Expr
     offset: Expr
+    level: int = 1  # of the cache
 
 
 @record

@@ -183,8 +183,8 @@ class _Printer:
             case Store(buffer, mask=mask):
                 condition = "" if mask is TRUE else f" if {texts[2]}"
                 return [f"{buffer.name}[{texts[0]}{condition}] = {texts[1]}"]
-            case Prefetch(buffer):
-                return [f"prefetch({buffer.name}[{texts[0]}])"]
+            case Prefetch(buffer, level=level):
+                return [f"prefetch_l{level}({buffer.name}[{texts[0]}])"]
             case Barrier():
                 return ["barrier()"]
             case Exchange(variables, values, source):

@@ -16,6 +16,7 @@ from tdsl.schedule.vectors import CACHE_LINE, Statements, prefetch
 _AHEAD_BYTES = 2048  # about what memory delivers while one request is under way
 _SHORT_RUN_BYTES = 4096
 _MOST_REQUESTS = 32
+_L1_WAYS = 8
 
 
 def with_prefetches(body: Sequence[Statement], outer: For | None = None) -> Statements:
@@ -47,7 +48,9 @@ def _requests(loop: For, outer: For | None) -> Statements:
             ahead = where(
                 loop.stop <= _SHORT_RUN_BYTES // size // abs(stride), across * runs, ahead
             )
-        requests += prefetch(source, offset + ahead, loop.step * abs(stride))
+        # Rows of one array can share a set of the L1 cache, and evict one another before use.
+        level = 1 if sum(other is source for other, _, _ in streams) < _L1_WAYS else 2
+        requests += prefetch(source, offset + ahead, loop.step * abs(stride), level)
     return requests[:_MOST_REQUESTS]
 
 

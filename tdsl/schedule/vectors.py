@@ -58,10 +58,10 @@ def store(target: Expr, value: Expr) -> Statements:
     return [Store(target.args[0], target.args[2], value, target.args[1])] if target.args else []
 
 
-def prefetch(source: Expr, offset: Expr, elements: int = 1) -> Statements:
+def prefetch(source: Expr, offset: Expr, elements: int = 1, level: int = 1) -> Statements:
     """A prefetch may point anywhere, but a load that gave its address could stray and fault."""
     lines = range(0, elements, CACHE_LINE // source.dtype.bytes)
-    return [] if accesses([offset]) else [Prefetch(source, offset + k) for k in lines]
+    return [] if accesses([offset]) else [Prefetch(source, offset + k, level) for k in lines]
 
 
 def loop(position: Expr, body: Sequence[Statement], step: int = 1) -> Statements:
