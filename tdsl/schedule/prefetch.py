@@ -19,23 +19,24 @@ _MOST_REQUESTS = 32
 _L1_WAYS = 8
 
 
-def with_prefetches(body: Sequence[Statement], outer: For | None = None) -> Statements:
+def with_prefetches(body: Sequence[Statement], around: Sequence[For] = ()) -> Statements:
     """Stores are included, because a cache reads a line before it writes to it."""
     result: Statements = []
     for each in body:
         if isinstance(each, For):
-            requests = _requests(each, outer)
-            each = replace(each, body=(*requests, *with_prefetches(each.body, each)))
+            requests = _requests(each, around)
+            each = replace(each, body=(*requests, *with_prefetches(each.body, (*around, each))))
         elif isinstance(each, If):
-            each = replace(each, body=tuple(with_prefetches(each.body, outer)))
+            each = replace(each, body=tuple(with_prefetches(each.body, around)))
         result.append(each)
     return result
 
 
-def _requests(loop: For, outer: For | None) -> Statements:
+def _requests(loop: For, around: Sequence[For]) -> Statements:
     if loop.step == 1 or any(isinstance(each, Prefetch) for each in loop.body):
         return []
-    streams, requests = _streams(loop, outer), []
+    outer = around[-1] if around else None
+    streams, requests = _streams(loop, around), []
     for source, offset, stride in streams:
         size = source.dtype.bytes
         ahead: Expr | int = min(_AHEAD_BYTES, 2 * _AHEAD_BYTES // len(streams)) // size
@@ -54,15 +55,17 @@ def _requests(loop: For, outer: For | None) -> Statements:
     return requests[:_MOST_REQUESTS]
 
 
-def _streams(loop: For, outer: For | None) -> list[tuple[Expr, Expr, int]]:
+def _streams(loop: For, around: Sequence[For]) -> list[tuple[Expr, Expr, int]]:
     """The buffer, first offset and stride of each access that moves steadily through memory."""
+    # A loop over the blocks of a row is part of that row: it is the next one out that repeats.
+    repeating = [each.position for each in around if each.position not in loop.start.free]
     streams: dict[tuple[Expr, Expr], tuple[Expr, Expr, int]] = {}
     for source, offset in _touched(loop.body):
         stride = coefficient(offset, loop.position)
         if source.value[1] != "global" or stride is None or not stride.is_constant:
             continue
         first = substitute(offset, {lane(offset.width): ZERO})
-        is_reused = outer is not None and outer.position not in first.free | loop.start.free
+        is_reused = bool(repeating) and repeating[-1] not in first.free
         if first.width == 1 and 0 < abs(stride.value) <= SHORT_AXIS and not is_reused:
             key = source, first - polynomial(first).get((), 0) % CACHE_LINE  # neighbours share
             streams.setdefault(key, (source, first, stride.value))

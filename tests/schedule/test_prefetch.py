@@ -1,0 +1,21 @@
+"""Which arrays a large kernel asks for ahead of time, and into which cache."""
+
+import re
+
+import numpy as np
+
+import tdsl
+
+
+def requests(function, *shapes):
+    program = tdsl.op(function).compile(*(np.zeros(shape, np.float32) for shape in shapes))
+    return set(re.findall(r"prefetch_(l\d)\((\w+)\[", program.ir("loops")))
+
+
+def test_a_vector_that_every_row_reuses_is_not_prefetched():
+    assert requests(lambda a, v: a @ v, (3000, 2000), 2000) == {("l1", "a")}
+
+
+def test_many_rows_at_once_stop_at_the_second_level():
+    found = requests(lambda x: x.sum(axis=0), (3000, 2000))
+    assert {level for level, name in found if name == "x"} == {"l2"}
