@@ -15,7 +15,7 @@ from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.lang import elementwise, views
 from tdsl.lang.context import DomainError, add_check
 from tdsl.lang.creation import eye
-from tdsl.lang.indexing import take, take_along_axis
+from tdsl.lang.indexing import bring_within, take, take_along_axis
 from tdsl.lang.joining import along, concat, split, stack
 from tdsl.lang.library import FUNCTIONS, library
 from tdsl.lang.primitives import ArrayLike, as_tensor, cast, fresh
@@ -66,14 +66,9 @@ def _positions(value: ArrayLike, length: Any, mode: str) -> Tensor:
     x = as_tensor(value)
     if x.element.is_float:
         raise DTypeError(f"positions must be integers, not {x.dtype}; convert them with astype")
-    x = cast(x, INT64)
-    if mode == "wrap":
-        return elementwise.remainder(x, length)
-    if mode == "clip":
-        return elementwise.clip(x, 0, length - 1)
-    if mode != "raise":
-        raise DomainError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
-    add_check(((x < 0) | (x >= length)).any().node, DomainError, "a position is out of range")
+    x = bring_within(cast(x, INT64), length, mode)
+    if mode == "raise":
+        add_check(((x < 0) | (x >= length)).any().node, DomainError, "a position is out of range")
     return x
 
 

@@ -291,6 +291,17 @@ def _integers(indices: ArrayLike) -> Tensor:
     return tensor if tensor.element.is_integer else cast(tensor, INT64)
 
 
+def bring_within(indices: Tensor, length: Any, mode: str) -> Tensor:
+    """Wrap or clip to `length`. With "raise", checking the range is left to the caller."""
+    if mode == "wrap":
+        return cast(indices, INT64) % length
+    if mode == "clip":
+        return cast(indices, INT64).clip(0, length - 1)
+    if mode != "raise":
+        raise DomainError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+    return indices
+
+
 @library()
 def take(
     a: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: str = "raise"
@@ -298,13 +309,7 @@ def take(
     """The elements at `indices` along an axis. `mode` is "raise", "wrap" or "clip"."""
     a, indices = ravel(a) if axis is None else as_tensor(a), _integers(indices)
     axis = normalize_axis(0 if axis is None else axis, a.ndim)
-    if mode == "wrap":
-        indices = cast(indices, INT64) % a.shape[axis]
-    elif mode == "clip":
-        indices = cast(indices, INT64).clip(0, a.shape[axis] - 1)
-    elif mode != "raise":
-        raise DomainError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
-    return getitem(a, (*[_EVERYTHING] * axis, indices))
+    return getitem(a, (*[_EVERYTHING] * axis, bring_within(indices, a.shape[axis], mode)))
 
 
 def _along_axis(x: Tensor, indices: ArrayLike, axis: int) -> _Region:

@@ -99,11 +99,8 @@ class UnsupportedAttribute(Error, AttributeError):
     """Something that an ndarray has and a tensor does not."""
 
 
-def _refuse_attribute(name: str, remedy: str) -> Callable[..., NoReturn]:
-    def refuse(*_: Any) -> NoReturn:
-        raise located(UnsupportedAttribute(f"{name} is not supported inside an op; {remedy}"))
-
-    return refuse
+def _refuse_attribute(name: str, remedy: str) -> NoReturn:
+    raise located(UnsupportedAttribute(f"{name} is not supported inside an op; {remedy}"))
 
 
 class Tensor:
@@ -214,7 +211,7 @@ class Tensor:
 
     @shape.setter
     def shape(self, shape: Any) -> None:
-        _refuse_attribute("assigning to shape", "write x = x.reshape(shape)")()
+        _refuse_attribute("assigning to shape", "write x = x.reshape(shape)")
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -323,7 +320,7 @@ class Tensor:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         remedy = "use x.reshape(-1)" if name == "flat" else "use it outside the op"
-        _refuse_attribute(f"ndarray.{name}", remedy)()
+        _refuse_attribute(f"ndarray.{name}", remedy)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         current().needs_tensors = True
