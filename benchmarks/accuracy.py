@@ -16,10 +16,12 @@ from tdsl.codegen.functions import emit_functions
 from tdsl.codegen.host import host_processor, processor_for
 from tdsl.codegen.machine import compile_object, load_object
 from tdsl.codegen.math import EXPANSIONS
-from tdsl.ir import algebra, expr, loops
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import FROM_NUMPY
-from tdsl.ir.scalar_ops import SCALAR_OPS
+from tdsl.ir.expr import algebra
+from tdsl.ir.expr import expression as expr
+from tdsl.ir.expr.scalar_ops import SCALAR_OPS
+from tdsl.ir.loops import statements as loops
 
 FUNCTIONS = [*EXPANSIONS, "rsqrt"]
 WIDER = {"float32": np.float64, "float64": np.longdouble}

@@ -37,7 +37,7 @@ from tdsl.ir.errors import (
     WriteError,
 )
 from tdsl.ir.specs import Memory, TensorSpec
-from tdsl.lang.convolution import (
+from tdsl.lang.nn.convolution import (
     avg_pool,
     avg_pool1d,
     avg_pool2d,
@@ -53,7 +53,10 @@ from tdsl.lang.convolution import (
     max_pool2d,
     max_pool3d,
 )
-from tdsl.lang.creation import (
+from tdsl.lang.nn.normalization import layer_norm, log_softmax, softmax
+from tdsl.lang.notation.compute import compute, reduce_axis
+from tdsl.lang.notation.scalar import scalar
+from tdsl.lang.numpy.creation import (
     arange,
     empty,
     empty_like,
@@ -69,9 +72,9 @@ from tdsl.lang.creation import (
     zeros,
     zeros_like,
 )
-from tdsl.lang.dispatch import can_cast, result_type
-from tdsl.lang.einsum import einsum
-from tdsl.lang.elementwise import (
+from tdsl.lang.numpy.dispatch import can_cast, result_type
+from tdsl.lang.numpy.einsum import einsum
+from tdsl.lang.numpy.elementwise import (
     abs,
     acos,
     acosh,
@@ -163,8 +166,8 @@ from tdsl.lang.elementwise import (
     trunc,
     where,
 )
-from tdsl.lang.indexing import fill_diagonal, put_along_axis, take, take_along_axis
-from tdsl.lang.joining import (
+from tdsl.lang.numpy.indexing import fill_diagonal, put_along_axis, take, take_along_axis
+from tdsl.lang.numpy.joining import (
     append,
     array_split,
     column_stack,
@@ -178,11 +181,21 @@ from tdsl.lang.joining import (
     vsplit,
     vstack,
 )
-from tdsl.lang.library import Eager as _Eager
-from tdsl.lang.limits import finfo
-from tdsl.lang.linalg import cross, dot, inner, kron, matvec, outer, tensordot, vdot, vecdot, vecmat
-from tdsl.lang.matmul import matmul
-from tdsl.lang.movement import (
+from tdsl.lang.numpy.limits import finfo
+from tdsl.lang.numpy.linalg import (
+    cross,
+    dot,
+    inner,
+    kron,
+    matvec,
+    outer,
+    tensordot,
+    vdot,
+    vecdot,
+    vecmat,
+)
+from tdsl.lang.numpy.matmul import matmul
+from tdsl.lang.numpy.movement import (
     diag,
     diagonal,
     diff,
@@ -198,9 +211,7 @@ from tdsl.lang.movement import (
     tril,
     triu,
 )
-from tdsl.lang.normalization import layer_norm, log_softmax, softmax
-from tdsl.lang.notation import compute, reduce_axis
-from tdsl.lang.numerics import (
+from tdsl.lang.numpy.numerics import (
     array_equal,
     bincount,
     corrcoef,
@@ -214,8 +225,8 @@ from tdsl.lang.numerics import (
     sinc,
     trapezoid,
 )
-from tdsl.lang.padding import pad
-from tdsl.lang.reductions import (
+from tdsl.lang.numpy.padding import pad
+from tdsl.lang.numpy.reductions import (
     all,
     allclose,
     any,
@@ -243,10 +254,8 @@ from tdsl.lang.reductions import (
     var,
     var_mean,
 )
-from tdsl.lang.scalar import scalar
-from tdsl.lang.scans import cumprod, cumsum, cumulative_prod, cumulative_sum
-from tdsl.lang.tensor import Tensor
-from tdsl.lang.views import (
+from tdsl.lang.numpy.scans import cumprod, cumsum, cumulative_prod, cumulative_sum
+from tdsl.lang.numpy.views import (
     array,
     asarray,
     ascontiguousarray,
@@ -266,11 +275,13 @@ from tdsl.lang.views import (
     swapaxes,
     transpose,
 )
-from tdsl.lang.writing import copyto
-from tdsl.runtime.device_tensor import DeviceTensor, to_device
-from tdsl.runtime.host import get_num_threads, set_num_threads
+from tdsl.lang.numpy.writing import copyto
+from tdsl.lang.tracer.library import Eager as _Eager
+from tdsl.lang.tracer.tensor import Tensor
+from tdsl.runtime.cpu.host import get_num_threads, set_num_threads
 from tdsl.runtime.op import Op, op
 from tdsl.runtime.program import Program
+from tdsl.runtime.tiled.device_tensor import DeviceTensor, to_device
 from tdsl.schedule.options import Schedule
 
 _Eager.compile = op

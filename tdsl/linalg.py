@@ -1,6 +1,6 @@
 """The functions of `numpy.linalg` that need no factorization."""
 
-from tdsl.lang.linalg import (
+from tdsl.lang.numpy.linalg import (
     cross,
     diagonal,
     matrix_norm,
@@ -12,8 +12,8 @@ from tdsl.lang.linalg import (
     vecdot,
     vector_norm,
 )
-from tdsl.lang.matmul import matmul
-from tdsl.lang.views import matrix_transpose
+from tdsl.lang.numpy.matmul import matmul
+from tdsl.lang.numpy.views import matrix_transpose
 
 __all__ = [
     "cross",

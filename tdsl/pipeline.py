@@ -8,17 +8,17 @@ from typing import Any
 
 from tdsl.codegen.functions import emit_functions
 from tdsl.codegen.machine import assembly
-from tdsl.ir.graph import Graph
-from tdsl.ir.graph_text import format_graph
-from tdsl.ir.infer import infer_shapes
-from tdsl.ir.legalize import legalize_broadcasts
-from tdsl.ir.loops import LoopProgram
-from tdsl.ir.loops_text import format_loops
-from tdsl.ir.placement import insert_conversions
-from tdsl.ir.promote import promote_types
+from tdsl.ir.graph.nodes import Graph
+from tdsl.ir.graph.text import format_graph
+from tdsl.ir.graph.verify import verify
+from tdsl.ir.loops.statements import LoopProgram
+from tdsl.ir.loops.text import format_loops
 from tdsl.ir.records import record
-from tdsl.ir.simplify import simplify_graph
-from tdsl.ir.verify import verify
+from tdsl.passes.formats import insert_conversions
+from tdsl.passes.infer import infer_shapes
+from tdsl.passes.legalize import legalize_broadcasts
+from tdsl.passes.promote import promote_types
+from tdsl.passes.simplify import simplify_graph
 from tdsl.schedule.context import Context
 from tdsl.schedule.fusion import fuse
 from tdsl.schedule.lowering import lower

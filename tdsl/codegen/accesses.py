@@ -6,11 +6,11 @@ from itertools import accumulate
 
 from tdsl.codegen.lanes import any_on, conjuncts, split, threshold
 from tdsl.codegen.primitives import pattern
-from tdsl.ir.algebra import load, shuffle, where
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import BOOL
-from tdsl.ir.expr import FALSE, ZERO, Expr, lane, make
-from tdsl.ir.loops import Store
+from tdsl.ir.expr.algebra import load, shuffle, where
+from tdsl.ir.expr.expression import FALSE, ZERO, Expr, lane, make
+from tdsl.ir.loops.statements import Store
 
 
 def contiguous_base(offset: Expr) -> Expr | None:

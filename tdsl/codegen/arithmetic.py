@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tdsl.codegen.primitives import instruction, rarely
-from tdsl.ir.algebra import apply, bitcast, cast, minimum, where
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import FLOAT32, FLOAT64, INTEGERS
-from tdsl.ir.expr import Expr, constant, make
+from tdsl.ir.expr.algebra import apply, bitcast, cast, minimum, where
+from tdsl.ir.expr.expression import Expr, constant, make
 
 _INTEGERS = {(dtype.kind, dtype.bytes): dtype for dtype in INTEGERS}
 _PRECISION = {FLOAT32: 24, FLOAT64: 53}

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from tdsl.codegen.machine import LINKED_MODULE
 from tdsl.ir.device import Processor
-from tdsl.ir.expr import Expr
+from tdsl.ir.expr.expression import Expr
 
 _NOT_IN_A_NAME = re.compile(r"^[0-9]|[^A-Za-z0-9_]")
 

@@ -8,8 +8,8 @@ from tdsl.codegen.builder import Builder, Parts, Value
 from tdsl.codegen.instructions import conversion
 from tdsl.codegen.memory import Access, advance
 from tdsl.codegen.vectors import element_type
-from tdsl.ir.expr import TRUE, Expr
-from tdsl.ir.scalar_ops import ScalarFunction
+from tdsl.ir.expr.expression import TRUE, Expr
+from tdsl.ir.expr.scalar_ops import ScalarFunction
 
 if TYPE_CHECKING:
     from tdsl.codegen.expressions import ExpressionEmitter

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from tdsl.codegen.primitives import convert
-from tdsl.ir.algebra import bitcast, cast, minimum, where
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import (
     BFLOAT16,
@@ -17,7 +16,8 @@ from tdsl.ir.dtypes import (
     UINT16,
     DType,
 )
-from tdsl.ir.expr import Expr, constant, make
+from tdsl.ir.expr.algebra import bitcast, cast, minimum, where
+from tdsl.ir.expr.expression import Expr, constant, make
 
 _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
 

@@ -6,11 +6,11 @@ from tdsl.codegen import indices, math
 from tdsl.codegen.accesses import expand_load
 from tdsl.codegen.arithmetic import ARITHMETIC
 from tdsl.codegen.casts import expand_cast
-from tdsl.ir.algebra import apply, cast
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INDEX, INT64
-from tdsl.ir.expr import Expr
-from tdsl.ir.scalar_ops import SCALAR_OPS
+from tdsl.ir.expr.algebra import apply, cast
+from tdsl.ir.expr.expression import Expr
+from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 
 _ON_BITS = ("where", "signbit", "nextafter")
 

@@ -21,9 +21,9 @@ from tdsl.codegen.vectors import (
     regroup,
     splat,
 )
-from tdsl.ir.algebra import where
 from tdsl.ir.dtypes import BOOL, DType
-from tdsl.ir.expr import NAMES, Expr, postorder
+from tdsl.ir.expr.algebra import where
+from tdsl.ir.expr.expression import NAMES, Expr, postorder
 
 
 class ExpressionEmitter:

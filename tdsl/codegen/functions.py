@@ -9,11 +9,11 @@ from tdsl.codegen.expressions import ExpressionEmitter
 from tdsl.codegen.instructions import binary
 from tdsl.codegen.memory import address, advance, emit_store
 from tdsl.codegen.vectors import memory_type
-from tdsl.ir.algebra import shuffle
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import BOOL
-from tdsl.ir.expr import Expr
-from tdsl.ir.loops import (
+from tdsl.ir.expr.algebra import shuffle
+from tdsl.ir.expr.expression import Expr
+from tdsl.ir.loops.statements import (
     Assign,
     Comment,
     Exchange,

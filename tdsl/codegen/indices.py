@@ -7,11 +7,11 @@ from functools import reduce
 
 from tdsl.codegen.lanes import fits_32_bits, split, terms_of, threshold
 from tdsl.codegen.primitives import instruction, mask_of_bits, pattern
-from tdsl.ir.algebra import apply, cast, where
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import FLOAT32, FLOAT64, INDEX, INT32, INT64, DType
-from tdsl.ir.expr import ONE, ZERO, Expr, constant, make
-from tdsl.ir.index import bounds
+from tdsl.ir.expr.algebra import apply, cast, where
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, constant, make
+from tdsl.ir.expr.index import bounds
 
 
 def expand_comparison(expr: Expr, processor: Processor) -> Expr | None:

@@ -12,7 +12,7 @@ from tdsl.codegen.builder import Builder, Value, vector_type
 from tdsl.codegen.math.instructions import MATH_INSTRUCTIONS
 from tdsl.codegen.vectors import element_type, splat
 from tdsl.ir.dtypes import FLOAT16
-from tdsl.ir.expr import Expr
+from tdsl.ir.expr.expression import Expr
 
 Instruction = Callable[..., Value]
 

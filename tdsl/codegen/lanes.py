@@ -6,10 +6,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tdsl.codegen.primitives import any_lane
-from tdsl.ir.algebra import all_of, evaluate
 from tdsl.ir.dtypes import BOOL, INDEX, INT32
-from tdsl.ir.expr import TRUE, ZERO, Expr, constant, make, postorder
-from tdsl.ir.index import bounds, linear
+from tdsl.ir.expr.algebra import all_of, evaluate
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, constant, make, postorder
+from tdsl.ir.expr.index import bounds, linear
 
 
 class Split(NamedTuple):

@@ -9,11 +9,11 @@ from tdsl.codegen.builder import Builder, Parts, Value, vector_type
 from tdsl.codegen.instructions import binary, conversion, select
 from tdsl.codegen.lanes import all_on, any_on, fits_32_bits, split, terms_of
 from tdsl.codegen.vectors import assemble, lanes_of, memory_type, part_lanes, resize, splat
-from tdsl.ir.algebra import cast
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import BOOL, INT32, DType
-from tdsl.ir.expr import FALSE, TRUE, Expr, constant
-from tdsl.ir.loops import Store
+from tdsl.ir.expr.algebra import cast
+from tdsl.ir.expr.expression import FALSE, TRUE, Expr, constant
+from tdsl.ir.loops.statements import Store
 
 if TYPE_CHECKING:
     from tdsl.codegen.expressions import ExpressionEmitter

@@ -10,11 +10,11 @@ from tdsl.codegen.functions import StatementEmitter, changed_by
 from tdsl.codegen.instructions import binary, conversion
 from tdsl.codegen.memory import address, advance
 from tdsl.codegen.vectors import memory_type, regroup
-from tdsl.ir.algebra import cast
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import BOOL, FLOAT16, INT32
-from tdsl.ir.expr import Expr
-from tdsl.ir.loops import (
+from tdsl.ir.expr.algebra import cast
+from tdsl.ir.expr.expression import Expr
+from tdsl.ir.loops.statements import (
     BLOCK,
     THREAD,
     WARP,

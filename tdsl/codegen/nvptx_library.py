@@ -11,12 +11,12 @@ from tdsl.codegen.instructions import conversion
 from tdsl.codegen.machine import LINKED_MODULE
 from tdsl.codegen.nvptx_memory import as_vector
 from tdsl.codegen.vectors import regroup
-from tdsl.ir.algebra import apply
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import FLOAT32, FLOAT64
 from tdsl.ir.errors import ScheduleError
-from tdsl.ir.expr import symbol
-from tdsl.ir.scalar_ops import SCALAR_OPS
+from tdsl.ir.expr.algebra import apply
+from tdsl.ir.expr.expression import symbol
+from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 
 # The scalar operation behind each of C's names.
 _OPS = {name: name for name in (*math.EXPANSIONS, "fmod", "nextafter", "copysign", "sqrt")}

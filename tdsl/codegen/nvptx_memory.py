@@ -16,8 +16,8 @@ from tdsl.codegen.lanes import all_on, split
 from tdsl.codegen.memory import address, advance
 from tdsl.codegen.vectors import memory_type, part_lanes, regroup
 from tdsl.ir.dtypes import BOOL, DType
-from tdsl.ir.expr import FALSE, TRUE, ZERO, Expr
-from tdsl.ir.loops import Store
+from tdsl.ir.expr.expression import FALSE, TRUE, ZERO, Expr
+from tdsl.ir.loops.statements import Store
 
 _WIDEST_BYTES = 16
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tdsl.ir.dtypes import BOOL, INDEX, DType
-from tdsl.ir.expr import Expr, constant, lane, make
+from tdsl.ir.expr.expression import Expr, constant, lane, make
 
 
 def rarely(condition: Expr, slow: Expr, fast: Expr) -> Expr:

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from tdsl.codegen.builder import Builder, Parts, Value, vector_type
 from tdsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from tdsl.ir.expr import Number
+from tdsl.ir.expr.expression import Number
 
 Lane: TypeAlias = tuple[Value, int]
 

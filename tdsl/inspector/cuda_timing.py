@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from tdsl.runtime import cuda_driver
-from tdsl.runtime.cuda_arrays import Outline, address_of, outline
-from tdsl.runtime.cuda_driver import Gpu, Stream, checked
-from tdsl.runtime.cuda_variant import CudaVariant
+from tdsl.runtime.cuda import driver as cuda_driver
+from tdsl.runtime.cuda.arrays import Outline, address_of, outline
+from tdsl.runtime.cuda.driver import Gpu, Stream, checked
+from tdsl.runtime.cuda.variant import CudaVariant
 
 
 class _TimedStream(Stream):

@@ -18,7 +18,7 @@ from tdsl.inspector.quantities import counted, duration, scaled
 from tdsl.inspector.report import headline, kernel_facts, program_facts, source_line
 from tdsl.inspector.roofline import roofline
 from tdsl.inspector.summary import KernelSummary, Summary, by_line
-from tdsl.ir.graph import Source
+from tdsl.ir.graph.nodes import Source
 
 # A notebook stores its outputs, so it gets this much of a large program.
 _NOTEBOOK_LINES, _NOTEBOOK_PICTURES = 150, 8

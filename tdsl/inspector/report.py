@@ -9,7 +9,7 @@ import textwrap
 from tdsl.inspector.quantities import counted, duration, scaled, shortened
 from tdsl.inspector.summary import KernelSummary, Summary, by_line
 from tdsl.ir.device import Device
-from tdsl.ir.graph import Source
+from tdsl.ir.graph.nodes import Source
 from tdsl.ir.specs import Memory, TensorSpec
 from tdsl.schedule.estimate import Estimate
 from tdsl.schedule.text import by, format_work

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir.algebra import evaluate, substitute
 from tdsl.ir.device import Device
-from tdsl.ir.expr import constant, symbol
-from tdsl.ir.graph import Source
-from tdsl.ir.loops import Assign
+from tdsl.ir.expr.algebra import evaluate, substitute
+from tdsl.ir.expr.expression import constant, symbol
+from tdsl.ir.graph.nodes import Source
+from tdsl.ir.loops.statements import Assign
 from tdsl.ir.specs import TensorSpec
 from tdsl.schedule.context import Context, tiled_rules
 from tdsl.schedule.estimate import Estimate, estimate

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tdsl.ir.errors import TraceError
-from tdsl.runtime import host
-from tdsl.runtime.native.tables import FITS_SLOT, Step, Table
-from tdsl.runtime.variant import Variant
+from tdsl.runtime.cpu import host
+from tdsl.runtime.cpu.native.tables import FITS_SLOT, Step, Table
+from tdsl.runtime.cpu.variant import Variant
 
 _WORD = ctypes.sizeof(ctypes.c_uint64)
 

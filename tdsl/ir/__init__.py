@@ -1,3 +1,1 @@
-"""The graph, the loops, and the expression language that both are written in."""
-
-from tdsl.ir import expr as expr  # first, because it closes an import cycle with `algebra`
+"""The compiler's representations: expressions, the graph, stages and loops."""

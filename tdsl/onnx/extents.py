@@ -13,11 +13,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tdsl.ir import algebra
-from tdsl.ir.combiners import COMBINERS
 from tdsl.ir.dtypes import BOOL, FLOAT64, INDEX, INT32, INT64, DType
-from tdsl.ir.expr import ZERO, Expr, constant
-from tdsl.ir.graph import (
+from tdsl.ir.expr import algebra
+from tdsl.ir.expr.combiners import COMBINERS
+from tdsl.ir.expr.expression import ZERO, Expr, constant
+from tdsl.ir.graph.nodes import (
     Constant,
     Iota,
     Map,
@@ -29,12 +29,12 @@ from tdsl.ir.graph import (
     axes_of,
     operand,
 )
-from tdsl.ir.rewriting import index_tensors_of
-from tdsl.lang.context import current, decide
-from tdsl.lang.primitives import iota
-from tdsl.lang.shapes import integer
-from tdsl.lang.symbolic import concrete, number
-from tdsl.lang.tensor import Tensor
+from tdsl.ir.graph.rewriting import index_tensors_of
+from tdsl.lang.tracer.context import current, decide
+from tdsl.lang.tracer.primitives import iota
+from tdsl.lang.tracer.shapes import integer
+from tdsl.lang.tracer.symbolic import concrete, number
+from tdsl.lang.tracer.tensor import Tensor
 from tdsl.onnx.errors import UnsupportedError
 
 Element: TypeAlias = tuple[Node, tuple[Expr, ...]]

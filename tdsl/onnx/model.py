@@ -14,7 +14,7 @@ import numpy as np
 import tdsl
 from tdsl.ir.errors import DTypeError, TraceError
 from tdsl.ir.specs import TensorSpec
-from tdsl.lang.context import DomainError, add_check
+from tdsl.lang.tracer.context import DomainError, add_check
 from tdsl.onnx.network import Input, Network
 from tdsl.onnx.reading import read_network
 from tdsl.runtime.op import Op

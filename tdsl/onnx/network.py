@@ -11,8 +11,8 @@ import numpy as np
 
 import tdsl
 from tdsl.ir.errors import DTypeError, Error, ShapeError
-from tdsl.ir.graph import Source
-from tdsl.lang.context import current
+from tdsl.ir.graph.nodes import Source
+from tdsl.lang.tracer.context import current
 from tdsl.onnx.errors import ModelError
 from tdsl.onnx.operators import OPERATORS
 

@@ -11,7 +11,7 @@ from torch._higher_order_ops.effects import with_effects
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from tdsl.lang import nested
+from tdsl.lang.tracer import nested
 from tdsl.pytorch.lowerings.table import lowering_of
 from tdsl.pytorch.segments import PYTHON_FUNCTIONS, value_of
 from tdsl.pytorch.tensors import DTYPES

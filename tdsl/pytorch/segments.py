@@ -18,12 +18,12 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.fx.node import map_aggregate
 
 import tdsl
-from tdsl.ir.graph import Source
-from tdsl.lang import nested
-from tdsl.lang.context import current
+from tdsl.ir.graph.nodes import Source
+from tdsl.lang.tracer import nested
+from tdsl.lang.tracer.context import current
 from tdsl.pytorch.lowerings.table import lowering_of
 from tdsl.pytorch.tensors import DTYPES, Borrower
-from tdsl.runtime.torch_tensors import to_tensor
+from tdsl.runtime.calls.torch_tensors import to_tensor
 
 # What a graph does with Python values, and how that is traced.
 PYTHON_FUNCTIONS: dict[Any, Callable[..., Any]] = {

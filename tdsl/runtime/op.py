@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, overload
 from tdsl.ir.device import Device
 from tdsl.ir.errors import TraceError
 from tdsl.ir.specs import TensorSpec
-from tdsl.lang.promotion import TABLES
-from tdsl.runtime import arguments, host
-from tdsl.runtime.cache import Cache, CacheInfo, Options
+from tdsl.lang.numpy.promotion import TABLES
+from tdsl.runtime.cache.variants import Cache, CacheInfo, Options
+from tdsl.runtime.calls import arguments
+from tdsl.runtime.cpu import host
 from tdsl.runtime.program import Program, result_specs
 from tdsl.schedule.options import Schedule, check_options
 
@@ -104,7 +105,7 @@ class Op:
 def _cache_type(options: Options) -> type[Cache]:
     if Device.named(options.device).kind != "gpu":
         return Cache
-    from tdsl.runtime.cuda import CudaCache
+    from tdsl.runtime.cuda.executor import CudaCache
 
     return CudaCache
 

@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tdsl.ir.algebra import substitute
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
-from tdsl.ir.expr import Expr, constant
-from tdsl.ir.graph import Graph
-from tdsl.ir.placement import result_formats
-from tdsl.ir.sizes import Sizes
+from tdsl.ir.expr.algebra import substitute
+from tdsl.ir.expr.expression import Expr, constant
+from tdsl.ir.expr.sizes import Sizes
+from tdsl.ir.graph.nodes import Graph
 from tdsl.ir.specs import TensorSpec, is_plain
+from tdsl.passes.formats import result_formats
 from tdsl.pipeline import STAGES
-from tdsl.runtime import arguments, host
-from tdsl.runtime.cache import Cache
-from tdsl.runtime.device_tensor import DeviceTensor, check_spec, nesting_of, stored_specs
+from tdsl.runtime.cache.variants import Cache
+from tdsl.runtime.calls import arguments
+from tdsl.runtime.cpu import host
+from tdsl.runtime.tiled.device_tensor import DeviceTensor, check_spec, nesting_of, stored_specs
 from tdsl.schedule.context import Context
 from tdsl.schedule.estimate import Estimate, estimate
 from tdsl.schedule.text import KernelInfo, describe_kernels

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tdsl.ir import index
-from tdsl.ir.algebra import substitute_all
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import ONE, ZERO, Expr, axis, postorder
+from tdsl.ir.expr import index
+from tdsl.ir.expr.algebra import substitute_all
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis, postorder
 from tdsl.schedule.stages import Stage, extent
 
 _IRREGULAR = 1 << 62  # stands for the stride of an axis that has none

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tdsl.ir.algebra import ceil_divide, load, minimum, substitute, where
-from tdsl.ir.combiners import COMBINERS
 from tdsl.ir.device import Processor
-from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, lane, variable
-from tdsl.ir.loops import Assign, For, If, Store
+from tdsl.ir.expr.algebra import ceil_divide, load, minimum, substitute, where
+from tdsl.ir.expr.combiners import COMBINERS
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, lane, variable
+from tdsl.ir.loops.statements import Assign, For, If, Store
 from tdsl.ir.records import record
 from tdsl.schedule.contraction import Contraction, find_contraction, swap
 from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import Any
 
 from tdsl.ir.device import Device, Processor
+from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.records import record
-from tdsl.ir.sizes import Sizes
 from tdsl.ir.specs import TensorSpec
 from tdsl.schedule.options import Schedule
 

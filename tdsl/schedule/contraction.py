@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import dropwhile, takewhile
 
-from tdsl.ir.algebra import rebuild
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import Expr, postorder
+from tdsl.ir.expr.algebra import rebuild
+from tdsl.ir.expr.expression import Expr, postorder
 from tdsl.ir.records import record
 from tdsl.schedule.stages import ACCESSES, Stage, calls_user_code
 

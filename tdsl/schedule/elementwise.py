@@ -6,12 +6,12 @@ import math
 from dataclasses import replace
 from itertools import pairwise
 
-from tdsl.ir.algebra import all_of, load, maximum, minimum, substitute
-from tdsl.ir.combiners import COMBINERS
 from tdsl.ir.dtypes import BOOL, INDEX
-from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, constant, lane, postorder
-from tdsl.ir.index import bounds, coefficient
-from tdsl.ir.loops import For
+from tdsl.ir.expr.algebra import all_of, load, maximum, minimum, substitute
+from tdsl.ir.expr.combiners import COMBINERS
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, constant, lane, postorder
+from tdsl.ir.expr.index import bounds, coefficient
+from tdsl.ir.loops.statements import For
 from tdsl.ir.records import record
 from tdsl.schedule.axes import positions_in, stride
 from tdsl.schedule.contraction import swap

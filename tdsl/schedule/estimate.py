@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import Expr, postorder
-from tdsl.ir.scalar_ops import SCALAR_OPS
+from tdsl.ir.expr.expression import Expr, postorder
+from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.schedule.context import Context, tiled_rules
 from tdsl.schedule.plan import Kernel, Plan
 from tdsl.schedule.stages import Stage, Storage, volume

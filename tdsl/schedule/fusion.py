@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from tdsl.ir.algebra import all_of, minimum
-from tdsl.ir.expr import ONE, TRUE, Expr
-from tdsl.ir.graph import Graph
-from tdsl.ir.index import linear
-from tdsl.ir.infer import infer_shapes
+from tdsl.ir.expr.algebra import all_of, minimum
+from tdsl.ir.expr.expression import ONE, TRUE, Expr
+from tdsl.ir.expr.index import linear
+from tdsl.ir.graph.nodes import Graph
 from tdsl.ir.records import record
-from tdsl.ir.simplify import expand_composites
+from tdsl.passes.infer import infer_shapes
+from tdsl.passes.simplify import expand_composites
 from tdsl.schedule import reshaping
 from tdsl.schedule.axes import stride
 from tdsl.schedule.context import SMALL_WORK, Context, gpu_rules, tiled_rules

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import reduce
 
-from tdsl.ir.algebra import maximum, substitute, substitute_all
-from tdsl.ir.expr import ZERO, Expr, axis, buffer, postorder, symbol
-from tdsl.ir.loops import (
+from tdsl.ir.expr.algebra import maximum, substitute, substitute_all
+from tdsl.ir.expr.expression import ZERO, Expr, axis, buffer, postorder, symbol
+from tdsl.ir.loops.statements import (
     Abort,
     Assign,
     Barrier,

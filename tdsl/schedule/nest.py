@@ -6,10 +6,10 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import field
 from typing import NamedTuple
 
-from tdsl.ir.algebra import substitute
 from tdsl.ir.dtypes import DType
-from tdsl.ir.expr import ONE, ZERO, Expr, buffer, wrap
-from tdsl.ir.index import bounds
+from tdsl.ir.expr.algebra import substitute
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, buffer, wrap
+from tdsl.ir.expr.index import bounds
 from tdsl.ir.records import record
 from tdsl.schedule.axes import stride
 from tdsl.schedule.context import SMALL_WORK, Context

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tdsl.ir.device import Device, as_grid, whole_number
 from tdsl.ir.errors import ScheduleError
-from tdsl.ir.graph import Argument, Constant, Graph, Iota, Node, Reindex
+from tdsl.ir.graph.nodes import Argument, Constant, Graph, Iota, Node, Reindex
 from tdsl.ir.specs import TILE, tiles_in
 
 FIDELITIES = ("lofi", "hifi2", "hifi3", "hifi4")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from tdsl.ir.expr import TRUE, Expr
+from tdsl.ir.expr.expression import TRUE, Expr
 from tdsl.schedule.stages import Stage, Storage
 
 # For each stage of a kernel, its own axis for each axis of the kernel's grid.

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import field, replace
 
-from tdsl.ir import index
-from tdsl.ir.algebra import ceil_divide, load, minimum, rewrite, substitute, substitute_all
-from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, buffer, symbol
-from tdsl.ir.loops import Assign, Statement
+from tdsl.ir.expr import index
+from tdsl.ir.expr.algebra import ceil_divide, load, minimum, rewrite, substitute, substitute_all
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, buffer, symbol
+from tdsl.ir.loops.statements import Assign, Statement
 from tdsl.ir.records import record
 from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride
 from tdsl.schedule.blocked import plan_contraction

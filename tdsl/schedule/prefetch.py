@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tdsl.ir.algebra import substitute, where
-from tdsl.ir.expr import ZERO, Expr, lane
-from tdsl.ir.index import coefficient, polynomial
-from tdsl.ir.loops import Assign, For, If, Prefetch, Statement, Store
+from tdsl.ir.expr.algebra import substitute, where
+from tdsl.ir.expr.expression import ZERO, Expr, lane
+from tdsl.ir.expr.index import coefficient, polynomial
+from tdsl.ir.loops.statements import Assign, For, If, Prefetch, Statement, Store
 from tdsl.schedule.reshaping import SHORT_AXIS
 from tdsl.schedule.stages import accesses
 from tdsl.schedule.vectors import CACHE_LINE, Statements, prefetch

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tdsl.ir.algebra import cast, ceil_divide, load, minimum, shuffle, substitute, where
-from tdsl.ir.combiners import COMBINERS, State
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, constant, lane, variable
-from tdsl.ir.index import bounds, coefficient
-from tdsl.ir.loops import Assign, For, If, Store
+from tdsl.ir.expr.algebra import cast, ceil_divide, load, minimum, shuffle, substitute, where
+from tdsl.ir.expr.combiners import COMBINERS, State
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, constant, lane, variable
+from tdsl.ir.expr.index import bounds, coefficient
+from tdsl.ir.loops.statements import Assign, For, If, Store
 from tdsl.ir.records import record
 from tdsl.schedule.nest import Nest, Site, Wish
 from tdsl.schedule.stages import Part, Stage, cost, extent, volume

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tdsl.ir.algebra import ceil_divide, maximum, minimum, read, substitute, where
-from tdsl.ir.expr import ONE, ZERO, Expr, axis
-from tdsl.ir.graph import Graph
-from tdsl.ir.index import product
+from tdsl.ir.expr.algebra import ceil_divide, maximum, minimum, read, substitute, where
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis
+from tdsl.ir.expr.index import product
+from tdsl.ir.graph.nodes import Graph
 from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride, stride
 from tdsl.schedule.context import SMALL_WORK, Context
 from tdsl.schedule.contraction import Contraction, find_contraction

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir import index
-from tdsl.ir.algebra import load, rewrite, substitute_all
 from tdsl.ir.dtypes import INDEX, DType
-from tdsl.ir.expr import ONE, ZERO, Expr, buffer, postorder
-from tdsl.ir.graph import Check, Source
-from tdsl.ir.loops import Panels
+from tdsl.ir.expr import index
+from tdsl.ir.expr.algebra import load, rewrite, substitute_all
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, buffer, postorder
+from tdsl.ir.expr.scalar_ops import SCALAR_OPS
+from tdsl.ir.graph.nodes import Check, Source
+from tdsl.ir.loops.statements import Panels
 from tdsl.ir.records import record
-from tdsl.ir.scalar_ops import SCALAR_OPS
 from tdsl.ir.specs import TensorSpec
 
 ACCESSES = ("read", "load")

@@ -5,12 +5,22 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from tdsl.ir import index
-from tdsl.ir.algebra import apply, bitcast, cast, read, rewrite, substitute, substitute_all, where
-from tdsl.ir.combiners import COMBINERS
 from tdsl.ir.dtypes import INDEX, INT32
-from tdsl.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, constant, make, postorder
-from tdsl.ir.graph import (
+from tdsl.ir.expr import index
+from tdsl.ir.expr.algebra import (
+    apply,
+    bitcast,
+    cast,
+    read,
+    rewrite,
+    substitute,
+    substitute_all,
+    where,
+)
+from tdsl.ir.expr.combiners import COMBINERS
+from tdsl.ir.expr.expression import FALSE, ONE, TRUE, ZERO, Expr, constant, make, postorder
+from tdsl.ir.expr.scalar_ops import ScalarFunction
+from tdsl.ir.graph.nodes import (
     Argument,
     Constant,
     Graph,
@@ -26,7 +36,6 @@ from tdsl.ir.graph import (
     axes_of,
     operand,
 )
-from tdsl.ir.scalar_ops import ScalarFunction
 from tdsl.schedule.axes import order_by_stride, positions_in, split_divided, stride
 from tdsl.schedule.context import Context
 from tdsl.schedule.stages import Layout, Part, Stage, Storage, accesses, cost, extent

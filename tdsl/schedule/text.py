@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tdsl.ir.algebra import substitute
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import Expr, constant, postorder
-from tdsl.ir.expr_text import format_expr
-from tdsl.ir.graph import Source
+from tdsl.ir.expr.algebra import substitute
+from tdsl.ir.expr.expression import Expr, constant, postorder
+from tdsl.ir.expr.text import format_expr
+from tdsl.ir.graph.nodes import Source
 from tdsl.schedule.context import Context, tiled_rules
 from tdsl.schedule.fusion import Fused
 from tdsl.schedule.lowering import scratch_bytes

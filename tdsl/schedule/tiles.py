@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import add, mul
 
-from tdsl.ir.algebra import cast, ceil_divide, maximum, minimum, substitute, where
 from tdsl.ir.device import as_grid, whole_number
 from tdsl.ir.dtypes import INDEX, UINT64
-from tdsl.ir.expr import ONE, ZERO, Expr, constant, symbol, variable
-from tdsl.ir.loops import THREADS
+from tdsl.ir.expr.algebra import cast, ceil_divide, maximum, minimum, substitute, where
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, constant, symbol, variable
+from tdsl.ir.loops.statements import THREADS
 from tdsl.ir.records import record
 from tdsl.schedule.context import Context, gpu_rules
 from tdsl.schedule.nest import Nest, Wish

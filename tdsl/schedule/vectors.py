@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from tdsl.ir import index
-from tdsl.ir.algebra import load, minimum, rebuild, shuffle
-from tdsl.ir.combiners import COMBINERS, State
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import TRUE, ZERO, Expr, lane, make, postorder
-from tdsl.ir.loops import For, If, Prefetch, Statement, Store
+from tdsl.ir.expr import index
+from tdsl.ir.expr.algebra import load, minimum, rebuild, shuffle
+from tdsl.ir.expr.combiners import COMBINERS, State
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, lane, make, postorder
+from tdsl.ir.loops.statements import For, If, Prefetch, Statement, Store
 from tdsl.ir.records import record
 from tdsl.schedule.stages import accesses, extent
 

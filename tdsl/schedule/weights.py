@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tdsl.ir.algebra import ceil_divide, read, substitute
-from tdsl.ir.expr import TRUE, ZERO, Expr, constant
-from tdsl.ir.index import coefficient
-from tdsl.ir.loops import Panels
+from tdsl.ir.expr.algebra import ceil_divide, read, substitute
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, constant
+from tdsl.ir.expr.index import coefficient
+from tdsl.ir.loops.statements import Panels
 from tdsl.schedule.blocked import panel_width
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import find_contraction

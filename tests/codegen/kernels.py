@@ -10,8 +10,8 @@ from tdsl.codegen.functions import emit_functions
 from tdsl.codegen.host import architecture, host_processor, processor_for
 from tdsl.codegen.machine import compile_object, load_object
 from tdsl.ir.dtypes import FROM_NUMPY
-from tdsl.ir.expr import axis, buffer
-from tdsl.ir.loops import Function
+from tdsl.ir.expr.expression import axis, buffer
+from tdsl.ir.loops.statements import Function
 
 UNIT = axis("unit", 1)
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)

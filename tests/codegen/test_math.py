@@ -8,7 +8,7 @@ from benchmarks.accuracy import FUNCTIONS, compiled, llvm_text, samples, worst_e
 from tdsl.codegen.host import AARCH64, X86_64, architecture, host_processor, processor_for
 from tdsl.codegen.machine import assembly
 from tdsl.codegen.math import EXPANSIONS
-from tdsl.ir.scalar_ops import SCALAR_OPS
+from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 
 HOST = host_processor()
 # AVX-512, FMA and plain SSE2 each get different code.

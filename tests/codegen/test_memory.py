@@ -6,10 +6,10 @@ import pytest
 from tdsl.codegen.functions import emit_functions
 from tdsl.codegen.host import AARCH64, X86_64, processor_for
 from tdsl.codegen.machine import assembly
-from tdsl.ir.algebra import cast, evaluate, load
 from tdsl.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, UINT8
-from tdsl.ir.expr import TRUE, axis, buffer, constant, lane, symbol
-from tdsl.ir.loops import For, Store
+from tdsl.ir.expr.algebra import cast, evaluate, load
+from tdsl.ir.expr.expression import TRUE, axis, buffer, constant, lane, symbol
+from tdsl.ir.loops.statements import For, Store
 from tests.codegen.kernels import build, each_processor, fenced, function_of, run
 
 BASE, STRIDE, COUNT = symbol("base"), symbol("stride"), symbol("count")

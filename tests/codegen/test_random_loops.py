@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from tdsl.codegen.primitives import rarely
-from tdsl.ir.algebra import cast, evaluate, load, where
 from tdsl.ir.dtypes import INDEX, INT32
-from tdsl.ir.expr import TRUE, axis, buffer, constant, lane, postorder, symbol, variable
-from tdsl.ir.loops import Assign, For, If, Store
+from tdsl.ir.expr.algebra import cast, evaluate, load, where
+from tdsl.ir.expr.expression import TRUE, axis, buffer, constant, lane, postorder, symbol, variable
+from tdsl.ir.loops.statements import Assign, For, If, Store
 from tests.codegen.kernels import build, each_processor
 
 WIDTH, SIZE = 5, 16

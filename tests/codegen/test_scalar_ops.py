@@ -8,7 +8,6 @@ import pytest
 from tdsl.codegen.functions import emit_functions
 from tdsl.codegen.host import AARCH64, processor_for
 from tdsl.codegen.machine import assembly
-from tdsl.ir.algebra import apply, cast, load
 from tdsl.ir.dtypes import (
     BFLOAT16,
     FLOAT16,
@@ -21,9 +20,10 @@ from tdsl.ir.dtypes import (
     UINT16,
     UINT64,
 )
-from tdsl.ir.expr import axis, buffer, constant, lane
-from tdsl.ir.loops import For, Store
-from tdsl.ir.scalar_ops import SCALAR_OPS
+from tdsl.ir.expr.algebra import apply, cast, load
+from tdsl.ir.expr.expression import axis, buffer, constant, lane
+from tdsl.ir.expr.scalar_ops import SCALAR_OPS
+from tdsl.ir.loops.statements import For, Store
 from tests.codegen.kernels import each_processor, function_of, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -12,12 +12,22 @@ from tdsl.codegen.builder import linker_name
 from tdsl.codegen.functions import emit_functions
 from tdsl.codegen.host import AARCH64, X86_64, host_processor, processor_for
 from tdsl.codegen.machine import assembly, compile_object, load_object
-from tdsl.ir.algebra import apply, cast, evaluate, load, minimum, shuffle, where
 from tdsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT32, INT64
-from tdsl.ir.expr import ONE, ZERO, axis, buffer, constant, lane, make, symbol, variable
-from tdsl.ir.loops import Assign, Comment, For, If, Launch, Local, LoopProgram, Prefetch, Store
-from tdsl.ir.loops_text import format_function, format_loops
-from tdsl.ir.scalar_ops import ScalarFunction
+from tdsl.ir.expr.algebra import apply, cast, evaluate, load, minimum, shuffle, where
+from tdsl.ir.expr.expression import ONE, ZERO, axis, buffer, constant, lane, make, symbol, variable
+from tdsl.ir.expr.scalar_ops import ScalarFunction
+from tdsl.ir.loops.statements import (
+    Assign,
+    Comment,
+    For,
+    If,
+    Launch,
+    Local,
+    LoopProgram,
+    Prefetch,
+    Store,
+)
+from tdsl.ir.loops.text import format_function, format_loops
 from tests.codegen.kernels import build, each_processor, fenced, function_of, run
 
 HOST = host_processor()

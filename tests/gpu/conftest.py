@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tdsl.runtime import cuda, cuda_driver
+from tdsl.runtime.cuda import driver as cuda_driver
+from tdsl.runtime.cuda import executor as cuda
 
 ON_HARDWARE = os.environ.get("TDSL_TEST_GPU") == "1"
 _unload = cuda_driver._unload

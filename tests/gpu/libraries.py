@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tdsl.runtime.cuda_arrays import outline
+from tdsl.runtime.cuda.arrays import outline
 from tests.gpu.emulator.memory import BASE
 
 STREAM = 77  # the current one

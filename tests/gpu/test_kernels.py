@@ -9,7 +9,7 @@ import pytest
 import tdsl
 from benchmarks import more_workloads  # noqa: F401  (registers its workloads)
 from benchmarks.workloads import WORKLOADS, row_softmax
-from tdsl.ir.scalar_ops import SCALAR_OPS
+from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tests.fuzz.generator import generate
 from tests.fuzz.runner import check, compare
 

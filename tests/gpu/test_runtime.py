@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tdsl
-from tdsl.runtime.cuda_arrays import address_of, borrow
+from tdsl.runtime.cuda.arrays import address_of, borrow
 from tests.gpu.conftest import ON_HARDWARE, emulated_driver
 
 real = pytest.importorskip("cuda.bindings.driver", reason="NVIDIA has no wheels for this platform")

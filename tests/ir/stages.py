@@ -1,17 +1,17 @@
 """A function's graph after each pass, verified."""
 
-from tdsl.ir import index
-from tdsl.ir.expr import constant, symbol
-from tdsl.ir.graph import Argument
-from tdsl.ir.infer import infer_shapes
-from tdsl.ir.interpreter import interpret
-from tdsl.ir.legalize import legalize_broadcasts
-from tdsl.ir.promote import promote_types
-from tdsl.ir.simplify import expand_composites, simplify_graph
-from tdsl.ir.sizes import Sizes
-from tdsl.ir.verify import verify
-from tdsl.lang.primitives import as_dtype
-from tdsl.lang.tracing import trace
+from tdsl.ir.expr import index
+from tdsl.ir.expr.expression import constant, symbol
+from tdsl.ir.expr.sizes import Sizes
+from tdsl.ir.graph.interpreter import interpret
+from tdsl.ir.graph.nodes import Argument
+from tdsl.ir.graph.verify import verify
+from tdsl.lang.tracer.primitives import as_dtype
+from tdsl.lang.tracer.tracing import trace
+from tdsl.passes.infer import infer_shapes
+from tdsl.passes.legalize import legalize_broadcasts
+from tdsl.passes.promote import promote_types
+from tdsl.passes.simplify import expand_composites, simplify_graph
 
 # Each pass, and the stage whose rules hold after it.
 PASSES = {

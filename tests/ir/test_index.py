@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdsl.ir import algebra, index
-from tdsl.ir.expr import ZERO, axis, constant, symbol
-from tdsl.ir.sizes import Sizes
+from tdsl.ir.expr import algebra, index
+from tdsl.ir.expr.expression import ZERO, axis, constant, symbol
+from tdsl.ir.expr.sizes import Sizes
 
 m, n, s = symbol("m", lowest=2), symbol("n", lowest=1), symbol("s")
 i, j, k, flat = axis("i", m), axis("j", n), axis("k", 4), axis("flat", 4 * m * n)

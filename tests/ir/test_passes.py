@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import tdsl
-from tdsl.ir.graph import Iota, Map, Matmul, Reduce, Reindex, Scatter
-from tdsl.ir.graph_text import format_graph
-from tdsl.ir.interpreter import interpret
-from tdsl.ir.verify import InvalidGraph, verify
+from tdsl.ir.graph.interpreter import interpret
+from tdsl.ir.graph.nodes import Iota, Map, Matmul, Reduce, Reindex, Scatter
+from tdsl.ir.graph.text import format_graph
+from tdsl.ir.graph.verify import InvalidGraph, verify
 from tests.ir.stages import graphs_of
 
 

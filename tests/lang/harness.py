@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from tdsl.ir.algebra import evaluate
 from tdsl.ir.dtypes import FLOAT64, FROM_NUMPY, INDEX
-from tdsl.ir.expr import constant, symbol
-from tdsl.ir.graph import Argument
-from tdsl.ir.infer import infer_shapes
-from tdsl.ir.interpreter import interpret
-from tdsl.ir.legalize import legalize_broadcasts
-from tdsl.ir.promote import promote_types
-from tdsl.ir.sizes import Sizes
-from tdsl.ir.verify import verify
-from tdsl.lang.nested import leaves, map_leaves
-from tdsl.lang.tracing import Slot, trace
+from tdsl.ir.expr.algebra import evaluate
+from tdsl.ir.expr.expression import constant, symbol
+from tdsl.ir.expr.sizes import Sizes
+from tdsl.ir.graph.interpreter import interpret
+from tdsl.ir.graph.nodes import Argument
+from tdsl.ir.graph.verify import verify
+from tdsl.lang.tracer.nested import leaves, map_leaves
+from tdsl.lang.tracer.tracing import Slot, trace
+from tdsl.passes.infer import infer_shapes
+from tdsl.passes.legalize import legalize_broadcasts
+from tdsl.passes.promote import promote_types
 
 
 def describe(args):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tdsl
-from tdsl.ir.graph import Reduce
+from tdsl.ir.graph.nodes import Reduce
 from tests.fuzz.programs import array
 from tests.fuzz.runner import compare
 from tests.ir.stages import graphs_of

@@ -18,7 +18,7 @@ SECTIONS = {
     "Joining and movement": ["joining", "padding", "movement"],
     "Indexing and writing": ["indexing", "writing"],
     "Numerical methods": ["numerics"],
-    "Writing new ops": ["notation", "scalar"],
+    "Writing new ops": ["compute", "scalar"],
 }
 
 
@@ -45,7 +45,7 @@ def reference():
     for title, modules in SECTIONS.items():
         plain, rows = [], []
         for function, (name, *others) in functions.items():
-            if function.__module__.removeprefix("tdsl.lang.") not in modules:
+            if function.__module__.rpartition(".")[2] not in modules:
                 continue
             summary = " ".join(inspect.getdoc(function).split())
             aliases = f" (also `{'`, `'.join(others)}`)" if others else ""
@@ -60,7 +60,7 @@ def reference():
 
 
 def test_every_function_has_a_section():
-    modules = {function.__module__.removeprefix("tdsl.lang.") for function in public_functions()}
+    modules = {function.__module__.rpartition(".")[2] for function in public_functions()}
     assert modules == set(itertools.chain(*SECTIONS.values()))
 
 

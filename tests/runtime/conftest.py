@@ -13,7 +13,7 @@ import tdsl
 def no_stored_variants(monkeypatch, request):
     """These tests count compiles, and many of them trace the same little graphs."""
     if "uses_disk" not in request.fixturenames:
-        monkeypatch.setattr("tdsl.runtime.binary.stored", lambda key: iter(()))
+        monkeypatch.setattr("tdsl.runtime.cache.binary.stored", lambda key: iter(()))
 
 
 @pytest.fixture

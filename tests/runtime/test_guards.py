@@ -10,7 +10,7 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 import tdsl
-from tdsl.runtime import cache
+from tdsl.runtime.cache import variants as cache
 
 X = np.arange(12.0).reshape(3, 4)
 SCALE = 2.0

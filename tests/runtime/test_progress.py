@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tdsl
-from tdsl.runtime import binary, progress
+from tdsl.runtime.cache import binary, progress
 
 
 class Stream(io.StringIO):

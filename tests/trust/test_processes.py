@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tdsl
-from tdsl.lang.tracing import is_tracing
+from tdsl.lang.tracer.tracing import is_tracing
 from tests.trust.fences import no_disk_cache
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or caps address space")
@@ -38,7 +38,7 @@ def test_processes_fill_one_cache_while_one_dies_in_a_write(tmp_path):
             return (Dying if "x" in mode else open)(path, mode, **options)
         tdsl.op(lambda x: -x)(np.ones(3))
         if os.environ["DIES"]:
-            tdsl.runtime.disk.open = opened
+            tdsl.runtime.cache.disk.open = opened
         compiles = 0
         for k in range(4):
             f, x = tdsl.op(lambda x: (x * k).sum(0)), np.arange(40).reshape(5, 8)

@@ -11,7 +11,7 @@ import tdsl
 from benchmarks.workloads import WORKLOADS
 from tdsl.codegen.host import AARCH64, X86_64, processor_for
 from tdsl.pipeline import Compilation
-from tdsl.runtime.cache import Cache
+from tdsl.runtime.cache.variants import Cache
 
 
 def assembly_for(processor, name):

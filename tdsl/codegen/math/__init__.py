@@ -14,7 +14,7 @@ from collections.abc import Callable
 from tdsl.codegen.math import activations, exponentials, logarithms, powers, trigonometry
 from tdsl.codegen.math.floats import Floats
 from tdsl.ir.device import Processor
-from tdsl.ir.expr import Expr
+from tdsl.ir.expr.expression import Expr
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     name: getattr(module, name)

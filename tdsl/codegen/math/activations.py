@@ -10,8 +10,8 @@ from fractions import Fraction
 
 from tdsl.codegen.math.exponentials import exp, reduce, saturation, small_expm1
 from tdsl.codegen.math.floats import Floats, at_least, at_most, copysign, fma, split
-from tdsl.ir.algebra import where
-from tdsl.ir.expr import Expr
+from tdsl.ir.expr.algebra import where
+from tdsl.ir.expr.expression import Expr
 
 ROOT_2_PI = 2.506628274631000502
 ROOT_8_OVER_PI = Fraction("1.595769121605730711759784239737527473903")

@@ -13,7 +13,7 @@ from tdsl.codegen.math.floats import (
     horner,
     split,
 )
-from tdsl.ir.expr import Expr
+from tdsl.ir.expr.expression import Expr
 
 # The first piece is short, so that its product with an exponent is exact.
 LN2_PIECES = {32: split(LN2, 15), 64: split(LN2, 41)}

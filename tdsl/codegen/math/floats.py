@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from tdsl.codegen.math.coefficients import COEFFICIENTS
-from tdsl.ir.algebra import apply, bitcast, where
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import FLOAT32, FLOAT64, UINT32, UINT64, DType
-from tdsl.ir.expr import Expr, Operand, constant, make
+from tdsl.ir.expr.algebra import apply, bitcast, where
+from tdsl.ir.expr.expression import Expr, Operand, constant, make
 
 PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459")
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tdsl.codegen.builder import Builder, Value
 from tdsl.codegen.math.huge_angles import declare_fold_angle
 from tdsl.codegen.vectors import resize
-from tdsl.ir.expr import Expr
+from tdsl.ir.expr.expression import Expr
 
 
 def _avx512(builder: Builder, expr: Expr, *args: Value) -> Value:

@@ -16,8 +16,8 @@ from tdsl.codegen.math.floats import (
     split,
     sqrt,
 )
-from tdsl.ir.algebra import cast, where
-from tdsl.ir.expr import Expr
+from tdsl.ir.expr.algebra import cast, where
+from tdsl.ir.expr.expression import Expr
 
 LN10 = Fraction("2.302585092994045684017991454684364207601")
 

@@ -18,8 +18,8 @@ from tdsl.codegen.math.floats import (
     sqrt,
 )
 from tdsl.codegen.math.logarithms import log_by_atanh
-from tdsl.ir.algebra import cast, where
-from tdsl.ir.expr import Expr
+from tdsl.ir.expr.algebra import cast, where
+from tdsl.ir.expr.expression import Expr
 
 
 def _single_power(floats: Floats, a: Expr, y: Expr) -> Expr:

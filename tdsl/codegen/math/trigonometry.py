@@ -7,9 +7,9 @@ from functools import cache
 
 from tdsl.codegen.math.floats import PI, Floats, clamp, copysign, fma, split, sqrt
 from tdsl.codegen.primitives import rarely
-from tdsl.ir.algebra import apply, cast, where
 from tdsl.ir.dtypes import FLOAT64
-from tdsl.ir.expr import Expr, make
+from tdsl.ir.expr.algebra import apply, cast, where
+from tdsl.ir.expr.expression import Expr, make
 
 
 @cache

@@ -8,7 +8,7 @@ import numpy as np
 
 import tdsl
 from tdsl import Tensor
-from tdsl.lang.shapes import normalize_axis
+from tdsl.lang.tracer.shapes import normalize_axis
 from tdsl.onnx.extents import literal_in
 from tdsl.onnx.operators.table import Numbers, along, is_float, operator, per_channel
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import tdsl
 from tdsl import Tensor
-from tdsl.lang.shapes import normalize_axis
+from tdsl.lang.tracer.shapes import normalize_axis
 from tdsl.onnx.operators.table import operator, per_channel, widened
 
 

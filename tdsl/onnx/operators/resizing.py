@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import tdsl
 from tdsl import Tensor
-from tdsl.lang.shapes import normalize_axis
+from tdsl.lang.tracer.shapes import normalize_axis
 from tdsl.onnx.operators.table import Numbers, Value, is_float, operator, per_channel, widened
 
 # Where output position `k` of `m` lies among the `n` inputs.

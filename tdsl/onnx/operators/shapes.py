@@ -11,7 +11,7 @@ import numpy as np
 
 import tdsl
 from tdsl import Tensor
-from tdsl.lang.shapes import normalize_axis
+from tdsl.lang.tracer.shapes import normalize_axis
 from tdsl.onnx.extents import as_vector, assume_at_most, literal_in, numbers_in
 from tdsl.onnx.operators.table import (
     Deciding,

@@ -8,11 +8,21 @@ from __future__ import annotations
 
 from typing import ClassVar, NamedTuple
 
-from tdsl.ir.algebra import ceil_divide, load, minimum, shuffle, substitute, where
-from tdsl.ir.combiners import COMBINERS
 from tdsl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INDEX
-from tdsl.ir.expr import TRUE, ZERO, Expr, axis, lane, variable
-from tdsl.ir.loops import BLOCK, THREAD, WARP, Assign, Barrier, For, MultiplyTiles, Store, Tile
+from tdsl.ir.expr.algebra import ceil_divide, load, minimum, shuffle, substitute, where
+from tdsl.ir.expr.combiners import COMBINERS
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, lane, variable
+from tdsl.ir.loops.statements import (
+    BLOCK,
+    THREAD,
+    WARP,
+    Assign,
+    Barrier,
+    For,
+    MultiplyTiles,
+    Store,
+    Tile,
+)
 from tdsl.ir.records import record
 from tdsl.schedule.contraction import Contraction, find_contraction, swap
 from tdsl.schedule.gpu.threads import ACCESS_BYTES, Item, Items

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tdsl.ir.combiners import COMBINERS
-from tdsl.ir.expr import Expr, axis
-from tdsl.ir.loops import BLOCK, THREAD, For
+from tdsl.ir.expr.combiners import COMBINERS
+from tdsl.ir.expr.expression import Expr, axis
+from tdsl.ir.loops.statements import BLOCK, THREAD, For
 from tdsl.ir.records import record
 from tdsl.schedule.axes import stride
 from tdsl.schedule.gpu.threads import Item, Items, fetch_first, lanes_along

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tdsl.ir.algebra import load, where
-from tdsl.ir.combiners import COMBINERS, State
-from tdsl.ir.expr import Expr, lane
-from tdsl.ir.loops import BLOCK, THREAD, WARP, Barrier, Exchange, For, If, Store
+from tdsl.ir.expr.algebra import load, where
+from tdsl.ir.expr.combiners import COMBINERS, State
+from tdsl.ir.expr.expression import Expr, lane
+from tdsl.ir.loops.statements import BLOCK, THREAD, WARP, Barrier, Exchange, For, If, Store
 from tdsl.ir.records import record
 from tdsl.schedule.gpu.threads import (
     Item,

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tdsl.ir import index
-from tdsl.ir.algebra import ceil_divide, load, read, rewrite, shuffle, substitute_all, where
-from tdsl.ir.combiners import COMBINERS
-from tdsl.ir.expr import ZERO, Expr, axis, constant, variable
-from tdsl.ir.loops import BLOCK, THREAD, WARP, Assign, Barrier, Exchange, For, Store
+from tdsl.ir.expr import index
+from tdsl.ir.expr.algebra import ceil_divide, load, read, rewrite, shuffle, substitute_all, where
+from tdsl.ir.expr.combiners import COMBINERS
+from tdsl.ir.expr.expression import ZERO, Expr, axis, constant, variable
+from tdsl.ir.loops.statements import BLOCK, THREAD, WARP, Assign, Barrier, Exchange, For, Store
 from tdsl.ir.records import record
 from tdsl.schedule.context import SMALL_WORK, Context
 from tdsl.schedule.gpu.reduction import team_for_rows

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tdsl.ir import index
-from tdsl.ir.algebra import cast, ceil_divide, load, maximum, rebuild
 from tdsl.ir.dtypes import INDEX, UINT32
-from tdsl.ir.expr import ONE, TRUE, ZERO, Expr, axis, lane, postorder, variable
-from tdsl.ir.loops import Assign
+from tdsl.ir.expr import index
+from tdsl.ir.expr.algebra import cast, ceil_divide, load, maximum, rebuild
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, lane, postorder, variable
+from tdsl.ir.loops.statements import Assign
 from tdsl.ir.records import record
 from tdsl.schedule.nest import is_contiguous
 from tdsl.schedule.stages import Stage, calls_user_code, extent, volume

@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from tdsl.ir import index
-from tdsl.ir.algebra import all_of, cast, ceil_divide, maximum, minimum, substitute
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import ONE, ZERO, Expr
-from tdsl.ir.loops import WARP
+from tdsl.ir.expr import index
+from tdsl.ir.expr.algebra import all_of, cast, ceil_divide, maximum, minimum, substitute
+from tdsl.ir.expr.expression import ONE, ZERO, Expr
+from tdsl.ir.loops.statements import WARP
 from tdsl.schedule.axes import stride
 from tdsl.schedule.context import SMALL_WORK, Context
 from tdsl.schedule.contraction import find_contraction

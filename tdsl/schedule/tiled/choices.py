@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from tdsl.ir.expr import Expr
+from tdsl.ir.expr.expression import Expr
 from tdsl.ir.specs import TILE, tiles_in
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import Contraction

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from tdsl.ir.device import Device
-from tdsl.ir.expr import Expr, postorder
-from tdsl.ir.scalar_ops import SCALAR_OPS
+from tdsl.ir.expr.expression import Expr, postorder
+from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.specs import TILE, BlockFloat
 from tdsl.schedule.estimate import Cost, operations
 from tdsl.schedule.options import FIDELITIES

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tdsl.ir.algebra import read, where
 from tdsl.ir.errors import DTypeError
-from tdsl.ir.expr import ONE, ZERO, Expr, axis
-from tdsl.ir.graph import Graph, axes_of
+from tdsl.ir.expr.algebra import read, where
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis
+from tdsl.ir.graph.nodes import Graph, axes_of
 from tdsl.ir.specs import BlockFloat, tiles_in
 from tdsl.schedule.axes import positions_in
 from tdsl.schedule.context import Context

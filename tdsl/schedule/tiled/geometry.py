@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tdsl.ir import index
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import ONE, ZERO, Expr, postorder
+from tdsl.ir.expr import index
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, postorder
+from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.records import record
-from tdsl.ir.scalar_ops import SCALAR_OPS
 from tdsl.ir.specs import TILE, tiles_in
 from tdsl.schedule.contraction import Contraction, find_contraction
 from tdsl.schedule.stages import Stage, Storage, extent

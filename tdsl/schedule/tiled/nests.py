@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tdsl.ir.algebra import ceil_divide, load, minimum, rewrite, substitute_all, where
-from tdsl.ir.combiners import COMBINERS, State
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr import TRUE, ZERO, Expr, axis, buffer, constant, make, variable
-from tdsl.ir.loops import Assign
+from tdsl.ir.expr.algebra import ceil_divide, load, minimum, rewrite, substitute_all, where
+from tdsl.ir.expr.combiners import COMBINERS, State
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, buffer, constant, make, variable
+from tdsl.ir.loops.statements import Assign
 from tdsl.ir.records import record
 from tdsl.ir.specs import FACE, TILE, BlockFloat
 from tdsl.schedule.contraction import swap

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tdsl.ir.algebra import cast, load, shuffle
-from tdsl.ir.block_floats import decode, encode, exponent_of
 from tdsl.ir.dtypes import BFLOAT16, FLOAT32, UINT8, UINT32
-from tdsl.ir.expr import ZERO, Expr, buffer, constant, lane, variable
-from tdsl.ir.loops import Assign, Store
+from tdsl.ir.expr.algebra import cast, load, shuffle
+from tdsl.ir.expr.block_floats import decode, encode, exponent_of
+from tdsl.ir.expr.expression import ZERO, Expr, buffer, constant, lane, variable
+from tdsl.ir.loops.statements import Assign, Store
 from tdsl.ir.specs import EXPONENT_BYTES, FACE, TILE, BlockFloat, TensorSpec, page_element
 from tdsl.schedule.stages import Layout
 from tdsl.schedule.vectors import Statements, across_lanes

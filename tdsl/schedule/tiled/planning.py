@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tdsl.ir.algebra import minimum
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.errors import ScheduleError
-from tdsl.ir.expr import ZERO, Expr, axis, buffer, constant, variable
-from tdsl.ir.loops import Assign
+from tdsl.ir.expr.algebra import minimum
+from tdsl.ir.expr.expression import ZERO, Expr, axis, buffer, constant, variable
+from tdsl.ir.loops.statements import Assign
 from tdsl.ir.records import record
 from tdsl.ir.specs import TILE, l1_bytes_of, page_element, tiles_in
 from tdsl.schedule.context import Context

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from tdsl.ir.algebra import read
-from tdsl.ir.expr import TRUE, ZERO, Expr, axis
+from tdsl.ir.expr.algebra import read
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis
 from tdsl.schedule.contraction import swap
 from tdsl.schedule.stages import Layout, Part, Stage, Storage, extent
 from tdsl.schedule.tiled.streams import Step

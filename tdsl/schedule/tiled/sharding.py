@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tdsl.ir.expr import TRUE, ZERO
+from tdsl.ir.expr.expression import TRUE, ZERO
 from tdsl.ir.specs import physical_shape, tiles_in
 from tdsl.schedule.tiled.geometry import Lengths, length_of, padded
 from tdsl.schedule.tiled.splits import Rectangles, Split

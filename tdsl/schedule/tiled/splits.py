@@ -6,8 +6,8 @@ import math
 from collections.abc import Collection
 from functools import cached_property
 
-from tdsl.ir.algebra import minimum
-from tdsl.ir.expr import Expr, constant
+from tdsl.ir.expr.algebra import minimum
+from tdsl.ir.expr.expression import Expr, constant
 from tdsl.ir.records import record
 from tdsl.ir.specs import tiles_in
 from tdsl.schedule.tiled.geometry import Lengths, length_of

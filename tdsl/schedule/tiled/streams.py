@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import cached_property
 
-from tdsl.ir.expr import Expr, buffer
+from tdsl.ir.expr.expression import Expr, buffer
 from tdsl.ir.records import record
 from tdsl.ir.specs import TILE, BlockFloat, TensorSpec, tiles_in
 from tdsl.schedule.reduction import empty_total, identity_of

@@ -1,0 +1,4 @@
+"""Expressions, which extents, indices and scalar arithmetic all share."""
+
+# First, because it closes an import cycle with `algebra`.
+from tdsl.ir.expr import expression as expression

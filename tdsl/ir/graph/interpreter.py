@@ -1,0 +1,126 @@
+"""The meaning of a graph at any stage, in NumPy. It is the oracle for tests, never a fallback."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tdsl.ir.expr.algebra import evaluate
+from tdsl.ir.expr.combiners import COMBINERS
+from tdsl.ir.expr.expression import Expr, symbol
+from tdsl.ir.expr.scalar_ops import SCALAR_OPS, ScalarFunction
+from tdsl.ir.expr.sizes import Sizes
+from tdsl.ir.graph.nodes import (
+    Constant,
+    Graph,
+    Iota,
+    Map,
+    Node,
+    Reduce,
+    Reindex,
+    Scan,
+    Scatter,
+    operand,
+)
+from tdsl.ir.graph.operands import Arithmetic, operand_dtypes
+from tdsl.ir.graph.rewriting import domain_of, expressions_of, index_tensors_of
+
+Array: TypeAlias = np.ndarray[Any, Any]
+_UFUNCS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def interpret(graph: Graph, sizes: Sizes, arrays: Sequence[Array]) -> list[Array]:
+    """The results for `arrays`, which are updated in place. Symbols have their hinted values."""
+    values: dict[Node, Array] = dict(zip(graph.arguments, map(np.array, arrays), strict=True))
+    with np.errstate(all="ignore"):
+        for node in graph.nodes[len(graph.arguments) :]:
+            value = np.asarray(_run(node, [values[each] for each in node.inputs], sizes))
+            shape = [sizes.hint(extent) for extent in node.shape]
+            values[node] = np.broadcast_to(value.astype(node.dtype.numpy), shape)
+    for check in graph.checks:
+        if values[check.failed]:
+            raise check.error(check.message)
+    for update in graph.updates:
+        arrays[graph.arguments.index(update.argument)][...] = values[update.value]
+    return [values[result].copy() for result in graph.results]
+
+
+def _run(node: Node, inputs: list[Array], sizes: Sizes) -> Any:
+    if isinstance(node, Constant):
+        return node.array
+    if isinstance(node, Arithmetic):
+        typed = zip(inputs, operand_dtypes(node), strict=True)
+        return _compute(node, [each.astype(dtype.numpy) for each, dtype in typed])
+    evaluated = _evaluate_all(node, inputs, sizes)
+    if isinstance(node, Iota):
+        return evaluated[0]
+    mask, *indices = evaluated[: 1 + inputs[0].ndim]
+    # The leading axis lets 0-d tensors be indexed like the others.
+    at = (np.zeros(np.count_nonzero(mask), int), *(each[mask] for each in indices))
+    assert all((each >= 0).all() for each in at), "a negative index"
+    if isinstance(node, Reindex):
+        result = np.array(evaluated[-1] if node.fill is not None else mask, node.dtype.numpy)
+        result[mask] = inputs[0][None][at]
+        return result
+    assert isinstance(node, Scatter)
+    result = inputs[0].copy()
+    if node.combiner:
+        _UFUNCS[node.combiner].at(result[None], at, inputs[1][mask])
+    else:
+        result[None][at] = inputs[1][mask]
+    return result
+
+
+def _evaluate_all(node: Node, inputs: list[Array], sizes: Sizes) -> list[Array]:
+    """Each of the node's expressions, at every position."""
+    shape = [sizes.hint(extent) for extent in domain_of(node)]
+    positions = np.indices(shape, sparse=True)
+    exprs = expressions_of(node)
+    names: dict[Expr, Any] = dict(sizes.hints)
+    names.update((name, sizes.hint(name)) for name in sizes.replacements)
+    for name in (name for expr in exprs for name in expr.free if name.op == "axis"):
+        names[name] = positions[int(name.name[1:])]
+    if isinstance(node, Reindex | Scatter):
+        tensors = inputs[len(inputs) - len(index_tensors_of(node)) :]
+        names.update((operand(number), tensor) for number, tensor in enumerate(tensors))
+    return [np.broadcast_to(np.asarray(evaluate(e, names), e.dtype.numpy), shape) for e in exprs]
+
+
+def _compute(node: Arithmetic, inputs: list[Array]) -> Any:
+    if isinstance(node, Reduce):
+        return _reduce(node, np.broadcast_arrays(*inputs))
+    if isinstance(node, Scan):
+        return _UFUNCS[node.combiner].accumulate(inputs[0], node.axis, node.compute.numpy)
+    if not isinstance(node, Map):
+        return np.matmul(*inputs)
+    if isinstance(node.op, ScalarFunction):
+        return np.vectorize(node.op.reference, otypes=[node.op.result.numpy])(*inputs)
+    if node.op == "bitcast":
+        return inputs[0].view(node.dtype.numpy)
+    return inputs[0] if node.op == "cast" else SCALAR_OPS[node.op].reference(*inputs)
+
+
+def _reduce(node: Reduce, inputs: Sequence[Array]) -> Array:
+    """Combine neighbours with the combiner's own expressions, until one is left."""
+    combiner = COMBINERS[node.combiner]
+    identity = combiner.identity(node.compute)
+    left, right = (
+        tuple(symbol(f"{side}{k}", part.dtype) for k, part in enumerate(identity)) for side in "lr"
+    )
+    combined = combiner.combine(left, right)
+    length = math.prod(inputs[0].shape[axis] for axis in node.axes)
+    state = []
+    for each, neutral in zip(inputs, identity, strict=True):
+        moved = np.moveaxis(each, node.axes, range(len(node.axes)))
+        kept = moved.shape[len(node.axes) :]
+        padded = np.full((1 << length.bit_length(), *kept), neutral.value, each.dtype)
+        padded[:length] = moved.reshape(length, *kept)
+        state.append(padded)
+    while len(state[0]) > 1:
+        halves = [part[0::2] for part in state] + [part[1::2] for part in state]
+        names = dict(zip(left + right, halves, strict=True))
+        state = [evaluate(part, names) for part in combined]
+    return state[-1][0]

@@ -1,0 +1,79 @@
+"""What the passes over the graph have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from tdsl.ir.expr.algebra import substitute_all
+from tdsl.ir.expr.expression import Expr
+from tdsl.ir.graph.nodes import Graph, Iota, Node, Reindex, Scatter, Shape, Update
+
+AnyNode = TypeVar("AnyNode", bound=Node)
+
+
+def changed(node: AnyNode, **fields: Any) -> AnyNode:
+    """`node` with other fields; `node` itself if they are the same."""
+    if all(getattr(node, name) == value for name, value in fields.items()):
+        return node
+    return type(node)(**{**vars(node), **fields})
+
+
+def rewrite_graph(graph: Graph, rule: Callable[[Node], Node]) -> Graph:
+    """Replace each node, its inputs already replaced, by what `rule` returns for it.
+
+    Nodes that the rule builds on the way take their place just before the one that it returns.
+    """
+    new: dict[Node, Any] = {}
+    placed: dict[Node, None] = {}
+    for node in graph.nodes:
+        new[node] = rule(changed(node, inputs=tuple([new[each] for each in node.inputs])))
+        pending = [new[node]]
+        while pending:
+            if missing := [each for each in pending[-1].inputs if each not in placed]:
+                pending.append(missing[0])
+            else:
+                placed[pending.pop()] = None
+    return Graph(
+        graph.name,
+        tuple(new[argument] for argument in graph.arguments),
+        tuple(placed),
+        tuple(new[result] for result in graph.results),
+        tuple(Update(new[update.argument], new[update.value]) for update in graph.updates),
+        tuple(replace(check, failed=new[check.failed]) for check in graph.checks),
+        graph.any_order,
+    )
+
+
+def roots_of(graph: Graph) -> list[Node]:
+    """The nodes whose values the caller sees."""
+    updated = [update.value for update in graph.updates]
+    return [*graph.results, *updated, *(check.failed for check in graph.checks)]
+
+
+def domain_of(node: Node) -> Shape:
+    """The shape whose axes the node's expressions are written in."""
+    return node.inputs[1].shape if isinstance(node, Scatter) else node.shape
+
+
+def index_tensors_of(node: Reindex | Scatter) -> tuple[Node, ...]:
+    return node.inputs[2 if isinstance(node, Scatter) else 1 :]
+
+
+def expressions_of(node: Node) -> tuple[Expr, ...]:
+    if isinstance(node, Iota):
+        return (node.value,)
+    if isinstance(node, Reindex) and node.fill is not None:
+        return (node.mask, *node.indices, node.fill)
+    return (node.mask, *node.indices) if isinstance(node, Reindex | Scatter) else ()
+
+
+def substituted(node: AnyNode, values: Mapping[Expr, Expr]) -> AnyNode:
+    """`node` with names replaced in its expressions."""
+    new = substitute_all(expressions_of(node), values)
+    if isinstance(node, Iota):
+        return changed(node, value=new[0])
+    if isinstance(node, Reindex) and node.fill is not None:
+        return changed(node, mask=new[0], indices=tuple(new[1:-1]), fill=new[-1])
+    return changed(node, mask=new[0], indices=tuple(new[1:])) if new else node

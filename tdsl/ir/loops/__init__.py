@@ -1,0 +1,1 @@
+"""Loops: kernels as statements, and the driver that launches them."""

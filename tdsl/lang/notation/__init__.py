@@ -1,0 +1,1 @@
+"""Users' own operations: index notation and scalar functions."""

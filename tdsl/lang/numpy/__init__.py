@@ -1,0 +1,1 @@
+"""NumPy's functions, written over the graph's primitives."""

@@ -1,0 +1,131 @@
+"""NumPy's dispatch protocols: from a NumPy function to the library's function of that name."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tdsl.ir.dtypes import BOOL
+from tdsl.ir.errors import TraceError
+from tdsl.lang.numpy import idioms  # noqa: F401 (importing idioms registers its functions)
+from tdsl.lang.numpy.indexing import setitem
+from tdsl.lang.numpy.promotion import require_castable
+from tdsl.lang.numpy.scans import scan
+from tdsl.lang.numpy.views import with_unit_axes
+from tdsl.lang.tracer import nested
+from tdsl.lang.tracer.context import active, located
+from tdsl.lang.tracer.library import FUNCTIONS, library
+from tdsl.lang.tracer.primitives import ArrayLike, as_tensor
+from tdsl.lang.tracer.symbolic import Symbolic, concrete, is_number
+from tdsl.lang.tracer.tensor import Tensor
+
+_COMBINERS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+_LOGICAL = {"logical_and": ("all", "min"), "logical_or": ("any", "max")}
+_REDUCTIONS = _COMBINERS | {name: pair[0] for name, pair in _LOGICAL.items()}
+_REDUCTIONS |= {"logaddexp": "logsumexp", "fmax": "nanmax", "fmin": "nanmin"}
+# These read only shapes and dtypes, so NumPy's own code answers.
+_INSPECTING = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
+_ATTRIBUTES: dict[Any, Any] = {
+    np.shape: lambda a: a.shape,
+    np.real: lambda val: val,
+    np.ndim: lambda a: a.ndim,
+    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+}
+
+
+def _unsupported(name: str) -> Exception:
+    return located(
+        TraceError(
+            f"{name} is not supported inside an op. Call it outside the op, or write it with "
+            "tdsl.compute or @tdsl.scalar"
+        )
+    )
+
+
+def call_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function in _ATTRIBUTES:
+        return _ATTRIBUTES[function](*args, **kwargs)
+    if function in _INSPECTING:
+        return function(*map(_example, args), **kwargs)
+    module, name = function.__module__, function.__name__
+    found = FUNCTIONS.get(f"linalg.{name}" if module == "numpy.linalg" else name)
+    if found is None or module not in ("numpy", "numpy.linalg", "numpy.lib.stride_tricks"):
+        raise _unsupported(f"{module}.{name}")
+    return found(*args, **kwargs)
+
+
+def result_type(*arrays_and_dtypes: Any) -> np.dtype[Any]:
+    """The dtype that NumPy's promotion gives these arrays, numbers and dtypes."""
+    return np.result_type(*map(_example, arrays_and_dtypes))
+
+
+def can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:
+    """Whether a dtype, or that of an array, converts to another under NumPy's rule `casting`."""
+    return np.can_cast(_example(from_), to, casting)
+
+
+def _example(value: Any) -> Any:
+    if isinstance(value, Symbolic):
+        return value.__class__()
+    return np.empty(0, value.dtype) if isinstance(value, Tensor) else value
+
+
+def _function_for(ufunc: Any) -> Callable[..., Any] | None:
+    name = ufunc.__name__
+    owners = (np, np._core.umath, sys.modules.get("scipy.special"))  # type: ignore[attr-defined]
+    return FUNCTIONS.get(name) if any(getattr(m, name, None) is ufunc for m in owners) else None
+
+
+def call_ufunc(ufunc: Any, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name, function = ufunc.__name__, _function_for(ufunc)
+    if len(kwargs.get("out", ())) == 1:
+        kwargs["out"] = kwargs["out"][0]
+    if function is None:
+        raise _unsupported(f"the ufunc {name}")
+    if method == "__call__":
+        return function(*inputs, **kwargs)
+    if method == "outer":
+        return _outer(function, *inputs, **kwargs)
+    if method == "reduce" and name in _REDUCTIONS:
+        return FUNCTIONS[_REDUCTIONS[name]](*inputs, **{"axis": 0} | kwargs)
+    if method == "accumulate" and name in _COMBINERS | _LOGICAL:
+        return _accumulate(name, *inputs, **kwargs)
+    if method == "at" and name in (*_COMBINERS, "subtract"):
+        return _at(name, *inputs)
+    raise _unsupported(f"numpy.{name}.{method}")
+
+
+def call_ufunc_on_numbers(
+    ufunc: Any, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """A ufunc with a symbolic number among its operands. It stays symbolic if it can."""
+    if any(isinstance(leaf, Tensor) for leaf in nested.leaves((inputs, kwargs))):
+        return NotImplemented
+    real = all(is_number(x) or np.asarray(x).dtype.kind in "biuf" for x in inputs)
+    if active.trace and real and method == "__call__" and not kwargs and _function_for(ufunc):
+        return call_ufunc(ufunc, method, inputs, kwargs)
+    return getattr(ufunc, method)(*map(concrete, inputs), **kwargs)
+
+
+@library("ufunc.outer")
+def _outer(function: Callable[..., Any], a: ArrayLike, b: ArrayLike, **kwargs: Any) -> Any:
+    a, b = as_tensor(a), as_tensor(b)
+    return function(with_unit_axes(a, range(a.ndim, a.ndim + b.ndim)), b, **kwargs)
+
+
+@library("ufunc.accumulate")
+def _accumulate(name: str, a: ArrayLike, axis: int = 0, dtype: Any = None) -> Tensor:
+    if name in _LOGICAL:
+        return scan(_LOGICAL[name][1], as_tensor(a, BOOL), axis, dtype)
+    return scan(_COMBINERS[name], a, axis, dtype)
+
+
+@library("ufunc.at")
+def _at(name: str, a: ArrayLike, key: Any, values: ArrayLike) -> None:
+    a = as_tensor(a)
+    require_castable(FUNCTIONS[name](as_tensor(0, a.element), values).element, a.element)
+    values = as_tensor(values, a.element)
+    setitem(a, key, -values if name == "subtract" else values, _COMBINERS.get(name, "sum"))

@@ -1,0 +1,366 @@
+"""`x[key]`, `x[key] = value`, and the functions that index along one axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tdsl.ir.dtypes import BOOL, INT64
+from tdsl.ir.errors import BoundsError, DTypeError, ShapeError
+from tdsl.ir.expr import algebra
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, constant
+from tdsl.ir.graph.nodes import Constant, Scan, Shape, axes_of, operand
+from tdsl.ir.records import record
+from tdsl.lang.numpy import selection
+from tdsl.lang.numpy.selection import Selection
+from tdsl.lang.numpy.views import ravel, reshaped, with_unit_axes
+from tdsl.lang.numpy.writing import assign, fitted, write
+from tdsl.lang.tracer import primitives
+from tdsl.lang.tracer.context import DomainError, add_check, decide, emit
+from tdsl.lang.tracer.library import library
+from tdsl.lang.tracer.primitives import ArrayLike, as_tensor, cast, fresh
+from tdsl.lang.tracer.shapes import (
+    broadcast_shapes,
+    describe,
+    equate,
+    extent,
+    hint,
+    integer,
+    normalize_axis,
+)
+from tdsl.lang.tracer.symbolic import concrete, is_number, number
+from tdsl.lang.tracer.tensor import Tensor
+
+_EVERYTHING = slice(None)
+
+
+@record
+class _Region:
+    """The elements that a key picks: their shape, and where each lies in the indexed tensor."""
+
+    shape: Shape
+    indices: Callable[..., list[Expr]]
+    index_tensors: list[Tensor]
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.element is BOOL
+
+
+def _parse_item(item: Any) -> Any:
+    """None, Ellipsis, a slice, an index expression or a tensor."""
+    if item is None or item is Ellipsis or isinstance(item, slice):
+        return item
+    if isinstance(item, int | np.integer) and not isinstance(item, bool):
+        return integer(item)
+    if isinstance(item, list | tuple) and not item:
+        item = np.zeros(0, np.int64)
+    tensor = None if isinstance(item, str | float) else as_tensor(item)
+    if tensor is None or tensor.element.is_float:
+        raise BoundsError(
+            "only integers, slices, ..., None, and arrays of integers or bools are valid indices"
+        )
+    return tensor
+
+
+def _parse(x: Tensor, key: Any) -> list[Any]:
+    """The items of a key, with every axis of `x` accounted for."""
+    items = [_parse_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    ellipses = [k for k, item in enumerate(items) if item is Ellipsis]
+    used = sum(map(_axes_used, items))
+    if used > x.ndim or len(ellipses) > 1:
+        raise BoundsError(f"too many indices for an array of shape {describe(x.extents)}")
+    # The ellipsis stays: even when it stands for no axis, it separates index arrays.
+    place = ellipses[0] if ellipses else len(items)
+    items[place:place] = [_EVERYTHING] * (x.ndim - used)
+    parsed: list[Any] = []
+    axis = 0
+    for item in items:
+        if _is_mask(item):
+            covered = x.extents[axis : axis + item.ndim]
+            if not all(map(equate, item.extents, covered)):
+                raise BoundsError(
+                    f"a mask of shape {describe(item.extents)} does not match {describe(covered)}"
+                )
+        axis += _axes_used(item)
+        if _is_mask(item) and isinstance(node := item.node, Constant):
+            parsed += map(as_tensor, np.nonzero(node.array))
+        else:
+            parsed.append(item)
+    return parsed
+
+
+def _axes_used(item: Any) -> int:
+    return item.ndim if _is_mask(item) else item is not None and item is not Ellipsis
+
+
+def _position(position: Expr, length: Expr, axis: int) -> Expr:
+    is_huge = position.is_constant and abs(position.value) > INT64.highest
+    wrapped = position + length if decide(position < 0) else position
+    if is_huge or decide(wrapped < 0) or not decide(wrapped < length):
+        raise BoundsError(
+            f"index {hint(position)} is out of bounds for axis {axis} with size {hint(length)}"
+        )
+    return wrapped
+
+
+def _slice(item: slice, length: Expr) -> tuple[Expr, int, Expr]:
+    """The start, step and number of elements."""
+    if item.start is item.stop is item.step is None:
+        return ZERO, 1, length
+    step = 1 if item.step is None else concrete(number(integer(item.step)))
+    if step == 0:
+        raise DomainError("the step of a slice cannot be zero")
+    first, last = (ZERO, length) if step > 0 else (constant(-1), length - 1)
+
+    def clamp(given: Any, default: Expr) -> Expr:
+        if given is None:
+            return default
+        bound = integer(given)
+        if bound.is_constant and abs(bound.value) >= 1 << 62:
+            return first if bound.value < 0 else last
+        if bound.value < 0 if bound.is_constant else decide(bound < 0):
+            return bound + length if decide(bound + length >= first) else first
+        return bound if decide(bound <= last) else last
+
+    start = clamp(item.start, first if step > 0 else last)
+    stop = clamp(item.stop, last if step > 0 else first)
+    span = stop - start if step > 0 else start - stop
+    size = span if abs(step) == 1 else algebra.ceil_divide(span, min(abs(step), 1 << 62))
+    if decide(size > 1):
+        return start, step, size
+    return (start, 1, ONE) if decide(span > 0) else (ZERO, 1, ZERO)
+
+
+def _check_bounds(indices: Tensor, length: Expr, axis: int) -> None:
+    node = indices.node
+    if length is ZERO:
+        raise BoundsError(f"cannot take elements from axis {axis}, which is empty")
+    if isinstance(node, Constant):
+        for extreme in (node.array.min(), node.array.max()):
+            _position(constant(extreme), length, axis)
+        return
+    wide = cast(indices, INT64)
+    outside = (wide < number(-length)) | (wide >= number(length))
+    failed = primitives.reduce("max", [outside], range(indices.ndim), BOOL, BOOL)
+    add_check(failed.node, BoundsError, f"an index is out of bounds for axis {axis}")
+
+
+def _joint_shape(arrays: Sequence[Tensor]) -> Shape:
+    try:
+        return broadcast_shapes(*[each.extents for each in arrays])
+    except ShapeError as error:
+        raise BoundsError(f"the index arrays do not agree: {error}") from None
+
+
+def _are_adjacent(items: Sequence[Any]) -> bool:
+    places = [k for k, item in enumerate(items) if isinstance(item, Tensor | Expr)]
+    return not places or places[-1] - places[0] < len(places)
+
+
+def _region(x: Tensor, items: Sequence[Any]) -> _Region:
+    arrays = [item for item in items if isinstance(item, Tensor)]
+    joint = _joint_shape(arrays)
+    # The axes of the index arrays replace them if they are adjacent, and otherwise come first.
+    shape: list[Expr] = [] if _are_adjacent(items) else list(joint)
+    end = len(shape) if shape else None
+    terms: list[tuple[Expr, int, int]] = []  # start, step, axis of the result
+    numbers = iter(range(len(arrays)))
+    for item in items:
+        if item is None or item is Ellipsis:
+            shape += [ONE] * (item is None)
+            continue
+        axis, length = len(terms), integer(x.extents[len(terms)])
+        if isinstance(item, slice):
+            start, step, size = _slice(item, length)
+            terms.append((start, step, len(shape)))
+            shape.append(size)
+            continue
+        if end is None:
+            shape += joint
+            end = len(shape)
+        if isinstance(item, Expr):
+            terms.append((_position(item, length, axis), 0, 0))
+            continue
+        if ZERO not in joint:
+            _check_bounds(item, length, axis)
+        terms.append((_clamped(operand(next(numbers)), length), 0, 0))
+
+    def indices(*positions: Expr) -> list[Expr]:
+        return [start + step * positions[axis] if step else start for start, step, axis in terms]
+
+    after = len(shape) - (end or 0)
+    return _Region(tuple(shape), indices, [_followed_by(cast(a, INT64), after) for a in arrays])
+
+
+def _followed_by(x: Tensor, units: int) -> Tensor:
+    return with_unit_axes(x, range(x.ndim, x.ndim + units)) if units and x.ndim else x
+
+
+def _masked(x: Tensor, items: list[Any]) -> tuple[Tensor, Tensor, range]:
+    """For a key with a mask: the view that the rest picks, the mask, and the axes it covers."""
+    place = next(k for k, item in enumerate(items) if _is_mask(item))
+    mask = items[place]
+    if sum(isinstance(item, Tensor) for item in items) > 1 or not _are_adjacent(items):
+        selection.refuse()
+    region = _region(x, [*items[:place], *[_EVERYTHING] * mask.ndim, *items[place + 1 :]])
+    if not _covers_all(x, region):
+        x = primitives.view(x, "slice", region.shape, region.indices)
+    start = sum(item is None or isinstance(item, slice) for item in items[:place])
+    axes = range(start, start + mask.ndim)
+    return x, fresh(_followed_by(mask, x.ndim - axes.stop)), axes
+
+
+def _covers_all(x: Tensor, region: _Region) -> bool:
+    positions = axes_of(region.shape)
+    return region.shape == x.extents and tuple(region.indices(*positions)) == positions
+
+
+@library()
+def getitem(x: ArrayLike, key: Any) -> Tensor:
+    """`x[key]`."""
+    x = as_tensor(x)
+    items = _parse(x, key)
+    if any(map(_is_mask, items)):
+        values, mask, axes = _masked(x, items)
+        return Selection(fresh(values), mask, axes)
+    region = _region(x, items)
+    if region.index_tensors or all(isinstance(item, Expr) for item in items):
+        name = "gather" if region.index_tensors else "element"
+        return primitives.reindex(
+            x, name, region.shape, region.indices, index_tensors=region.index_tensors
+        )
+    return primitives.view(x, "slice", region.shape, region.indices)
+
+
+@library()
+def setitem(x: Tensor, key: Any, value: ArrayLike, combiner: str | None = None) -> None:
+    """`x[key] = value`, or with a combiner, what a ufunc's `at` does."""
+    items = _parse(x, key)
+    if any(map(_is_mask, items)):
+        if combiner:
+            selection.refuse()
+        return _assign_masked(*_masked(x, items), value)
+    region, value = _region(x, items), as_tensor(value, x.element)
+    if combiner or not _is_view_of(value, x, region):
+        value = fitted(value, region.shape)
+        write(x, value, region.indices(*axes_of(value.extents)), region.index_tensors, combiner)
+    return None
+
+
+def _is_view_of(value: Tensor, x: Tensor, region: _Region) -> bool:
+    """Whether `value` is `x[region]` itself, as in the assignment that ends `x[key] += y`."""
+    if isinstance(value, Selection) or value.link is None or value.link.parent is not x:
+        return False
+    positions = axes_of(region.shape)
+    return (
+        value.link.name == "slice"
+        and value.extents == region.shape
+        and value.link.indices == tuple(region.indices(*positions))
+        and bool(x.lineage_to_write())
+    )
+
+
+def _assign_masked(x: Tensor, mask: Tensor, axes: range, value: ArrayLike) -> None:
+    if not (is_number(value) or isinstance(value, Selection)):
+        value = as_tensor(value)
+        if axes.start == 0 and value.ndim == x.ndim - len(axes) + 1:
+            value = value[0] if value.extents[0] is ONE else _spread(value, mask, axes)
+            return assign(x, value, mask)
+    return assign(x, as_tensor(Selection(x, mask, axes).align(value), x.element), mask)
+
+
+def _spread(rows: Tensor, mask: Tensor, axes: range) -> Tensor:
+    """The k-th of `rows` at the place of the k-th true element of the mask."""
+    flat = ravel(mask)
+    total = primitives.reduce("sum", [flat], [0], INT64, INT64)
+    message = "the number of values differs from the number of true elements in the mask"
+    add_check((total != rows.shape[0]).node, ShapeError, message)
+    if rows.extents[0] is ZERO:
+        return as_tensor(0, rows.element)
+    fields = {"shape": flat.extents, "dtype": INT64, "inputs": (flat.node,)}
+    ranks = Tensor(emit(Scan, combiner="sum", axis=0, compute=INT64, **fields))
+    return take(rows, reshaped(ranks - 1, mask.extents[: len(axes)]), 0, mode="clip")
+
+
+def _integers(indices: ArrayLike) -> Tensor:
+    tensor = as_tensor(_parse_item(indices) if isinstance(indices, list | tuple) else indices)
+    if tensor.element.is_float:
+        raise DTypeError(f"indices must be integers, not {tensor.dtype}")
+    return tensor if tensor.element.is_integer else cast(tensor, INT64)
+
+
+def bring_within(indices: Tensor, length: Any, mode: str) -> Tensor:
+    """Wrap or clip to `length`. With "raise", checking the range is left to the caller."""
+    if mode == "wrap":
+        return cast(indices, INT64) % length
+    if mode == "clip":
+        return cast(indices, INT64).clip(0, length - 1)
+    if mode != "raise":
+        raise DomainError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+    return indices
+
+
+@library()
+def take(
+    a: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: str = "raise"
+) -> Tensor:
+    """The elements at `indices` along an axis. `mode` is "raise", "wrap" or "clip"."""
+    a, indices = ravel(a) if axis is None else as_tensor(a), _integers(indices)
+    axis = normalize_axis(0 if axis is None else axis, a.ndim)
+    return getitem(a, (*[_EVERYTHING] * axis, bring_within(indices, a.shape[axis], mode)))
+
+
+def _along_axis(x: Tensor, indices: ArrayLike, axis: int) -> _Region:
+    indices, axis = _integers(indices), normalize_axis(axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise ShapeError(
+            f"indices of shape {describe(indices.extents)} need the rank of {describe(x.extents)}"
+        )
+    others = primitives.iota((*x.extents[:axis], ONE, *x.extents[axis + 1 :]), lambda *_: ZERO)
+    shape, length = _joint_shape([indices, others]), x.extents[axis]
+    if ZERO not in shape:
+        _check_bounds(indices, length, axis)
+
+    def positions(*given: Expr) -> list[Expr]:
+        kept = [ZERO if n is ONE else i for n, i in zip(x.extents, given, strict=True)]
+        return [*kept[:axis], _clamped(operand(0), length), *kept[axis + 1 :]]
+
+    return _Region(shape, positions, [cast(indices, INT64)])
+
+
+def _clamped(given: Expr, length: Expr) -> Expr:
+    """An index from data, counted from the end if negative, and safe to use before its Check."""
+    wrapped = algebra.where(given < 0, given + length, given)
+    return algebra.maximum(algebra.minimum(wrapped, length - 1), 0)
+
+
+@library()
+def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Tensor:
+    """For each position along the other axes, the elements at its own `indices`."""
+    x = ravel(arr) if axis is None else as_tensor(arr)
+    region = _along_axis(x, indices, 0 if axis is None else axis)
+    return primitives.reindex(
+        x, "gather", region.shape, region.indices, index_tensors=region.index_tensors
+    )
+
+
+@library()
+def put_along_axis(arr: ArrayLike, indices: ArrayLike, values: ArrayLike, axis: int) -> None:
+    """Write `values` where `take_along_axis` would read."""
+    x = as_tensor(arr)
+    region = _along_axis(x, indices, axis)
+    value = fitted(as_tensor(values, x.element), region.shape)
+    write(x, value, region.indices(*axes_of(value.extents)), region.index_tensors)
+
+
+@library()
+def fill_diagonal(a: ArrayLike, val: ArrayLike) -> None:
+    """Write a number, or one value for each, to the elements whose indices are all equal."""
+    x = as_tensor(a)
+    if x.ndim < 2 or (x.ndim > 2 and not all(equate(x.extents[0], n) for n in x.extents)):
+        raise ShapeError(f"shape {describe(x.extents)} is neither a matrix nor a cube")
+    value = fitted(as_tensor(val, x.element), (extent(algebra.minimum(*x.extents[:2])),))
+    write(x, value, axes_of(value.extents) * x.ndim)

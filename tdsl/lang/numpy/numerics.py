@@ -1,0 +1,193 @@
+"""Look-up in sorted tables, counting, polynomials, finite differences and covariance."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tdsl.ir.dtypes import FLOAT64, INT64
+from tdsl.ir.errors import DTypeError, ShapeError, TraceError
+from tdsl.ir.expr import algebra
+from tdsl.ir.expr.expression import ZERO
+from tdsl.ir.graph.nodes import operand
+from tdsl.lang.numpy import elementwise as ufuncs
+from tdsl.lang.numpy.creation import zeros
+from tdsl.lang.numpy.indexing import setitem
+from tdsl.lang.numpy.joining import concat
+from tdsl.lang.numpy.linalg import outer
+from tdsl.lang.numpy.movement import diagonal
+from tdsl.lang.numpy.views import atleast_2d, moveaxis, ravel, squeeze
+from tdsl.lang.tracer.context import DomainError, add_check, decide
+from tdsl.lang.tracer.library import library
+from tdsl.lang.tracer.primitives import ArrayLike, as_tensor, cast, fresh, reindex
+from tdsl.lang.tracer.shapes import describe, equate, normalize_axes
+from tdsl.lang.tracer.symbolic import is_number
+from tdsl.lang.tracer.tensor import Tensor
+
+
+def _vector(value: ArrayLike, name: str) -> Tensor:
+    x = as_tensor(value)
+    if x.ndim != 1:
+        raise ShapeError(f"{name} must have one axis, not shape {describe(x.extents)}")
+    return x
+
+
+def _nearest(table: Tensor, places: Tensor) -> Tensor:
+    """`table[places]`, where a place beyond either end stands for that end."""
+    place = algebra.maximum(algebra.minimum(operand(0), table.extents[0] - 1), 0)
+    return reindex(table, "gather", places.extents, lambda *_: [place], index_tensors=[places])
+
+
+def _as_float(value: ArrayLike) -> Tensor:
+    x = as_tensor(value)
+    return x if x.element.is_float else cast(x, FLOAT64)
+
+
+@library()
+def searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left") -> Tensor:
+    """Where each of `v` would go in the sorted vector `a`."""
+    if side not in ("left", "right"):
+        raise DomainError(f"side must be 'left' or 'right', not {side!r}")
+    table, values = _vector(a, "a"), as_tensor(v)
+    # The search is unrolled, with few enough depths that new sizes seldom compile again.
+    depth = next(n for n in range(0, 64, 4) if decide(table.extents[0] < 1 << n))
+    place = zeros(values.shape, INT64)
+    for bit in reversed(range(depth)):
+        further = place + (1 << bit)
+        entry = _nearest(table, further - 1)
+        if side == "left":  # NaN sorts last
+            is_before = (entry < values) | (ufuncs.isnan(values) & ~ufuncs.isnan(entry))
+        else:
+            is_before = (entry <= values) | ufuncs.isnan(values)
+        place = ufuncs.where(is_before & (further <= table.shape[0]), further, place)
+    return place
+
+
+@library()
+def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Tensor:
+    """The bin of each value. The edges must increase."""
+    edges = _vector(bins, "bins")
+    add_check((edges[1:] < edges[:-1]).any().node, DomainError, "the bins must increase")
+    return searchsorted(edges, x, "left" if right else "right")
+
+
+@library()
+def interp(
+    x: ArrayLike, xp: ArrayLike, fp: ArrayLike, left: Any = None, right: Any = None
+) -> Tensor:
+    """Linear interpolation between the points `(xp, fp)`, whose `xp` increase."""
+    x, xp, fp = (as_tensor(each, FLOAT64) for each in (x, _vector(xp, "xp"), _vector(fp, "fp")))
+    if xp.extents[0] is ZERO or not equate(xp.extents[0], fp.extents[0]):
+        raise ShapeError(f"xp {describe(xp.extents)} and fp {describe(fp.extents)} need one length")
+    after = searchsorted(xp, x, "right")
+    x0, x1, y0, y1 = (_nearest(table, at) for table in (xp, fp) for at in (after - 1, after))
+    result = ufuncs.where(
+        (x == x0) | (y0 == y1) & (x == x), y0, (y1 - y0) / (x1 - x0) * (x - x0) + y0
+    )
+    result = ufuncs.where(x < xp[0], fp[0] if left is None else left, result)
+    return ufuncs.where(x > xp[-1], fp[-1] if right is None else right, result)
+
+
+@library()
+def bincount(x: ArrayLike, weights: ArrayLike = None, minlength: Any = 0) -> Tensor:
+    """How often each integer occurs, or the sum of its weights. All must be below `minlength`."""
+    x = _vector(x, "x")
+    if x.element.is_float:
+        raise DTypeError(f"x must hold integers, not {x.dtype}")
+    if minlength <= 0:
+        raise TraceError("the shape would depend on data; pass the number of bins as minlength")
+    x = cast(x, INT64)
+    outside = ((x < 0) | (x >= minlength)).any()
+    add_check(outside.node, DomainError, "a value is negative, or not below minlength")
+    counts = zeros(minlength, INT64 if weights is None else FLOAT64)
+    setitem(counts, x, 1 if weights is None else weights, "sum")
+    return counts
+
+
+@library()
+def isin(element: ArrayLike, test_elements: ArrayLike, *, invert: bool = False) -> Tensor:
+    """Whether each element is among `test_elements`. It is compared with every one."""
+    found: Tensor = (as_tensor(element)[..., None] == ravel(test_elements)).any(-1)
+    return ~found if invert else found
+
+
+@library()
+def array_equal(a1: ArrayLike, a2: ArrayLike) -> Tensor:
+    """Whether two arrays have the same shape and elements."""
+    a1, a2 = as_tensor(a1), as_tensor(a2)
+    return (a1 == a2).all() if a1.shape == a2.shape else as_tensor(False)
+
+
+@library()
+def polyval(p: ArrayLike, x: ArrayLike) -> Tensor:
+    """A polynomial by Horner's rule; the highest coefficient comes first."""
+    x = as_tensor(x)
+    result = zeros(x.shape, x.element)
+    for coefficient in as_tensor(p):
+        result = result * x + coefficient
+    return result
+
+
+@library()
+def sinc(x: ArrayLike) -> Tensor:
+    """`sin(pi * x) / (pi * x)`, and 1 at zero."""
+    angle = math.pi * as_tensor(x)
+    return ufuncs.where(angle == 0, 1, ufuncs.sin(angle) / angle)
+
+
+@library()
+def trapezoid(y: ArrayLike, x: ArrayLike = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
+    """The integral along `axis` by the trapezoidal rule."""
+    y = moveaxis(y, axis, -1)
+    if x is not None:
+        x = as_tensor(x)
+        x = x if x.ndim == 1 else moveaxis(x, axis, -1)
+        dx = x[..., 1:] - x[..., :-1]
+    total: Tensor = (dx * (y[..., 1:] + y[..., :-1]) / 2.0).sum(-1)
+    return total
+
+
+@library()
+def gradient(f: ArrayLike, *spacings: Any, axis: Any = None) -> Any:
+    """Central differences, one-sided at the ends, for evenly spaced samples."""
+    f = _as_float(f)
+    axes = normalize_axes(axis, f.ndim)
+    spacings = spacings * len(axes) if len(spacings) == 1 else spacings or (1.0,) * len(axes)
+    if len(spacings) != len(axes) or any(not is_number(h) and as_tensor(h).ndim for h in spacings):
+        raise TraceError("the spacing must be one number, or one for each axis")
+    slopes = []
+    for along, step in zip(axes, spacings, strict=True):
+        y = moveaxis(f, along, 0)
+        if y.shape[0] < 2:
+            raise ShapeError(f"axis {along} of shape {describe(f.extents)} needs two elements")
+        parts = [
+            (y[1:2] - y[:1]) / step,
+            (y[2:] - y[:-2]) / (2.0 * step),
+            (y[-1:] - y[-2:-1]) / step,
+        ]
+        slopes.append(fresh(moveaxis(cast(concat(parts), f.element), 0, along)))
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+
+
+@library()
+def cov(
+    m: ArrayLike, y: ArrayLike = None, rowvar: bool = True, bias: bool = False, ddof: Any = None
+) -> Tensor:
+    """The covariance matrix, in float64, of variables that are rows, or else columns."""
+    given = [as_tensor(each, FLOAT64) for each in (m, y) if each is not None]
+    if any(each.ndim > 2 for each in given):
+        raise ShapeError("the samples may have at most two axes")
+    rows = concat([x.T if x.ndim == 2 and not rowvar else atleast_2d(x) for x in given])
+    centred = rows - rows.mean(1, keepdims=True)
+    freedom = ufuncs.maximum(rows.shape[1] - ((not bias) if ddof is None else ddof), 0)
+    return fresh(squeeze(centred @ centred.T / freedom))
+
+
+@library()
+def corrcoef(x: ArrayLike, y: ArrayLike = None, rowvar: bool = True) -> Tensor:
+    """Pearson's correlation coefficients."""
+    covariance = cov(x, y, rowvar)
+    if not covariance.ndim:
+        return ufuncs.divide(covariance, covariance)
+    spread = ufuncs.sqrt(diagonal(covariance))
+    return ufuncs.clip(covariance / outer(spread, spread), -1, 1)

@@ -1,0 +1,1 @@
+"""The floor of the language: tensors, numbers, and running a function on them."""

@@ -1,0 +1,253 @@
+"""Making tensors: from Python and NumPy values, and one builder for each node of the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tdsl.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FROM_NUMPY,
+    INDEX,
+    INT64,
+    UINT64,
+    DType,
+    numpy_dtype,
+)
+from tdsl.ir.errors import DTypeError, ShapeError
+from tdsl.ir.expr import algebra
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, constant, wrap
+from tdsl.ir.expr.scalar_ops import ScalarFunction
+from tdsl.ir.graph.nodes import Constant, Iota, Map, Node, Reduce, Reindex, Shape, axes_of
+from tdsl.lang.tracer import nested
+from tdsl.lang.tracer.context import RangeError, current, emit
+from tdsl.lang.tracer.library import FUNCTIONS
+from tdsl.lang.tracer.shapes import broadcast_shapes, broadcasts_to, describe
+from tdsl.lang.tracer.symbolic import Symbolic, as_float, concrete, fits, is_number
+from tdsl.lang.tracer.tensor import Tensor, View
+
+ArrayLike: TypeAlias = Any  # a tensor, an array, a number, or nested lists of them
+Positions: TypeAlias = Callable[..., Sequence[Expr]]
+
+_CAPTURED = (
+    "it is a NumPy array that the op captured; pass it as an argument, or copy it with tdsl.array"
+)
+
+
+def as_dtype(dtype: Any) -> DType:
+    """Anything that `np.dtype` accepts."""
+    if isinstance(dtype, DType):
+        return dtype
+    try:
+        described = numpy_dtype(dtype)
+    except TypeError as error:
+        raise DTypeError(str(error)) from None
+    found = FROM_NUMPY.get(described if described.isnative else described.newbyteorder("="))
+    if found is None:
+        raise DTypeError(
+            f"dtype {described} is not supported; use bool, an integer or a real floating type"
+        )
+    return found
+
+
+def arithmetic_dtype(dtype: DType) -> DType:
+    """16-bit floats are stored, but computed in float32."""
+    return FLOAT32 if dtype.is_float and dtype.bytes == 2 else dtype
+
+
+def default_dtype(value: Any) -> DType:
+    """The dtype that a Python number has on its own."""
+    if isinstance(value, bool):
+        return BOOL
+    if isinstance(value, float):
+        return FLOAT32 if current().promotion == "torch" else FLOAT64
+    return UINT64 if type(value) is int and value > INT64.highest else INT64
+
+
+def literal(value: Any, dtype: DType) -> Expr:
+    """A Python number, symbolic or not, as an expression of `dtype`."""
+    if dtype.is_float:
+        return algebra.cast(as_float(value), dtype)
+    if dtype is BOOL:
+        return as_float(value).differs(0.0) if isinstance(value, Symbolic) else wrap(value, BOOL)
+    if isinstance(value, float):
+        value = value.__trunc__()
+    if current().promotion == "numpy" and not fits(value, dtype.lowest, dtype.highest):
+        shown = current().sizes.hint(value.expr) if isinstance(value, Symbolic) else value
+        raise RangeError(
+            f"Python integer {shown} is out of bounds for {dtype.numpy}; "
+            "widen the array with astype first"
+        )
+    return algebra.cast(value.expr, dtype) if isinstance(value, Symbolic) else wrap(value, dtype)
+
+
+def as_tensor(value: ArrayLike, dtype: DType | None = None) -> Tensor:
+    """A tensor is returned as it is, unless it has to be cast."""
+    if isinstance(value, Tensor):
+        tensor = value
+    elif is_number(value):
+        return iota((), lambda: literal(value, dtype or default_dtype(value)))
+    elif isinstance(value, list | tuple | range):
+        return _from_sequence(value, dtype)
+    elif isinstance(value, np.ma.MaskedArray if "ma" in vars(np) else ()):
+        raise DTypeError("masked arrays are not supported; pass the data and the mask separately")
+    else:
+        tensor = _capture(np.asarray(value))
+    return tensor if dtype is None else cast(tensor, dtype)
+
+
+def _from_sequence(items: Any, dtype: DType | None) -> Tensor:
+    if any(isinstance(leaf, Tensor | Symbolic) for leaf in nested.leaves(items)):
+        stacked: Tensor = FUNCTIONS["stack"]([as_tensor(item, dtype) for item in items])
+        return stacked
+    try:
+        return Tensor(_capture(np.array(items, dtype.numpy if dtype else None)).node)
+    except ValueError as error:
+        raise ShapeError(str(error)) from None
+
+
+def _capture(array: np.ndarray[Any, Any]) -> Tensor:
+    dtype, shape = as_dtype(array.dtype), tuple(map(constant, array.shape))
+    if array.size <= 1:
+        value = constant(array.item() if array.size else 0, dtype)
+        return Tensor(iota(shape, lambda *_: value).node, read_only=_CAPTURED if shape else None)
+    values = np.require(array, dtype.numpy, ["C", "A"])
+    constants, bits = current().constants, f"u{dtype.bytes}"
+    node = constants.get(id(array))
+    if not (
+        isinstance(node, Constant)
+        and node.dtype is dtype
+        and (node.array is values or np.array_equal(node.array.view(bits), values.view(bits)))
+    ):
+        # A snapshot, so that later changes to the array cannot reach half of a program.
+        values = values.copy() if values is array and array.flags.writeable else values
+        node = constants[id(array)] = emit(Constant, shape=shape, dtype=dtype, array=values)
+    return Tensor(node, read_only=_CAPTURED)
+
+
+def iota(shape: Shape, value: Callable[..., Expr]) -> Tensor:
+    """The tensor whose elements are `value(*positions)`. An index becomes an int64."""
+    expr = value(*axes_of(shape))
+    expr = algebra.cast(expr, INT64) if expr.dtype is INDEX else expr
+    return Tensor(emit(Iota, shape=shape, dtype=expr.dtype, value=expr))
+
+
+def apply(
+    op: str | ScalarFunction, inputs: Sequence[Tensor], compute: Sequence[DType], dtype: DType
+) -> Tensor:
+    """A scalar operation on inputs that broadcast, each read as its `compute` dtype."""
+    shape = broadcast_shapes(*[each.extents for each in inputs])
+    nodes = tuple([each.node for each in inputs])
+    return Tensor(emit(Map, shape=shape, dtype=dtype, inputs=nodes, op=op, compute=tuple(compute)))
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.element is dtype else apply("cast", [x], [x.element], dtype)
+
+
+def bitcast(x: Tensor, dtype: DType) -> Tensor:
+    return apply("bitcast", [x], [x.element], dtype)
+
+
+def fresh(x: Tensor) -> Tensor:
+    """The same values in a tensor of their own."""
+    return Tensor(x.node)
+
+
+def reindex(
+    x: Tensor,
+    name: str,
+    shape: Shape,
+    indices: Positions,
+    *,
+    mask: Callable[..., Expr] = lambda *_: TRUE,
+    fill: Expr | None = None,
+    index_tensors: Sequence[Tensor] = (),
+) -> Tensor:
+    """A new tensor of `x[indices(*positions)] if mask(*positions) else fill`."""
+    axes = axes_of(shape)
+    node = emit(
+        Reindex,
+        shape=shape,
+        dtype=x.element,
+        inputs=(x.node, *[each.node for each in index_tensors]),
+        name=name,
+        indices=tuple(map(wrap, indices(*axes))),
+        mask=mask(*axes),
+        fill=fill,
+    )
+    return Tensor(node)
+
+
+def view(
+    x: Tensor,
+    name: str,
+    shape: Shape,
+    indices: Positions,
+    *,
+    writable: bool = True,
+    inverse: Callable[[Tensor], Tensor] | None = None,
+    is_shared: Callable[[], bool | None] | None = None,
+) -> Tensor:
+    """As `reindex`, but the result shares its elements with `x`."""
+    node = reindex(x, name, shape, indices).node
+    assert isinstance(node, Reindex)
+    reason = None if writable else f"it is a {name} view, as in NumPy; copy() it first"
+    return Tensor(node, View(x, name, node.indices, inverse, is_shared), reason)
+
+
+def broadcast(x: Tensor, shape: Shape) -> Tensor:
+    """A read-only view with exactly this shape."""
+    if not broadcasts_to(x.extents, shape):
+        raise ShapeError(f"cannot broadcast shape {describe(x.extents)} to {describe(shape)}")
+
+    def indices(*positions: Expr) -> list[Expr]:
+        pairs = zip(x.extents, positions[len(shape) - x.ndim :], strict=True)
+        return [ZERO if length is ONE else position for length, position in pairs]
+
+    return view(x, "broadcast", shape, indices, writable=False)
+
+
+def reduce(
+    combiner: str, inputs: Sequence[Tensor], axes: Sequence[int], compute: DType, dtype: DType
+) -> Tensor:
+    """Combine along `axes`, which leave the shape."""
+    if not axes:
+        return fresh(cast(inputs[-1], dtype))
+    node = emit(
+        Reduce,
+        shape=tuple(n for k, n in enumerate(inputs[0].extents) if k not in axes),
+        dtype=dtype,
+        inputs=tuple(each.node for each in inputs),
+        combiner=combiner,
+        axes=tuple(sorted(axes)),
+        compute=compute,
+    )
+    return Tensor(node)
+
+
+def known_value(x: Tensor) -> Any:
+    """The NumPy scalar in a tensor made from Python numbers alone, such as `np.ceil(n / 2)`."""
+    values: dict[Node, Expr] = {}
+    pending = [x.node]
+    while pending:
+        node = pending[-1]
+        if node.shape or not isinstance(node, Iota | Map):
+            return None
+        if missing := [each for each in node.inputs if each not in values]:
+            pending += missing
+        elif isinstance(node, Iota):
+            values[pending.pop()] = node.value
+        elif isinstance(node.op, str) and node.op != "bitcast":
+            args = list(map(algebra.cast, [values[each] for each in node.inputs], node.compute))
+            result = args[0] if node.op == "cast" else algebra.apply(node.op, *args)
+            values[pending.pop()] = algebra.cast(result, node.dtype)
+        else:
+            return None
+    expr, sizes = values[x.node], current().sizes
+    hints = {name: concrete(Symbolic(name)) for name in list(sizes.hints) if name in expr.free}
+    return x.dtype.type(algebra.evaluate(expr, hints))

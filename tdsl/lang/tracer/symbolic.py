@@ -1,0 +1,227 @@
+"""Python numbers whose values arrive with each call: extents, and int and float arguments.
+
+They keep Python's semantics. Arithmetic stays symbolic where a machine number gives the same
+answer; whatever needs the value gets the value of this call, under a guard.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tdsl.ir.dtypes import FLOAT64, INDEX, INT64
+from tdsl.ir.expr.algebra import apply, bitcast, cast
+from tdsl.ir.expr.expression import Expr, constant
+from tdsl.lang.tracer import nested
+from tdsl.lang.tracer.context import current, decide
+
+# The magnitude below which integer operands give Python's result in 64 bits.
+_INTEGER_LIMITS = {
+    operator.add: 1 << 62,
+    operator.sub: 1 << 62,
+    operator.mul: 1 << 31,
+    operator.floordiv: 1 << 62,
+    operator.mod: 1 << 62,
+    operator.truediv: 1 << 53,
+}
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_LARGEST_UNROLLED_POWER = 4
+
+
+def number(expr: Expr) -> Any:
+    """An INDEX or FLOAT64 expression as the Python number that user code sees."""
+    if not expr.is_constant:
+        expr = current().sizes.resolve(expr)
+    return expr.value if expr.is_constant else Symbolic(expr)
+
+
+def is_number(value: Any) -> bool:
+    """Whether `value` is a Python number, which promotes weakly, as a NumPy scalar does not."""
+    return isinstance(value, int | float) and not isinstance(value, np.generic)
+
+
+def concrete(value: Any) -> Any:
+    """`value` itself, or if it is symbolic, what it is in this call."""
+    if not isinstance(value, Symbolic):
+        return value
+    sizes = current().sizes
+    if value.expr.dtype is INDEX:
+        return int(sizes.specialize(value.expr))
+    hint = float(sizes.hint(value.expr))
+    # Bits, because 0.0 == -0.0 and NaN equals nothing.
+    decide(bitcast(value.expr, INT64).equals(int(np.float64(hint).view(np.int64))))
+    return hint
+
+
+def fits(value: Any, lowest: float, highest: float) -> bool:
+    """Whether an integer, symbolic or not, lies between two others, inclusive."""
+    if not isinstance(value, Symbolic):
+        return bool(lowest <= value <= highest)
+    # Only `<`: the simplifier writes `a <= b` as `a < b + 1`, which overflows for the largest b.
+    return (lowest <= INT64.lowest or not decide(value.expr < int(lowest))) and (
+        highest >= INT64.highest or decide(value.expr < int(highest) + 1)
+    )
+
+
+def as_float(value: Any) -> Expr:
+    if isinstance(value, Symbolic):
+        return cast(value.expr, FLOAT64)
+    return constant(float(value), FLOAT64)
+
+
+def _operands(left: Any, right: Any, limit: int) -> tuple[Expr, Expr] | None:
+    """Both as expressions of one dtype, or None if an integer is too large for that."""
+    floating = isinstance(left, float) or isinstance(right, float)
+    limit = 1 << 53 if floating else limit
+    for each in (left, right):
+        is_extent = isinstance(each, Symbolic) and each.expr.op == "symbol" and each.expr.value[1]
+        if isinstance(each, float) or (is_extent and limit >= 1 << 53):
+            continue
+        if not fits(each, 1 - limit, limit - 1):
+            return None
+    if floating:
+        return as_float(left), as_float(right)
+    first, second = (x.expr if isinstance(x, Symbolic) else constant(x) for x in (left, right))
+    return first, second
+
+
+def _arithmetic(op: Callable[..., Any], left: Any, right: Any) -> Any:
+    exprs = _operands(left, right, _INTEGER_LIMITS[op])
+    if exprs is None or (op in _DIVISIONS and right == 0):
+        return op(concrete(left), concrete(right))
+    if op is operator.truediv:
+        exprs = as_float(left), as_float(right)
+    return number(op(*exprs))
+
+
+def _compare(op: Callable[..., Any], left: Any, right: Any) -> bool:
+    exprs = _operands(left, right, 1 << 63)
+    if exprs is None:
+        return bool(op(concrete(left), concrete(right)))
+    if op in (operator.le, operator.ge) and exprs[0].dtype is INDEX:
+        return not decide(exprs[0] > exprs[1] if op is operator.le else exprs[0] < exprs[1])
+    if op not in (operator.eq, operator.ne):
+        return decide(op(*exprs))
+    equal = decide(exprs[0].equals(exprs[1]))
+    if equal and exprs[0].dtype is INDEX:
+        current().sizes.equate(*exprs)
+    return equal == (op is operator.eq)
+
+
+def _power(op: Callable[..., Any], base: Any, exponent: Any) -> Any:
+    if type(exponent) is int and isinstance(base, int):
+        if 0 <= exponent <= _LARGEST_UNROLLED_POWER:
+            return math.prod([base] * exponent)
+    elif type(exponent) in (int, float) and exponent == 2 and abs(base) < 1e150:
+        return number(as_float(base) * as_float(base))
+    elif type(exponent) is float and exponent == 0.5 and base > 0:
+        return number(apply("sqrt", as_float(base)))
+    return op(concrete(base), concrete(exponent))
+
+
+def _on_values(op: Callable[..., Any], *operands: Any) -> Any:
+    return op(*map(concrete, operands))
+
+
+def _binary(rule: Callable[..., Any], op: Callable[..., Any]) -> tuple[Any, Any]:
+    def forward(self: Symbolic, other: Any) -> Any:
+        return rule(op, self, other) if is_number(other) else NotImplemented
+
+    def reflected(self: Symbolic, other: Any) -> Any:
+        return rule(op, other, self) if is_number(other) else NotImplemented
+
+    return forward, reflected
+
+
+def _of_value(function: Callable[..., Any]) -> Any:
+    return lambda self, *args: function(concrete(self), *args)
+
+
+def _rounding(name: str) -> Any:
+    def method(self: Symbolic) -> Any:
+        if self.expr.dtype is INDEX:
+            return self
+        if abs(self) < 2.0**62:
+            return number(cast(cast(apply(name, self.expr), INT64), INDEX))
+        return getattr(math, name)(concrete(self))
+
+    return method
+
+
+class Symbolic:
+    """Stands for an `int` or a `float`, and says so to `isinstance`."""
+
+    __slots__ = ("expr",)
+
+    def __init__(self, expr: Expr) -> None:
+        self.expr = expr
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return int if self.expr.dtype is INDEX else float
+
+    __add__, __radd__ = _binary(_arithmetic, operator.add)
+    __sub__, __rsub__ = _binary(_arithmetic, operator.sub)
+    __mul__, __rmul__ = _binary(_arithmetic, operator.mul)
+    __truediv__, __rtruediv__ = _binary(_arithmetic, operator.truediv)
+    __floordiv__, __rfloordiv__ = _binary(_arithmetic, operator.floordiv)
+    __mod__, __rmod__ = _binary(_arithmetic, operator.mod)
+    __divmod__, __rdivmod__ = _binary(lambda _, a, b: (a // b, a % b), divmod)
+    __pow__, __rpow__ = _binary(_power, operator.pow)
+    __lt__, __gt__ = _binary(_compare, operator.lt)
+    __le__, __ge__ = _binary(_compare, operator.le)
+    __eq__, __ne__ = _binary(_compare, operator.eq)[0], _binary(_compare, operator.ne)[0]
+    __and__, __rand__ = _binary(_on_values, operator.and_)
+    __or__, __ror__ = _binary(_on_values, operator.or_)
+    __xor__, __rxor__ = _binary(_on_values, operator.xor)
+    __lshift__, __rlshift__ = _binary(_on_values, operator.lshift)
+    __rshift__, __rrshift__ = _binary(_on_values, operator.rshift)
+    __floor__, __ceil__, __trunc__ = _rounding("floor"), _rounding("ceil"), _rounding("trunc")
+    __index__, __invert__ = _of_value(operator.index), _of_value(operator.invert)
+    __int__, __float__, __round__ = _of_value(int), _of_value(float), _of_value(round)
+    __hash__, __format__, __str__ = _of_value(hash), _of_value(format), _of_value(str)
+
+    def __neg__(self) -> Any:
+        return 0 - self if self.expr.dtype is INDEX else number(-self.expr)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        if self.expr.dtype is INDEX and not fits(self, -INT64.highest, INT64.highest):
+            return abs(concrete(self))
+        return number(abs(self.expr))
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __repr__(self) -> str:
+        return repr(self.expr)
+
+    def __deepcopy__(self, memo: Any = None) -> Symbolic:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.__class__, name):
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        return getattr(concrete(self), name)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
+        return np.asarray(concrete(self), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        from tdsl.lang.numpy.dispatch import call_ufunc_on_numbers
+
+        return call_ufunc_on_numbers(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if any(each is not Symbolic and not issubclass(each, np.ndarray) for each in types):
+            return NotImplemented
+        args, kwargs = nested.map_leaves(concrete, (args, kwargs))
+        return function(*args, **kwargs)

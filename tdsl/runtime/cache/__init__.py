@@ -1,0 +1,1 @@
+"""Compiled variants, in memory and on disk."""

@@ -1,0 +1,91 @@
+"""The part of the runtime that is machine code: compiled once, and kept in the disk cache."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tdsl.codegen.host import host_processor
+from tdsl.codegen.machine import compile_object, load_object
+from tdsl.ir.errors import DeviceError
+from tdsl.runtime.cache import disk
+from tdsl.runtime.cpu.native import interfaces, launcher, memory, pool
+from tdsl.runtime.cpu.native.words import Native, module_text
+
+_METH_FASTCALL = 0x80
+
+
+def _words(*values: int) -> ctypes.Array[ctypes.c_uint64]:
+    return (ctypes.c_uint64 * len(values))(*values)
+
+
+def _store(address: int, value: int) -> None:
+    ctypes.c_uint64.from_address(address).value = value
+
+
+def _machine_code() -> bytes:
+    processor = host_processor()
+    key = disk.key_of("runtime", repr(processor))
+    code = disk.read(key)
+    if code is None:
+        roots = [launcher.run, launcher.find, *memory.HANDLER_FUNCTIONS]
+        code = compile_object(module_text(roots, processor.triple), processor, optimize=False)
+        disk.write(key, code)
+    return code
+
+
+def _require_gil() -> None:
+    """Nothing else protects the kept blocks, the pool's seats and the lists of variants."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise DeviceError(
+            "tdsl needs the GIL, which is off in this free-threaded Python; set PYTHON_GIL=1 "
+            "or pass -X gil=1. Kernels release it while they run"
+        )
+
+
+class Runtime:
+    """The loaded code. `run` and `find` are the launcher's builtins."""
+
+    def __init__(self) -> None:
+        _require_gil()
+        self._code = load_object(_machine_code(), interfaces.symbols())
+        self._structures: list[Any] = []  # C structures that CPython and NumPy point into
+        self.run, self.find = self._builtin(launcher.run), self._builtin(launcher.find)
+        self._pool_address = self._code.address("tdsl_pool")
+        self._install_memory_handler()
+        # Workers and arrays use this code until the process ends, well after modules are cleared.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def set_threads(self, threads: int) -> None:
+        _store(self._pool_address + pool.Pool.offset("threads"), threads)
+
+    def release_memory(self) -> None:
+        """Free the blocks that are kept for reuse."""
+        ctypes.PYFUNCTYPE(None, ctypes.c_int64)(self._code.address(memory.trim.name))(0)
+
+    def forget_workers(self) -> None:
+        """A forked child has none of the threads, and starts its own when it needs them."""
+        start = self._pool_address + pool.Pool.offset("seats")
+        ctypes.memset(start, 0, pool.JOB_OFFSET + pool.Job.SIZE - pool.Pool.offset("seats"))
+
+    def _builtin(self, function: Native) -> Callable[..., Any]:
+        name = ctypes.create_string_buffer(function.name.encode())
+        method = _words(
+            ctypes.addressof(name), self._code.address(function.name), _METH_FASTCALL, 0
+        )
+        self._structures += [name, method]
+        pointer = ctypes.c_void_p
+        new = interfaces.python_function("PyCFunction_NewEx", ctypes.py_object, *[pointer] * 3)
+        return new(method, None, None)
+
+    def _install_memory_handler(self) -> None:
+        allocator = _words(0, *[self._code.address(f.name) for f in memory.HANDLER_FUNCTIONS])
+        name_and_version = b"tdsl".ljust(127, b"\0") + b"\1"
+        handler = ctypes.create_string_buffer(name_and_version + bytes(allocator))
+        label = ctypes.create_string_buffer(b"mem_handler")
+        new = interfaces.python_function("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
+        capsule = new(handler, label, None)
+        self._structures += [handler, label, capsule]
+        _store(self._code.address("tdsl_kept") + memory.Kept.offset("handler"), id(capsule))

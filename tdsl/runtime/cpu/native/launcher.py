@@ -1,0 +1,346 @@
+"""One native call for a whole program: find the variant, allocate, launch and return.
+
+Both entry points are Python builtins of `(variants, out, *leaves)`. `variants` is a list of tuples
+that start with an array holding a Table. They return NotImplemented if none fits the leaves.
+"""
+
+from __future__ import annotations
+
+from tdsl.runtime.cpu.native import interfaces as c
+from tdsl.runtime.cpu.native import memory, pool, tables
+from tdsl.runtime.cpu.native.tables import Leaf, Region, Result, Step, Table, Watch
+from tdsl.runtime.cpu.native.words import (
+    Value,
+    Variable,
+    Word,
+    count,
+    greatest,
+    least,
+    native,
+    repeat,
+    return_,
+    return_if,
+    select,
+    stack_words,
+    when,
+)
+
+_LARGE_RESULT_BYTES = 16 << 10  # from here on alignment and reuse pay for switching handlers
+_CYCLES_BETWEEN_SIGNAL_CHECKS = 50_000_000  # each may wait 5 ms for the GIL
+_MOST_CYCLES = 1 << 48
+
+
+def _call_python(function: Word, *arguments: Value) -> Word:
+    vector = stack_words(len(arguments))
+    for position, argument in enumerate(arguments):
+        vector[position] = argument
+    return c.call_object(function, vector, len(arguments), 0)
+
+
+def _is_array(value: Word) -> Word:
+    return c.type_of(value) == c.python_object("ndarray")
+
+
+@native
+def read_leaf(record: Word, value: Word, frame: Word) -> Word:
+    """Whether `value` is of the kind that the variant was compiled for; if so, fill its slots."""
+    leaf = Leaf(record)
+    kind, slots, value_type = leaf.kind, frame + 8 * leaf.slot, c.type_of(value)
+    with when(kind == tables.ARRAY):
+        with when(value_type == leaf.expected):
+            slots[0] = value + c.HEAD
+            return_(1)
+        return_if(_is_array(value) == 0)
+        array, rank = c.Array(value), leaf.rank
+        return_if((array.dtype_code != leaf.dtype_code) | (array.rank != rank))
+        slots[0] = array.data
+        for axis in count(rank):
+            extent = array.shape[axis]
+            return_if((extent > 1) != ((leaf.long_axes >> axis) & 1))
+            slots[1 + axis] = extent
+            stride = array.byte_strides[axis] >> leaf.item_shift
+            return_if((extent > 1) & (stride << leaf.item_shift != array.byte_strides[axis]))
+            slots[1 + rank + axis] = stride
+        return_(1)
+    with when(kind >= tables.EQUAL):
+        return_if(value == leaf.expected, 1)
+        return_if((kind == tables.SAME) | (value_type != c.type_of(leaf.expected)))
+        is_equal = c.compare(value, leaf.expected, c.EQUAL)
+        with when(is_equal < 0):
+            c.clear_error()
+        return_(is_equal > 0)
+    return_if(value_type != leaf.expected)
+    overflow = Variable(0)
+    with when(kind == tables.INT):
+        slots[0] = c.int_value(value, overflow.address)
+    with when(kind == tables.FLOAT):
+        slots[0] = c.first_field(value)
+    return overflow.value == 0
+
+
+@native
+def passes_guards(record: Word, leaves: Word, frame: Word) -> Word:
+    table = Table(record)
+    for n in count(table.leaf_count):
+        return_if(read_leaf(Leaf(table.leaves, n).address, leaves[n], frame) == 0)
+    for n in count(table.watch_count):
+        watch = Watch(table.watches, n)
+        with when(watch.key):
+            return_if(c.dict_item(watch.holder, watch.key) != watch.expected)
+        with when(watch.key == 0):
+            return_if(c.first_field(watch.holder) != watch.expected)
+    frame[tables.FRAME_SLOT], frame[tables.FITS_SLOT] = frame, 0
+    frame[tables.THREADS_SLOT] = pool.pool().threads
+    table.sizes(frame, 0, 1, 0)
+    return frame[tables.FITS_SLOT]
+
+
+@native
+def edge(value: Word, item_shift: Word, is_upper: Word) -> Word:
+    """The lowest address in an array, or one past the highest."""
+    array = c.Array(value)
+    found = Variable(array.data)
+    for axis in count(array.rank):
+        span = (array.shape[axis] - 1) * array.byte_strides[axis]
+        found.value += select((span > 0) == is_upper, span, 0)
+    return found.value + (is_upper << item_shift)
+
+
+@native
+def may_overlap(first: Word, first_shift: Word, second: Word, second_shift: Word) -> Word:
+    return (edge(first, first_shift, 0) < edge(second, second_shift, 1)) & (
+        edge(second, second_shift, 0) < edge(first, first_shift, 1)
+    )
+
+
+@native
+def is_exposed(record: Word, leaves: Word, value: Word, item_shift: Word, skipped: Word) -> Value:
+    """Whether writing to `value` is forbidden, or may change a leaf other than `skipped`."""
+    table = Table(record)
+    return_if((c.Array(value).flags & c.WRITEABLE) == 0, 1)
+    for n in count(table.leaf_count):
+        with when(_is_array(leaves[n]) & (n != skipped)):
+            other_shift = Leaf(table.leaves, n).item_shift
+            return_if(may_overlap(value, item_shift, leaves[n], other_shift), 1)
+    return 0
+
+
+@native
+def updates_are_safe(record: Word, leaves: Word) -> Value:
+    """Python decides the doubtful cases, and raises if the answer is no."""
+    table = Table(record)
+    for n in count(table.leaf_count):
+        leaf = Leaf(table.leaves, n)
+        with when(leaf.is_written):
+            may_overlap_itself = (c.Array(leaves[n]).flags & c.CONTIGUOUS) == 0
+            with when(
+                may_overlap_itself | is_exposed(record, leaves, leaves[n], leaf.item_shift, n)
+            ):
+                returned = c.call_object(table.check_updates, leaves, table.leaf_count, 0)
+                c.drop(returned)
+                return_(returned != 0)
+    return 1
+
+
+@native
+def can_write_directly(record: Word, leaves: Word, frame: Word, outs: Word) -> Word:
+    """Whether the `out` arrays are laid out as the results are, and overlap nothing."""
+    table = Table(record)
+    for n in count(table.result_count):
+        result, value = Result(table.results, n), outs[n]
+        return_if(_is_array(value) == 0)
+        array, rank, shape = c.Array(value), result.rank, frame + 8 * (result.slot + 2)
+        return_if((array.dtype_code != result.dtype_code) | (array.rank != rank))
+        return_if((array.flags & c.ALIGNED) == 0)
+        for axis in count(rank):
+            return_if(array.shape[axis] != shape[axis])
+            return_if((shape[axis] > 1) & (array.byte_strides[axis] != shape[rank + axis]))
+        return_if(is_exposed(record, leaves, value, result.item_shift, -1))
+        for earlier in count(n):
+            earlier_shift = Result(table.results, earlier).item_shift
+            return_if(may_overlap(value, result.item_shift, outs[earlier], earlier_shift))
+        frame[result.slot] = array.data
+    return table.may_write_out
+
+
+@native
+def new_result(record: Word, frame: Word) -> Word:
+    result = Result(record)
+    slots = frame + 8 * result.slot
+    handler = Variable(0)
+    with when(slots[1] >= _LARGE_RESULT_BYTES):
+        handler.value = c.set_memory_handler(memory.kept().handler)
+        return_if(handler.value == 0)
+    c.hold(result.dtype)
+    shape, strides = slots + 16, slots + 16 + 8 * result.rank
+    ndarray = c.python_object("ndarray")
+    value = c.new_array(ndarray, result.dtype, result.rank, shape, strides, 0, 0, 0)
+    with when(handler.value):
+        c.drop(c.set_memory_handler(handler.value))
+        c.drop(handler.value)
+    with when(value):
+        slots[0] = c.Array(value).data
+    return value
+
+
+def _work(step: Step, frame: Word) -> Word:
+    work = frame[step.work_slot]
+    return select(work < 0, _MOST_CYCLES, least(work, _MOST_CYCLES))
+
+
+def _aligned(size: Word) -> Word:
+    """Sizes that are out of all reason stay so, and cannot wrap when they are added up."""
+    return (least(greatest(size, 0), memory.LARGEST_BLOCK) + 63) & -64
+
+
+@native
+def run_steps(record: Word, frame: Word) -> Value:
+    """Whether the program ran to its end; if not, an exception is set."""
+    table = Table(record)
+    total_work, scratch_needed, threads_needed = Variable(0), Variable(0), Variable(1)
+    for n in count(table.step_count):
+        step = Step(table.steps, n)
+        work = _work(step, frame)
+        total_work.value += work
+        threads_needed.value = greatest(threads_needed.value, work // pool.CYCLES_PER_THREAD)
+        scratch_needed.value = greatest(scratch_needed.value, frame[step.scratch_bytes_slot])
+    threads = least(threads_needed.value, frame[tables.THREADS_SLOT])
+    scratch_bytes = _aligned(scratch_needed.value)
+
+    size = Variable(select(scratch_bytes >> 46, memory.LARGEST_BLOCK, threads * scratch_bytes))
+    for n in count(table.region_count):
+        region = Region(table.regions, n)
+        frame[region.slot] = size.value
+        size.value = _aligned(size.value + _aligned(frame[region.bytes_slot]))
+    block = Variable(0)
+    with when(size.value):
+        block.value = memory.take(0, size.value)
+        with when(block.value == 0):
+            return_(raise_with_number(table.no_memory, size.value))
+    for n in count(table.region_count):
+        frame[Region(table.regions, n).slot] += block.value
+    for n in count(table.constant_count):
+        frame[table.constants[2 * n]] = table.constants[2 * n + 1]
+
+    thread_state = Variable(0)
+    with when(total_work.value >= 2 * pool.CYCLES_PER_THREAD):
+        with when(threads > 1):
+            pool.prepare_seats(threads)
+        thread_state.value = c.release_gil()
+    position, work_since_check = Variable(0), Variable(0)
+    is_interrupted, arguments = Variable(0), frame + 8 * table.staging_slot
+    with repeat() as leave_if:
+        leave_if(position.value == table.step_count)
+        with when(work_since_check.value > _CYCLES_BETWEEN_SIGNAL_CHECKS):
+            c.acquire_gil(thread_state.value)
+            is_interrupted.value, work_since_check.value = c.check_signals(), 0
+            thread_state.value = c.release_gil()
+            leave_if(is_interrupted.value)
+        step = Step(table.steps, position.value)
+        for n in count(step.argument_count):
+            arguments[n] = frame[step.argument_slots[n]]
+        with when(step.function == 0):
+            leave_if(arguments[0].load_narrow(8))
+        with when(step.function):
+            units, work = frame[step.units_slot], _work(step, frame)
+            pool.launch(step.function, arguments, units, work, threads, block.value, scratch_bytes)
+            work_since_check.value += work
+        position.value += 1
+    with when(thread_state.value):
+        c.acquire_gil(thread_state.value)
+    with when(block.value):
+        memory.give_back(0, block.value, 0)
+    return_if(position.value == table.step_count, 1)
+    with when(is_interrupted.value == 0):
+        raise_with_number(table.abort, position.value)
+    return 0
+
+
+@native
+def raise_with_number(function: Word, number: Word) -> None:
+    boxed = c.new_int(number)
+    with when(boxed):
+        c.drop(_call_python(function, boxed))
+        c.drop(boxed)
+
+
+@native
+def fill_results(record: Word, out: Word, frame: Word, results: Word) -> Word:
+    """Allocate into the tuple `results`, run, and give what the call returns."""
+    table, items = Table(record), c.tuple_items(results)
+    for n in count(table.result_count):
+        items[n] = new_result(Result(table.results, n).address, frame)
+        return_if(items[n] == 0)
+    has_out = out != c.python_object("None")
+    with when(has_out):
+        returned = _call_python(table.check_out, out, results)
+        c.drop(returned)
+        return_if(returned == 0)
+    return_if(run_steps(record, frame) == 0)
+    with when(has_out | ((table.returns_array | table.returns_tuple) == 0)):
+        return_(_call_python(table.package, out, results))
+    for n in count(table.result_count):
+        items[n] = c.scalar_if_0d(items[n])
+        return_if(items[n] == 0)
+    returned = select(table.returns_array, items[0], results)
+    c.hold(returned)
+    return returned
+
+
+@native
+def run_variant(record: Word, arguments: Word, frame: Word) -> Word:
+    table, out, leaves = Table(record), arguments[1], arguments + 16
+    table.hits[0] += 1
+    with when(table.writes_arguments):
+        return_if(updates_are_safe(record, leaves) == 0)
+    outs = Variable(select(table.returns_array & _is_array(out), arguments + 8, 0))
+    is_tuple = table.returns_tuple & (c.type_of(out) == c.python_object("tuple"))
+    with when(is_tuple), when(c.first_field(out) == table.result_count):
+        outs.value = c.tuple_items(out)
+    with when(outs.value), when(can_write_directly(record, leaves, frame, outs.value)):
+        return_if(run_steps(record, frame) == 0)
+        c.hold(out)
+        return_(out)
+    results = c.new_tuple(table.result_count)
+    return_if(results == 0)
+    returned = fill_results(record, out, frame, results)
+    c.drop(results)
+    return returned
+
+
+@native
+def dispatch(arguments: Word, argument_count: Word, should_run: Word) -> Word:
+    variants, position = arguments[0], Variable(0)
+    with repeat() as leave_if:
+        # Python code may run in this loop and change the list, so the variant is held.
+        leave_if(position.value >= c.first_field(variants))
+        variant = c.list_items(variants)[position.value]
+        table = Table(c.Array(c.tuple_items(variant)[0]).data)
+        with when(table.leaf_count == argument_count - 2):
+            frame = c.malloc(8 * table.frame_words)
+            with when(frame == 0):
+                return_(c.no_memory())
+            c.hold(variant)
+            with when(passes_guards(table.address, arguments + 16, frame)):
+                returned = Variable(variant)
+                with when(should_run):
+                    returned.value = run_variant(table.address, arguments, frame)
+                    c.drop(variant)
+                c.free(frame)
+                return_(returned.value)
+            c.free(frame)
+            c.drop(variant)
+        position.value += 1
+    c.hold(c.python_object("NotImplemented"))
+    return c.python_object("NotImplemented")
+
+
+@native
+def run(module: Word, arguments: Word, argument_count: Word) -> Word:
+    return dispatch(arguments, argument_count, 1)
+
+
+@native
+def find(module: Word, arguments: Word, argument_count: Word) -> Word:
+    """The variant that `run` would run."""
+    return dispatch(arguments, argument_count, 0)

@@ -1,0 +1,90 @@
+"""The tables that describe one compiled variant to the launcher.
+
+A call works in a frame of words, and a field named `slot` is a position in it. The arguments fill
+the first slots, and the variant's own `sizes` function checks the guards and fills the rest.
+"""
+
+from __future__ import annotations
+
+from tdsl.runtime.cpu.native.words import Record, Word
+
+FRAME_SLOT, THREADS_SLOT, FITS_SLOT, FIRST_LEAF_SLOT = range(4)
+
+# What a leaf of the arguments must be. EQUAL compares by value, and SAME by identity.
+ARRAY, INT, FLOAT, EQUAL, SAME = range(5)
+
+
+class Leaf(Record):
+    """An array fills its slots with its address, then its extents, then its strides."""
+
+    kind: Word
+    slot: Word
+    expected: Word  # the object; for a number its type; for a 0-d array its scalar type
+    dtype_code: Word
+    item_shift: Word  # log2 of the bytes in an element
+    rank: Word
+    long_axes: Word  # a bit for each axis whose extent is 2 or more
+    is_written: Word
+
+
+class Watch(Record):
+    """`holder[key]`, or with no key the contents of the cell `holder`, must still be `expected`."""
+
+    holder: Word
+    key: Word
+    expected: Word
+
+
+class Result(Record):
+    slot: Word  # its address, then its bytes, its extents and its strides in bytes
+    dtype: Word
+    dtype_code: Word
+    item_shift: Word
+    rank: Word
+
+
+class Region(Record):
+    """Part of the call's block of memory."""
+
+    slot: Word
+    bytes_slot: Word
+
+
+class Step(Record):
+    """With no function, the call stops here if the bool at `arguments[0]` is set."""
+
+    function: Word
+    argument_slots: Word
+    argument_count: Word
+    units_slot: Word
+    work_slot: Word
+    scratch_bytes_slot: Word
+
+
+class Table(Record):
+    sizes: Word
+    frame_words: Word
+    staging_slot: Word  # where the arguments of a step are gathered
+    hits: Word  # the address of the op's counter
+    leaves: Word
+    leaf_count: Word
+    watches: Word
+    watch_count: Word
+    results: Word
+    result_count: Word
+    regions: Word
+    region_count: Word
+    steps: Word
+    step_count: Word
+    constants: Word  # pairs of a slot and an address
+    constant_count: Word
+    writes_arguments: Word
+    may_write_out: Word  # nothing can stop the call once a result is being written
+    returns_array: Word
+    returns_tuple: Word
+    # Python functions, for what is rare.
+    check_updates: Word  # (*leaves)
+    check_out: Word  # (out, results)
+    package: Word  # (out, results) -> what the call returns
+    abort: Word  # (the number of the step), which raises
+    no_memory: Word  # (the bytes that were wanted), which raises

@@ -1,0 +1,208 @@
+"""One loaded variant of an op: its machine code, and the tables that the launcher reads."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from tdsl.codegen.builder import linker_name
+from tdsl.codegen.machine import LoadedObject, load_object
+from tdsl.ir.dtypes import INDEX, numpy_dtype
+from tdsl.ir.expr.expression import ONE, ZERO
+from tdsl.ir.expr.sizes import Sizes
+from tdsl.ir.graph.nodes import Check
+from tdsl.ir.loops.statements import Panels
+from tdsl.ir.records import record
+from tdsl.lang.tracer.tracing import Slot, Traced
+from tdsl.pipeline import Compilation
+from tdsl.runtime.cache.binary import Binary
+from tdsl.runtime.calls.signature import ArrayLeaf, Leaf, NumberLeaf, Signature
+from tdsl.runtime.calls.watches import Watch
+from tdsl.runtime.calls.writes import Writes
+from tdsl.runtime.cpu.frame import SIZES_FUNCTION, Layout, captured_arrays, leaf_slots
+from tdsl.runtime.cpu.native import tables
+from tdsl.runtime.cpu.native.interfaces import dtype_code
+from tdsl.runtime.cpu.packing import packed
+from tdsl.runtime.tiled.device_tensor import DeviceWrites, Placement
+
+_KERNEL = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
+
+
+@record
+class Recording:
+    """A trace, and all that it assumed."""
+
+    signature: Signature
+    traced: Traced
+    watches: Sequence[Watch]
+    key: str
+
+    @property
+    def written(self) -> list[int]:
+        updated = {update.argument for update in self.traced.graph.updates}
+        leaves = enumerate(self.signature.leaves)
+        return [n for n, leaf in leaves if isinstance(leaf, ArrayLeaf) and leaf.node in updated]
+
+
+class Guards:
+    """The generated function that checks a binary's guards, loaded apart from its kernels."""
+
+    def __init__(self, binary: Binary) -> None:
+        self._code, self._words = load_object(binary.sizes_code), binary.layout.words
+        self.address = self._code.address(SIZES_FUNCTION)
+
+    def accept(self, leaves: Sequence[Leaf], sizes: Sizes) -> bool:
+        """Whether the hints pass, which needs no arrays."""
+        slots = (slot for leaf in leaves for slot in leaf_slots(leaf))
+        words = [0 if slot is None else sizes.hint(slot) for slot in slots]
+        return self.frame_for(words) is not None
+
+    def frame_for(self, words: Sequence[int | float]) -> Any:
+        """The frame that is computed from what the leaves put in it; None if a guard fails."""
+        frame = (ctypes.c_int64 * self._words)(0, 1)
+        frame[tables.FRAME_SLOT] = ctypes.addressof(frame)
+        kinds = "".join(["d" if isinstance(each, float) else "q" for each in words])
+        struct.pack_into(kinds, frame, 8 * tables.FIRST_LEAF_SLOT, *words)
+        _KERNEL(self.address)(frame, 0, 1, 0)
+        return frame if frame[tables.FITS_SLOT] else None
+
+
+class Variant(NamedTuple):
+    """A tuple, because the launcher reads its first item. It holds all that the table points to."""
+
+    table: np.ndarray[Any, Any]
+    recording: Recording
+    compilation: Compilation
+    guards: Guards
+    writes: Writes
+    referents: list[Any]
+
+
+def load_variant(
+    recording: Recording,
+    compilation: Compilation,
+    binary: Binary,
+    guards: Guards,
+    hits: ctypes.c_int64,
+) -> Variant:
+    graph, structure, layout = recording.traced.graph, recording.traced.structure, binary.layout
+    writes = Writes(graph.name, recording.signature.names, recording.written, structure)
+    placement = recording.signature.stand_ins()[0]
+    if is_paged := type(placement) is Placement:
+        context = compilation.after("traced")[1]
+        specs = [
+            replace(spec, shape=tuple(map(context.sizes.hint, node.shape)))
+            for spec, node in zip(context.result_formats, graph.results, strict=True)
+        ]
+        writes = DeviceWrites(**vars(writes), device=placement.device, specs=specs)
+    # The launcher returns bare arrays itself, and leaves all else to `writes`.
+    bare = None if is_paged else structure
+    keep = _Referents([hits])
+    code = keep.hold(load_object(binary.kernels_code))
+    captured = [node.array for node in captured_arrays(graph)]
+    constants = [(slot, captured[number]) for slot, number in layout.constants]
+    for slot, number, panels in layout.packed:
+        constants.append((slot, keep.hold(packed(captured[number], Panels(*panels)))))
+    checks = {n: graph.checks[s[0]] for n, s in enumerate(layout.steps) if isinstance(s[0], int)}
+    parts: dict[tuple[str, str], Sequence[Any]] = {
+        ("leaves", "leaf_count"): _leaves(recording.signature.leaves, writes.written),
+        ("watches", "watch_count"): [_watch(watch) for watch in recording.watches],
+        ("results", "result_count"): [_result(*result) for result in layout.results],
+        ("regions", "region_count"): layout.regions,
+        ("steps", "step_count"): _steps(layout, code, keep),
+        ("constants", "constant_count"): [(slot, array.ctypes.data) for slot, array in constants],
+    }
+    table = tables.Table.pack(
+        **{name: keep.words(records) for (name, _), records in parts.items()},
+        **{count: len(records) for (_, count), records in parts.items()},
+        sizes=guards.address,
+        staging_slot=layout.words,
+        frame_words=layout.words + max((len(step[1]) for step in layout.steps), default=0),
+        hits=ctypes.addressof(hits),
+        writes_arguments=bool(writes.written),
+        may_write_out=not checks,
+        returns_array=isinstance(bare, Slot),
+        returns_tuple=type(bare) is tuple and all(isinstance(each, Slot) for each in bare),
+        check_updates=id(keep.hold(writes.check_updates)),
+        check_out=id(keep.hold(writes.check_out)),
+        package=id(keep.hold(writes.package)),
+        abort=id(keep.hold(partial(_abort, checks))),
+        no_memory=id(keep.hold(partial(_no_memory, graph.name))),
+    )
+    return Variant(np.array(table, np.uint64), recording, compilation, guards, writes, keep)
+
+
+class _Referents(list[Any]):
+    def hold(self, value: Any) -> Any:
+        self.append(value)
+        return value
+
+    def words(self, records: Iterable[Any]) -> int:
+        return int(self.hold(np.array(records, np.uint64)).ctypes.data)
+
+
+def _leaves(leaves: Sequence[Leaf], written: Sequence[int]) -> list[list[int]]:
+    records, slot = [], tables.FIRST_LEAF_SLOT
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, ArrayLeaf):
+            dtype, is_written = leaf.dtype.numpy, position in written
+            fields = _element_fields(dtype, len(leaf.shape)) | {
+                "kind": tables.ARRAY,
+                "expected": 0 if leaf.shape or is_written else id(dtype.type),
+                "long_axes": sum(1 << n for n, e in enumerate(leaf.shape) if e not in (ZERO, ONE)),
+                "is_written": is_written,
+            }
+        elif isinstance(leaf, NumberLeaf):
+            kind, expected = (
+                (tables.INT, int) if leaf.symbol.dtype is INDEX else (tables.FLOAT, float)
+            )
+            fields = {"kind": kind, "expected": id(expected)}
+        else:
+            kind = tables.EQUAL if leaf.is_hashable else tables.SAME
+            fields = {"kind": kind, "expected": id(leaf.value)}
+        records.append(tables.Leaf.pack(slot=slot, **fields))
+        slot += len(leaf_slots(leaf))
+    return records
+
+
+def _element_fields(dtype: np.dtype[Any], rank: int) -> dict[str, int]:
+    shift = dtype.itemsize.bit_length() - 1
+    return {"dtype_code": dtype_code(dtype), "item_shift": shift, "rank": rank}
+
+
+def _watch(watch: Watch) -> list[int]:
+    key = id(watch.name) if isinstance(watch.holder, dict) else 0
+    return tables.Watch.pack(holder=id(watch.holder), key=key, expected=id(watch.expected))
+
+
+def _result(slot: int, name: str, rank: int) -> list[int]:
+    dtype = numpy_dtype(name)  # one of NumPy's singletons, which are never freed
+    return tables.Result.pack(slot=slot, dtype=id(dtype), **_element_fields(dtype, rank))
+
+
+def _steps(layout: Layout, code: LoadedObject, keep: _Referents) -> list[list[int]]:
+    return [
+        tables.Step.pack(
+            function=code.address(linker_name(name)) if isinstance(name, str) else 0,
+            argument_slots=keep.words(arguments),
+            argument_count=len(arguments),
+            units_slot=units,
+            work_slot=work,
+            scratch_bytes_slot=scratch,
+        )
+        for name, arguments, units, work, scratch in layout.steps
+    ]
+
+
+def _abort(checks: dict[int, Check], step: int) -> NoReturn:
+    raise checks[step].error(checks[step].message)
+
+
+def _no_memory(name: str, size: int) -> NoReturn:
+    raise MemoryError(f"{name} could not allocate {size / 2**30:,.1f} GiB for its temporaries")

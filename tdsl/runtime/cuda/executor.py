@@ -1,0 +1,207 @@
+"""Calling an op on a GPU: choosing the card and the stream, and moving arrays there and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from tdsl.codegen.nvptx import gpu_processor
+from tdsl.ir.device import Processor
+from tdsl.ir.errors import DeviceError, TraceError
+from tdsl.ir.specs import TensorSpec
+from tdsl.lang.tracer import nested
+from tdsl.lang.tracer.tracing import Slot, is_tracing
+from tdsl.pipeline import Compilation
+from tdsl.runtime.cache.binary import Binary
+from tdsl.runtime.cache.variants import Cache, Options
+from tdsl.runtime.calls import arguments
+from tdsl.runtime.calls.torch_tensors import like_arguments, mark_written
+from tdsl.runtime.calls.writes import Writes
+from tdsl.runtime.cpu import host
+from tdsl.runtime.cpu.variant import Guards, Recording
+from tdsl.runtime.cuda import driver as cuda_driver
+from tdsl.runtime.cuda.arrays import (
+    Outline,
+    address_of,
+    borrow,
+    empty_like,
+    library_of,
+    ordinal_of,
+    outline,
+    stream_of,
+)
+from tdsl.runtime.cuda.driver import Stream
+from tdsl.runtime.cuda.variant import CudaVariant
+
+
+class CudaCache(Cache):
+    """The host's launcher is never connected, so every call comes to `call`."""
+
+    def processor(self) -> Processor:
+        return gpu_processor(cuda_driver.common_architecture())
+
+    def load(
+        self, recording: Recording, compilation: Compilation, built: Binary, guards: Guards
+    ) -> Any:
+        traced = recording.traced
+        writes = Writes(self.name, recording.signature.names, recording.written, traced.structure)
+        return CudaVariant(recording, compilation, built, guards, writes)
+
+    def as_array(self, value: Any, owner: str) -> Any:
+        if isinstance(value, Outline):
+            return value
+        if ordinal_of(value) is None:
+            return super().as_array(value, owner)
+        return borrow(value, stream_of(value), owner)
+
+    def clear(self) -> None:
+        super().clear()
+        cuda_driver.release_memory()
+
+    def call(self, out: Any, *row: Any) -> Any:
+        if is_tracing():
+            return self._inline(out, row)
+        given = arguments.flatten(row)
+        resident = [each for each in (*given, *nested.leaves(out)) if ordinal_of(each) is not None]
+        ordinals = {ordinal_of(each) or 0 for each in resident} or {cuda_driver.current_ordinal()}
+        if len(ordinals) > 1:
+            raise DeviceError(
+                f"{self.name} got arrays on GPUs {sorted(ordinals)}; move them to one"
+            )
+        (ordinal,), card = ordinals, cuda_driver.gpu(min(ordinals))
+        # The first array that a known library owns decides the stream and the kind of the results.
+        resident.sort(key=lambda each: library_of(each) is None)
+        library = library_of(resident[0]) if resident else None
+        handle = stream_of(resident[0]) if resident else cuda_driver.DEFAULT_STREAM
+
+        def borrowed(value: Any, name: str = "out") -> Any:
+            is_resident = ordinal_of(value) is not None
+            return borrow(value, handle, f"{self.name}: {name}") if is_resident else value
+
+        arrays, leaves = self.convert(list(map(borrowed, given, self.names(given))))
+        try:
+            variant, frame = self.find(leaves)
+        except TraceError:
+            if not self.start_pinning(given):
+                raise
+            variant = None
+        if variant is None:
+            return self.call(out, *row)
+        writes, results = variant.writes, variant.results(frame)
+        self._check_converted(given, variant)
+        writes.check_updates(*arrays)
+        if out is not None:
+            values = writes.given(out)
+            outlines = nested.map_leaves(borrowed, out)
+            writes.check_out(outlines, results)
+            targets = [self.as_array(each, f"{self.name}: out") for each in writes.given(outlines)]
+        else:
+            values = [empty_like(each, library, ordinal) for each in results]
+            targets = list(map(borrowed, values))
+
+        with card.current():
+            stream = Stream(card, handle)
+            try:
+                _run(variant, stream, frame, arrays, leaves, targets, is_fresh=out is None)
+                # Only the library whose stream this is will wait before it reuses its memory.
+                hosted = any(type(each) is np.ndarray for each in leaves)
+                if hosted or any(not library or library_of(each) != library for each in resident):
+                    stream.wait()
+            finally:
+                stream.release()
+        mark_written([given[position] for position in writes.written])
+        if out is None and not library:
+            values = like_arguments([x[()] if x.ndim == 0 else x for x in values], given)
+        return nested.map_leaves(
+            lambda leaf: values[leaf.position] if isinstance(leaf, Slot) else leaf, writes.structure
+        )
+
+    def find(self, leaves: Sequence[Any]) -> tuple[Any, Any]:
+        """The variant for a call, compiled if need be, and its frame."""
+        if any(isinstance(leaf, TensorSpec) for leaf in leaves):
+            raise TraceError(f"{self.name} needs arrays; a TensorSpec goes to {self.name}.compile")
+        self._launches.value += 1
+        variant: Any
+        for variant in tuple(self.variants):
+            if (frame := variant.frame_for(leaves)) is not None:
+                return variant, frame
+        with host.compiling():
+            self._misses += 1
+            variant = self.variant_for(*self.record(leaves))
+        if (frame := variant.frame_for(leaves)) is None:
+            raise TraceError(
+                f"{self.name}: an argument or a name that it reads changed in the call"
+            )
+        return variant, frame
+
+
+def _run(
+    variant: CudaVariant,
+    stream: Stream,
+    frame: Any,
+    arrays: Sequence[Any],
+    leaves: Sequence[Any],
+    targets: Sequence[Any],
+    is_fresh: bool,
+) -> None:
+    """`arrays` are the caller's own memory, and `leaves` what the kernels can read of it."""
+    staged = [_copy_in(stream, each) if type(each) is np.ndarray else each for each in leaves]
+    resident = [each for each in leaves if isinstance(each, Outline)]
+    # A call that a check refuses must leave out= as it was.
+    may_write = is_fresh or not variant.recording.traced.graph.checks
+    results = []
+    for like, target in zip(variant.results(frame), targets, strict=True):
+        is_direct = may_write and isinstance(target, Outline) and _lie_alike(target, like)
+        if is_direct and (is_fresh or not any(np.may_share_memory(target, a) for a in resident)):
+            results.append(target)
+        else:
+            address = stream.allocate(like.nbytes)
+            results.append(outline(address, like.dtype, like.shape, like.strides))
+    variant.launch(stream, frame, staged, results)
+    updated = [(staged[position], arrays[position]) for position in variant.writes.written]
+    for source, target in (*updated, *zip(results, targets, strict=True)):
+        if source is not target and target.size:
+            (_copy_on_gpu if isinstance(target, Outline) else _copy_out)(stream, source, target)
+
+
+def _lie_alike(first: np.ndarray[Any, Any], second: np.ndarray[Any, Any]) -> bool:
+    steps = zip(first.shape, first.strides, second.strides, strict=True)
+    return first.dtype == second.dtype and all(n < 2 or a == b for n, a, b in steps)
+
+
+def _copy_in(stream: Stream, array: np.ndarray[Any, Any]) -> Outline:
+    """The bytes that the array spans go as they are, so the copy has the same strides."""
+    low, high = byte_bounds(array) if array.size else (address_of(array),) * 2
+    start = stream.allocate(high - low)
+    stream.upload(start, low, high - low)
+    return outline(start + address_of(array) - low, array.dtype, array.shape, array.strides)
+
+
+def _copy_out(stream: Stream, source: Outline, target: np.ndarray[Any, Any]) -> None:
+    low, high = byte_bounds(source)
+    offset = address_of(source) - low
+    if high - low == target.nbytes and _lie_alike(source, target):
+        stream.download(address_of(target) - offset, low, high - low)
+        return
+    span = np.empty(high - low, np.uint8)  # the gaps between the target's elements are not ours
+    stream.download(address_of(span), low, high - low)
+    np.copyto(target, np.ndarray(source.shape, source.dtype, span, offset, source.strides))
+
+
+def _assign(target: Any, source: Any) -> None:
+    target[...] = source
+
+
+@cache
+def _assignment() -> CudaCache:
+    return CudaCache(_assign, "assign", Options("cuda", "numpy", None, None))
+
+
+def _copy_on_gpu(stream: Stream, source: Outline, target: Outline) -> None:
+    leaves = [None, target, source]
+    variant, frame = _assignment().find(leaves)
+    variant.launch(stream, frame, leaves, [])

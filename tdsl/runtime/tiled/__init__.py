@@ -1,0 +1,1 @@
+"""Tensors as a modeled device stores them."""
