@@ -13,7 +13,7 @@ import dask.array as da
 import numpy as np
 
 from tdsl.dask.stages import lazy_results
-from tdsl.ir.errors import TraceError, WriteError
+from tdsl.ir.errors import WriteError
 from tdsl.ir.expr.expression import constant
 from tdsl.ir.graph.nodes import Graph
 from tdsl.ir.specs import TensorSpec
@@ -24,31 +24,28 @@ from tdsl.pipeline import Compilation
 from tdsl.runtime.cpu import host
 
 if TYPE_CHECKING:
-    from tdsl.runtime.cache.variants import Cache
+    from tdsl.runtime.executor import Executor
 
 
-def call_lazily(cache: Cache, out: Any, given: Sequence[Any]) -> Any:
+def call_lazily(executor: Executor, out: Any, given: Sequence[Any]) -> Any:
     """What the op returns, with a lazy Dask array for each array."""
     if out is not None:
-        raise WriteError(f"{cache.name}: out= does not go with Dask arrays; use dask.array.store")
-    try:
-        graph, structure, arrays = _trace(cache, given)
-    except TraceError:
-        if not cache.start_pinning(given):
-            raise
-        graph, structure, arrays = _trace(cache, given)
+        raise WriteError(
+            f"{executor.name}: out= does not go with Dask arrays; use dask.array.store"
+        )
+    graph, structure, arrays = executor.recorder.retrying(given, lambda: _trace(executor, given))
     if graph.updates:
         raise WriteError(
-            f"{cache.name} updates {graph.updates[0].argument.name}, which a lazy call on Dask "
+            f"{executor.name} updates {graph.updates[0].argument.name}, which a lazy call on Dask "
             "arrays cannot do; copy() it in the op and return the copy"
         )
-    results = lazy_results(graph, arrays, cache.options)
+    results = lazy_results(graph, arrays, executor.recorder.options)
     return nested.map_leaves(lambda x: results[x.position] if type(x) is Slot else x, structure)
 
 
-def _trace(cache: Cache, given: Sequence[Any]) -> tuple[Graph, Any, list[Any]]:
+def _trace(executor: Executor, given: Sequence[Any]) -> tuple[Graph, Any, list[Any]]:
     """A legalized graph without symbols, how its results nest, and the array for each argument."""
-    leaves = cache.convert(given)[1]
+    leaves = executor.convert(given)[1]
     arrays = [
         original if isinstance(original, da.Array) else leaf
         for original, leaf in zip(given, leaves, strict=True)
@@ -56,7 +53,7 @@ def _trace(cache: Cache, given: Sequence[Any]) -> tuple[Graph, Any, list[Any]]:
     ]
     specs = [TensorSpec(x.shape, x.dtype) if isinstance(x, np.ndarray) else x for x in leaves]
     with host.compiling():
-        recording, context = cache.record(specs)
+        recording, context = executor.record(specs)
         sizes = context.sizes
         sizes.replacements = {name: constant(n, name.dtype) for name, n in sizes.hints.items()}
         graph = Compilation(recording.traced.graph, context).after("legalized")[0]

@@ -16,7 +16,7 @@ from tdsl.ir.graph.rewriting import changed, domain_of, substituted
 from tdsl.lang.tracer.context import current
 from tdsl.lang.tracer.shapes import equate, extent, integer
 from tdsl.lang.tracer.tensor import Tensor
-from tdsl.runtime.cache.variants import Options
+from tdsl.runtime.calls.recording import Options
 from tdsl.runtime.op import Op
 
 _MOST_OPS = 256

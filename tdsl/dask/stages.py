@@ -20,7 +20,7 @@ from tdsl.dask.axes import Labels, label_axes
 from tdsl.dask.blocks import Part, run_block
 from tdsl.ir.expr.expression import ONE, ZERO
 from tdsl.ir.graph.nodes import Argument, Check, Constant, Graph, Node, Reduce, Reindex
-from tdsl.runtime.cache.variants import Options
+from tdsl.runtime.calls.recording import Options
 
 
 def lazy_results(graph: Graph, arrays: Sequence[Any], options: Options) -> list[Any]:

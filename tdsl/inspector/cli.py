@@ -145,9 +145,9 @@ def _compile_function(target: str, device: Any, args: list[Any], kwargs: dict[st
         raise _UsageError(f"{target} is a {type(found).__name__}, not a function")
     op = found if isinstance(found, Op) else tdsl.op(found)
     if device:
-        op = tdsl.op(op, **vars(replace(op._cache.options, device=device)))
+        op = tdsl.op(op, **vars(replace(op._recorder.options, device=device)))
     try:
-        op._cache.parameters.row(*args, **kwargs)
+        op._recorder.parameters.row(*args, **kwargs)
     except TypeError as error:
         raise _UsageError(f"{error}; give one --arg for each, such as 4096x1000:float32") from None
     return op.compile(*args, **kwargs)

@@ -14,12 +14,12 @@ from numpy.lib.array_utils import byte_bounds
 from tdsl.ir.errors import TraceError
 from tdsl.runtime.cpu import host
 from tdsl.runtime.cpu.native.tables import FITS_SLOT, Step, Table
-from tdsl.runtime.cpu.variant import Variant
+from tdsl.runtime.cpu.variant import CpuVariant
 
 _WORD = ctypes.sizeof(ctypes.c_uint64)
 
 
-def timed_runs(variant: Variant, leaves: Sequence[Any]) -> Iterator[list[float]]:
+def timed_runs(variant: CpuVariant, leaves: Sequence[Any]) -> Iterator[list[float]]:
     """The seconds of each kernel, for one call after another.
 
     These are the launcher's ordinary calls, with a step that reads the clock after each kernel, so

@@ -13,9 +13,12 @@ from tdsl.ir.device import Device
 from tdsl.ir.errors import TraceError
 from tdsl.ir.specs import TensorSpec
 from tdsl.lang.numpy.promotion import TABLES
-from tdsl.runtime.cache.variants import Cache, CacheInfo, Options
+from tdsl.runtime.cache.variants import CacheInfo
 from tdsl.runtime.calls import arguments
+from tdsl.runtime.calls.recording import Options
 from tdsl.runtime.cpu import host
+from tdsl.runtime.dispatch import Dispatcher
+from tdsl.runtime.executor import Executor
 from tdsl.runtime.program import Program, result_specs
 from tdsl.schedule.options import Schedule, check_options
 
@@ -30,8 +33,9 @@ class Op:
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         self.__name__ = self.__qualname__ = type(function).__name__  # if it has no name of its own
         functools.update_wrapper(self, function, updated=())
-        self._cache = _cache_type(options)(function, self.__name__, options)
-        self._entry = self._cache.parameters.entry(self._cache.variants, self._cache.call)
+        self._dispatcher = dispatcher = Dispatcher(function, self.__name__, options)
+        self._recorder, self._cache = dispatcher.recorder, dispatcher.cache
+        self._entry = self._recorder.parameters.entry(self._cache.variants, dispatcher.call)
 
     if TYPE_CHECKING:
 
@@ -43,14 +47,14 @@ class Op:
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program:
         """Compile without running. Each array may be given as a `TensorSpec`."""
-        return self._with_leaves(args, kwargs, functools.partial(Program, self._cache, self._entry))
+        return self._with_leaves(args, kwargs, functools.partial(Program, self._entry))
 
     def output_specs(self, /, *args: Any, **kwargs: Any) -> tuple[TensorSpec, ...]:
         """The shape and dtype of each result, from tracing alone. Takes what `compile` takes."""
 
-        def specs(leaves: list[Any]) -> tuple[TensorSpec, ...]:
+        def specs(executor: Executor, leaves: list[Any]) -> tuple[TensorSpec, ...]:
             with host.compiling():
-                recording, context = self._cache.record(leaves)
+                recording, context = executor.record(leaves)
                 return result_specs(recording.traced.graph, context.sizes)
 
         return self._with_leaves(args, kwargs, specs)
@@ -61,19 +65,19 @@ class Op:
 
     def cache_clear(self) -> None:
         """Forget all traces, machine code and counts, so that the next call starts afresh."""
-        self._cache.clear()
+        with host.compiling():
+            self._cache.clear()
+        self._dispatcher.executor().release_memory()
 
-    def _with_leaves(self, args: Any, kwargs: Any, use: Callable[[list[Any]], Any]) -> Any:
-        out, row = self._cache.parameters.row(*args, **kwargs)
+    def _with_leaves(
+        self, args: Any, kwargs: Any, use: Callable[[Executor, list[Any]], Any]
+    ) -> Any:
+        out, row = self._recorder.parameters.row(*args, **kwargs)
         if out is not None:
             raise TraceError(f"{self.__name__}: pass out= when calling, not when compiling")
         given = arguments.flatten(row)
-        try:
-            return use(self._cache.convert(given)[1])
-        except TraceError:
-            if not self._cache.start_pinning(given):
-                raise
-        return use(self._cache.convert(given)[1])
+        executor = self._dispatcher.executor(given)
+        return self._recorder.retrying(given, lambda: use(executor, executor.convert(given)[1]))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -85,7 +89,7 @@ class Op:
             found = getattr(found, name, None)
         if found is self and self.__module__ != "__main__":
             return self.__qualname__
-        return Op, (self._twin if found is self else function, self._cache.options)
+        return Op, (self._twin if found is self else function, self._recorder.options)
 
     @functools.cached_property
     def _twin(self) -> Callable[..., Any]:
@@ -100,14 +104,6 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<tdsl.op {self.__qualname__}>"
-
-
-def _cache_type(options: Options) -> type[Cache]:
-    if Device.named(options.device).kind != "gpu":
-        return Cache
-    from tdsl.runtime.cuda.executor import CudaCache
-
-    return CudaCache
 
 
 class _Method(functools.partial[Any]):

@@ -19,10 +19,11 @@ from tdsl.ir.graph.nodes import Graph
 from tdsl.ir.specs import TensorSpec, is_plain
 from tdsl.passes.formats import result_formats
 from tdsl.pipeline import STAGES
-from tdsl.runtime.cache.variants import Cache
 from tdsl.runtime.calls import arguments
+from tdsl.runtime.calls.signature import nesting_of, stored_specs
 from tdsl.runtime.cpu import host
-from tdsl.runtime.tiled.device_tensor import DeviceTensor, check_spec, nesting_of, stored_specs
+from tdsl.runtime.executor import Executor
+from tdsl.runtime.tiled.device_tensor import DeviceTensor, check_spec
 from tdsl.schedule.context import Context
 from tdsl.schedule.estimate import Estimate, estimate
 from tdsl.schedule.text import KernelInfo, describe_kernels
@@ -59,20 +60,22 @@ class Program:
 
     _bound: tuple[Any, ...] = ()  # the instance, if the op is a method
 
-    def __init__(self, cache: Cache, entry: Callable[..., Any], leaves: Sequence[Any]) -> None:
-        self._cache, self._entry, self._nesting = cache, entry, nesting_of(leaves[0])
+    def __init__(
+        self, entry: Callable[..., Any], executor: Executor, leaves: Sequence[Any]
+    ) -> None:
+        self._executor, self._entry, self._nesting = executor, entry, nesting_of(leaves[0])
         self._specs = [
             spec or TensorSpec(leaf.shape, leaf.dtype)
             if isinstance(leaf, np.ndarray | TensorSpec)
             else None
             for leaf, spec in zip(leaves, stored_specs(leaves), strict=True)
         ]
-        self._owners = [f"{cache.name}: {name}" for name in cache.names(leaves)]
+        self._owners = executor.recorder.owners(leaves)
         with host.compiling():
-            recording, context = cache.record(leaves)
+            recording, context = executor.record(leaves)
             self._hints = context.sizes.hints
             self.output_specs = result_specs(recording.traced.graph, context.sizes)
-            self._variant = cache.variant_for(recording, context)
+            self._variant = executor.variant_for(recording, context)
             self._compilation = self._variant.compilation
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +84,8 @@ class Program:
 
     def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The leaves of a call, which must be what the program was compiled for."""
-        given = arguments.flatten(self._cache.parameters.row(*self._bound, *args, **kwargs)[1])
+        _, row = self._executor.recorder.parameters.row(*self._bound, *args, **kwargs)
+        given = arguments.flatten(row)
         if given[0] != self._nesting or len(given) != len(self._specs):
             raise ShapeError(f"{self!r} got arguments of another number or nesting")
         named: dict[str, int] = {}
@@ -96,7 +100,7 @@ class Program:
             array: Any = value
             check_spec(value, spec, owner)
         else:
-            array = value if type(value) is np.ndarray else self._cache.as_array(value, owner)
+            array = value if type(value) is np.ndarray else self._executor.as_array(value, owner)
             if not isinstance(array, np.ndarray):
                 raise DTypeError(f"{owner} is a {type(value).__name__}, not {spec}; {remedy}")
             if array.dtype != spec.dtype and array.dtype.newbyteorder("=") != spec.dtype:
@@ -153,11 +157,11 @@ class Program:
         """Run for about 0.2 s on these arguments, which stay as they are, and time each kernel."""
         from tdsl import inspector
 
-        leaves = self._cache.convert(self._checked(args, kwargs))[1]
+        leaves = self._executor.convert(self._checked(args, kwargs))[1]
         if any(isinstance(leaf, TensorSpec) for leaf in leaves):
-            raise TraceError(f"{self._cache.name}: profile needs arrays, and not a TensorSpec")
+            raise TraceError(f"{self._executor.name}: profile needs arrays, and not a TensorSpec")
         # Other sizes or strides may run other code, and do another amount of work.
-        actual = Program(self._cache, self._entry, leaves)
+        actual = Program(self._entry, self._executor, leaves)
         return inspector.profile(actual._summary(), actual._variant, leaves)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
@@ -180,7 +184,7 @@ class Program:
         from tdsl import inspector
 
         pairs = zip(self._owners, self._specs, strict=True)
-        inputs = {owner.removeprefix(f"{self._cache.name}: "): s for owner, s in pairs if s}
+        inputs = {owner.removeprefix(f"{self._executor.name}: "): s for owner, s in pairs if s}
         with host.compiling():
             return inspector.summarize(inputs, self.output_specs, *self._plan())
 
@@ -193,4 +197,4 @@ class Program:
 
     def __repr__(self) -> str:
         specs = ", ".join(f"{spec.dtype}{list(spec.shape)}" for spec in self._specs if spec)
-        return f"<Program {self._cache.name}({specs})>"
+        return f"<Program {self._executor.name}({specs})>"

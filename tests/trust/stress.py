@@ -127,7 +127,7 @@ class Trial:
         """Most such calls count only if they pass the guards, because a compile is slow."""
         with ExitStack() as stack, suppress(Invalid):
             if not may_compile or self.random.random() < 0.75:
-                stack.enter_context(mock.patch.object(op._cache, "record", side_effect=Invalid))
+                stack.enter_context(mock.patch.object(op._recorder, "record", side_effect=Invalid))
                 with suppress(tdsl.Error, IndexError):  # NumPy may refuse these arguments too
                     op(*program.arrays(), **program.numbers)
             self._call(op, program)

@@ -11,15 +11,16 @@ import tdsl
 from benchmarks.workloads import WORKLOADS
 from tdsl.codegen.host import AARCH64, X86_64, processor_for
 from tdsl.pipeline import Compilation
-from tdsl.runtime.cache.variants import Cache
+from tdsl.runtime.cpu.executor import CpuExecutor
 
 
 def assembly_for(processor, name):
     """Nothing is loaded, and the arrays' memory is never touched."""
     workload = WORKLOADS[name]
     arrays = [np.empty(shape, dtype) for shape, dtype in workload.args]
-    with mock.patch.object(Cache, "processor", lambda self: processor):
-        recording, context = tdsl.op(workload.build(tdsl))._cache.record([None, *arrays])
+    with mock.patch.object(CpuExecutor, "processor", lambda self: processor):
+        executor = tdsl.op(workload.build(tdsl))._dispatcher.executor()
+        recording, context = executor.record([None, *arrays])
     return Compilation(recording.traced.graph, context).text("asm")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,20 +44,18 @@ class Binary:
         return Binary(Layout(**layout), hints, code[:split], code[split:])
 
 
-def build(leaves: Sequence[Leaf], compilation: Compilation) -> Binary:
+def build(
+    leaves: Sequence[Leaf], compilation: Compilation, kernels: Callable[[Compilation], bytes]
+) -> Binary:
     _check_sizes(*compilation.after("traced"))
     loops, context = compilation.after("loops")
     layout, sizes_function = lay_out(leaves, compilation.graph, loops, context.sizes)
-    if context.device.kind == "gpu":  # its driver takes PTX, and the guards still run here
-        processor, kernels = host_processor(), compilation.after("asm")[0].encode()
-    else:
-        processor = context.processor
-        kernels = compile_object(compilation.after("llvm")[0], processor)
+    processor = host_processor()  # the guards run here, whatever runs the kernels
     return Binary(
         layout,
         {name.name: hint for name, hint in compilation.after("traced")[1].sizes.hints.items()},
         compile_object(emit_functions([sizes_function], processor), processor, optimize=False),
-        kernels,
+        kernels(compilation),
     )
 
 

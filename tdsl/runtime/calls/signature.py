@@ -6,10 +6,11 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tdsl.ir.device import Device
 from tdsl.ir.dtypes import FLOAT64, FROM_NUMPY, INDEX, DType
 from tdsl.ir.errors import TraceError
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, constant, symbol
@@ -18,7 +19,6 @@ from tdsl.ir.graph.nodes import Argument
 from tdsl.ir.loops.statements import THREADS
 from tdsl.ir.records import record
 from tdsl.ir.specs import TensorSpec, element_of, page_element
-from tdsl.runtime.tiled.device_tensor import stored_specs
 from tdsl.runtime.tiled.paging import flat_form
 
 # Plans for a named extent are made for this size. Other sizes compile again if they need to.
@@ -64,6 +64,22 @@ class FixedLeaf:
 
 
 Leaf = ArrayLeaf | NumberLeaf | FixedLeaf
+
+
+class Placement(NamedTuple):
+    """Takes the place of the first leaf in a call whose other leaves include pages."""
+
+    nesting: Any
+    device: Device
+    specs: tuple[TensorSpec | None, ...]  # for each leaf
+
+
+def nesting_of(first_leaf: Any) -> Any:
+    return first_leaf.nesting if type(first_leaf) is Placement else first_leaf
+
+
+def stored_specs(leaves: Sequence[Any]) -> Sequence[TensorSpec | None]:
+    return leaves[0].specs if type(leaves[0]) is Placement else [None] * len(leaves)
 
 
 class Signature:

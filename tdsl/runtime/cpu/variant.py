@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,42 +17,26 @@ from tdsl.ir.expr.expression import ONE, ZERO
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Check
 from tdsl.ir.loops.statements import Panels
-from tdsl.ir.records import record
-from tdsl.lang.tracer.tracing import Slot, Traced
+from tdsl.lang.tracer.tracing import Slot
 from tdsl.pipeline import Compilation
 from tdsl.runtime.cache.binary import Binary
-from tdsl.runtime.calls.signature import ArrayLeaf, Leaf, NumberLeaf, Signature
+from tdsl.runtime.calls.recording import Recording
+from tdsl.runtime.calls.signature import ArrayLeaf, Leaf, NumberLeaf
 from tdsl.runtime.calls.watches import Watch
 from tdsl.runtime.calls.writes import Writes
 from tdsl.runtime.cpu.frame import SIZES_FUNCTION, Layout, captured_arrays, leaf_slots
 from tdsl.runtime.cpu.native import tables
 from tdsl.runtime.cpu.native.interfaces import dtype_code
 from tdsl.runtime.cpu.packing import packed
-from tdsl.runtime.tiled.device_tensor import DeviceWrites, Placement
 
 _KERNEL = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
-
-
-@record
-class Recording:
-    """A trace, and all that it assumed."""
-
-    signature: Signature
-    traced: Traced
-    watches: Sequence[Watch]
-    key: str
-
-    @property
-    def written(self) -> list[int]:
-        updated = {update.argument for update in self.traced.graph.updates}
-        leaves = enumerate(self.signature.leaves)
-        return [n for n, leaf in leaves if isinstance(leaf, ArrayLeaf) and leaf.node in updated]
 
 
 class Guards:
     """The generated function that checks a binary's guards, loaded apart from its kernels."""
 
-    def __init__(self, binary: Binary) -> None:
+    def __init__(self, binary: Binary, key: str) -> None:
+        self.key = key  # in the disk cache
         self._code, self._words = load_object(binary.sizes_code), binary.layout.words
         self.address = self._code.address(SIZES_FUNCTION)
 
@@ -73,7 +56,7 @@ class Guards:
         return frame if frame[tables.FITS_SLOT] else None
 
 
-class Variant(NamedTuple):
+class CpuVariant(NamedTuple):
     """A tuple, because the launcher reads its first item. It holds all that the table points to."""
 
     table: np.ndarray[Any, Any]
@@ -89,20 +72,12 @@ def load_variant(
     compilation: Compilation,
     binary: Binary,
     guards: Guards,
+    writes: Writes,
     hits: ctypes.c_int64,
-) -> Variant:
+) -> CpuVariant:
     graph, structure, layout = recording.traced.graph, recording.traced.structure, binary.layout
-    writes = Writes(graph.name, recording.signature.names, recording.written, structure)
-    placement = recording.signature.stand_ins()[0]
-    if is_paged := type(placement) is Placement:
-        context = compilation.after("traced")[1]
-        specs = [
-            replace(spec, shape=tuple(map(context.sizes.hint, node.shape)))
-            for spec, node in zip(context.result_formats, graph.results, strict=True)
-        ]
-        writes = DeviceWrites(**vars(writes), device=placement.device, specs=specs)
     # The launcher returns bare arrays itself, and leaves all else to `writes`.
-    bare = None if is_paged else structure
+    bare = structure if type(writes) is Writes else None
     keep = _Referents([hits])
     code = keep.hold(load_object(binary.kernels_code))
     captured = [node.array for node in captured_arrays(graph)]
@@ -135,7 +110,7 @@ def load_variant(
         abort=id(keep.hold(partial(_abort, checks))),
         no_memory=id(keep.hold(partial(_no_memory, graph.name))),
     )
-    return Variant(np.array(table, np.uint64), recording, compilation, guards, writes, keep)
+    return CpuVariant(np.array(table, np.uint64), recording, compilation, guards, writes, keep)
 
 
 class _Referents(list[Any]):

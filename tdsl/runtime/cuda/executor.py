@@ -11,18 +11,17 @@ from numpy.lib.array_utils import byte_bounds
 
 from tdsl.codegen.nvptx import gpu_processor
 from tdsl.ir.device import Processor
-from tdsl.ir.errors import DeviceError, TraceError
-from tdsl.ir.specs import TensorSpec
+from tdsl.ir.errors import DeviceError, ScheduleError
 from tdsl.lang.tracer import nested
-from tdsl.lang.tracer.tracing import Slot, is_tracing
+from tdsl.lang.tracer.tracing import Slot
 from tdsl.pipeline import Compilation
 from tdsl.runtime.cache.binary import Binary
-from tdsl.runtime.cache.variants import Cache, Options
-from tdsl.runtime.calls import arguments
+from tdsl.runtime.cache.variants import Cache
+from tdsl.runtime.calls.recording import Options, Recorder, Recording
 from tdsl.runtime.calls.torch_tensors import like_arguments, mark_written
 from tdsl.runtime.calls.writes import Writes
 from tdsl.runtime.cpu import host
-from tdsl.runtime.cpu.variant import Guards, Recording
+from tdsl.runtime.cpu.variant import Guards
 from tdsl.runtime.cuda import driver as cuda_driver
 from tdsl.runtime.cuda.arrays import (
     Outline,
@@ -36,17 +35,22 @@ from tdsl.runtime.cuda.arrays import (
 )
 from tdsl.runtime.cuda.driver import Stream
 from tdsl.runtime.cuda.variant import CudaVariant
+from tdsl.runtime.executor import Executor
+from tdsl.runtime.tiled.device_tensor import is_stored
 
 
-class CudaCache(Cache):
+class CudaExecutor(Executor):
     """The host's launcher is never connected, so every call comes to `call`."""
 
     def processor(self) -> Processor:
         return gpu_processor(cuda_driver.common_architecture())
 
+    def kernels(self, compilation: Compilation) -> bytes:
+        return str(compilation.after("asm")[0]).encode()
+
     def load(
         self, recording: Recording, compilation: Compilation, built: Binary, guards: Guards
-    ) -> Any:
+    ) -> CudaVariant:
         traced = recording.traced
         writes = Writes(self.name, recording.signature.names, recording.written, traced.structure)
         return CudaVariant(recording, compilation, built, guards, writes)
@@ -54,18 +58,17 @@ class CudaCache(Cache):
     def as_array(self, value: Any, owner: str) -> Any:
         if isinstance(value, Outline):
             return value
+        if is_stored(value):
+            raise ScheduleError(f"{owner}: {self.device(()).name} takes only row-major arrays")
         if ordinal_of(value) is None:
             return super().as_array(value, owner)
         return borrow(value, stream_of(value), owner)
 
-    def clear(self) -> None:
-        super().clear()
+    def release_memory(self) -> None:
+        super().release_memory()
         cuda_driver.release_memory()
 
-    def call(self, out: Any, *row: Any) -> Any:
-        if is_tracing():
-            return self._inline(out, row)
-        given = arguments.flatten(row)
+    def call(self, out: Any, given: Sequence[Any]) -> Any:
         resident = [each for each in (*given, *nested.leaves(out)) if ordinal_of(each) is not None]
         ordinals = {ordinal_of(each) or 0 for each in resident} or {cuda_driver.current_ordinal()}
         if len(ordinals) > 1:
@@ -82,18 +85,13 @@ class CudaCache(Cache):
             is_resident = ordinal_of(value) is not None
             return borrow(value, handle, f"{self.name}: {name}") if is_resident else value
 
-        arrays, leaves = self.convert(list(map(borrowed, given, self.names(given))))
-        try:
-            variant, frame = self.find(leaves)
-        except TraceError:
-            if not self.start_pinning(given):
-                raise
-            variant = None
-        if variant is None:
-            return self.call(out, *row)
+        def prepare() -> tuple[Any, ...]:
+            arrays, leaves = self.convert(list(map(borrowed, given, self.recorder.names(given))))
+            return arrays, leaves, *self.find(leaves)
+
+        arrays, leaves, variant, frame = self.recorder.retrying(given, prepare)
         writes, results = variant.writes, variant.results(frame)
-        self._check_converted(given, variant)
-        writes.check_updates(*arrays)
+        self.check_updates(writes, given, arrays)
         if out is not None:
             values = writes.given(out)
             outlines = nested.map_leaves(borrowed, out)
@@ -122,20 +120,16 @@ class CudaCache(Cache):
 
     def find(self, leaves: Sequence[Any]) -> tuple[Any, Any]:
         """The variant for a call, compiled if need be, and its frame."""
-        if any(isinstance(leaf, TensorSpec) for leaf in leaves):
-            raise TraceError(f"{self.name} needs arrays; a TensorSpec goes to {self.name}.compile")
-        self._launches.value += 1
         variant: Any
-        for variant in tuple(self.variants):
+        for variant in tuple(self.cache.variants):
             if (frame := variant.frame_for(leaves)) is not None:
-                return variant, frame
-        with host.compiling():
-            self._misses += 1
-            variant = self.variant_for(*self.record(leaves))
-        if (frame := variant.frame_for(leaves)) is None:
-            raise TraceError(
-                f"{self.name}: an argument or a name that it reads changed in the call"
-            )
+                break
+        else:
+            with host.compiling():
+                variant = self.missed(leaves)
+            if (frame := variant.frame_for(leaves)) is None:
+                raise self.changed()
+        self.cache.calls.value += 1
         return variant, frame
 
 
@@ -197,8 +191,10 @@ def _assign(target: Any, source: Any) -> None:
 
 
 @cache
-def _assignment() -> CudaCache:
-    return CudaCache(_assign, "assign", Options("cuda", "numpy", None, None))
+def _assignment() -> CudaExecutor:
+    return CudaExecutor(
+        Recorder(_assign, "assign", Options("cuda", "numpy", None, None)), Cache("assign")
+    )
 
 
 def _copy_on_gpu(stream: Stream, source: Outline, target: Outline) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tdsl.ir.specs import Memory, TensorSpec, is_plain, l1_bytes_of, placed_on
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.tracing import Slot
 from tdsl.runtime.calls import arguments
+from tdsl.runtime.calls.signature import Placement
 from tdsl.runtime.calls.writes import Writes
 from tdsl.runtime.tiled import paging
 
@@ -110,28 +111,16 @@ def _check_room(spec: TensorSpec, device: Device) -> None:
         )
 
 
-class Placement(NamedTuple):
-    """Takes the place of the first leaf in a call whose other leaves include pages."""
-
-    nesting: Any
-    device: Device
-    specs: tuple[TensorSpec | None, ...]  # for each leaf
-
-
-def nesting_of(first_leaf: Any) -> Any:
-    return first_leaf.nesting if type(first_leaf) is Placement else first_leaf
-
-
-def stored_specs(leaves: Sequence[Any]) -> Sequence[TensorSpec | None]:
-    return leaves[0].specs if type(leaves[0]) is Placement else [None] * len(leaves)
+def is_stored(value: Any) -> bool:
+    """Whether it stands for pages, and not for an array."""
+    return isinstance(value, DeviceTensor) or (
+        isinstance(value, TensorSpec) and not is_plain(value)
+    )
 
 
 def unwrap(given: Sequence[Any], owners: Sequence[str], chosen: Device | str) -> Sequence[Any]:
     """The leaves, with pages for each DeviceTensor. An op for the host runs where those are."""
-    stored = [
-        isinstance(x, DeviceTensor) or (isinstance(x, TensorSpec) and not is_plain(x))
-        for x in given
-    ]
+    stored = list(map(is_stored, given))
     if not any(stored):
         return given
     device = Device.named(chosen)
@@ -140,8 +129,6 @@ def unwrap(given: Sequence[Any], owners: Sequence[str], chosen: Device | str) ->
     leaves = list(given)
     specs: list[TensorSpec | None] = [None] * len(given)
     for position, value in compress(enumerate(given), stored):
-        if device.kind == "gpu":
-            raise ScheduleError(f"{owners[position]}: {device.name} takes only row-major arrays")
         if isinstance(value, DeviceTensor):
             _check_device(value, device, owners[position])
             leaves[position], value = value._pages, value.spec

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.runtime.cpu.native.words import Value, Word, outside_address, outside_call
+from tdsl.runtime.cpu.native.words import Value, Word, outside_address, outside_call, stack_words
 
 HEAD = object.__basicsize__  # an object's own fields start here, and its type is just before
 CONTIGUOUS, ALIGNED, WRITEABLE = 0x3, 0x100, 0x400  # flags of an array; the first in either order
@@ -46,6 +46,13 @@ lock, unlock = _Function("PyThread_acquire_lock", "i32"), _Function("PyThread_re
 new_array, scalar_if_0d = _Function("PyArray_NewFromDescr"), _Function("PyArray_Return")
 set_memory_handler = _Function("PyDataMem_SetHandler")
 EQUAL = 2  # Py_EQ
+
+
+def call_python(function: Word, *arguments: Value) -> Word:
+    vector = stack_words(len(arguments))
+    for position, argument in enumerate(arguments):
+        vector[position] = argument
+    return call_object(function, vector, len(arguments), 0)
 
 
 def python_object(name: str) -> Word:

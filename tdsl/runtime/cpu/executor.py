@@ -1,0 +1,64 @@
+"""Calling an op on this machine's cores, when the launcher could not take the call as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tdsl.codegen.host import host_processor
+from tdsl.codegen.machine import compile_object
+from tdsl.ir.device import Processor
+from tdsl.pipeline import Compilation
+from tdsl.runtime.cache.binary import Binary
+from tdsl.runtime.calls import arguments, torch_tensors
+from tdsl.runtime.calls.recording import Recording
+from tdsl.runtime.calls.writes import Writes
+from tdsl.runtime.cpu import host
+from tdsl.runtime.cpu.variant import CpuVariant, Guards, load_variant
+from tdsl.runtime.executor import Executor
+
+
+class CpuExecutor(Executor):
+    def processor(self) -> Processor:
+        return host_processor()
+
+    def kernels(self, compilation: Compilation) -> bytes:
+        text, context = compilation.after("llvm")
+        return compile_object(text, context.processor)
+
+    def load(
+        self, recording: Recording, compilation: Compilation, binary: Binary, guards: Guards
+    ) -> CpuVariant:
+        self.recorder.parameters.connect(host.runtime().run)
+        writes = self.writes(recording, compilation)
+        return load_variant(recording, compilation, binary, guards, writes, self.cache.calls)
+
+    def writes(self, recording: Recording, compilation: Compilation) -> Writes:
+        names, structure = recording.signature.names, recording.traced.structure
+        return Writes(self.name, names, recording.written, structure)
+
+    def call(self, out: Any, given: Sequence[Any]) -> Any:
+        arrays, leaves, variant = self.recorder.retrying(given, lambda: self._find(given))
+        written = variant.writes.written
+        if written and arrays is not given:
+            self.check_updates(variant.writes, given, arrays)
+        result = host.runtime().run([variant], out, *leaves)
+        if result is NotImplemented:
+            raise self.changed()
+        for position in written:
+            if leaves[position] is not arrays[position]:
+                np.copyto(arrays[position], leaves[position])
+        torch_tensors.mark_written([given[position] for position in written])
+        return torch_tensors.like_arguments(result, given) if out is None else result
+
+    def _find(self, given: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Any]:
+        is_clean = all(map(arguments.is_clean, given[1:]))
+        arrays, leaves = (given, given) if is_clean else self.convert(given)
+        find, variants = host.runtime().find, self.cache.variants
+        if (variant := find(variants, None, *leaves)) is NotImplemented:
+            with host.compiling():
+                if (variant := find(variants, None, *leaves)) is NotImplemented:  # another thread's
+                    variant = self.missed(leaves)
+        return arrays, leaves, variant
