@@ -24,6 +24,7 @@ from numpy import (
 )
 
 from tdsl import linalg
+from tdsl import released as _released
 from tdsl.ir.device import Device
 from tdsl.ir.dtypes import BFLOAT16 as _BFLOAT16
 from tdsl.ir.errors import (
@@ -54,7 +55,7 @@ from tdsl.lang.nn.convolution import (
     max_pool3d,
 )
 from tdsl.lang.nn.normalization import layer_norm, log_softmax, softmax
-from tdsl.lang.notation.compute import compute, reduce_axis
+from tdsl.lang.notation.formulas import compute, reduce_axis
 from tdsl.lang.notation.scalar import scalar
 from tdsl.lang.numpy.creation import (
     arange,
@@ -299,6 +300,10 @@ __all__ = sorted(
     name for name, value in vars().items() if name[0] != "_" and not isinstance(value, _Module)
 )
 __all__ += ["bfloat16"]
+
+_released.publish("tdsl.linalg")
+_released.publish("tdsl")
+_released.keep_released_modules()
 
 
 def __getattr__(name: str) -> _Any:

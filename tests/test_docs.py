@@ -3,9 +3,7 @@
 import importlib
 import inspect
 import json
-import logging
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -39,17 +37,8 @@ def prose_of(path):
 
 
 @pytest.mark.parametrize("page", [each for each in PAGES if code_of(each)], ids=name_of)
-def test_the_code_runs(page, tmp_path, monkeypatch):
-    script = tmp_path / f"{page.stem}.py"
-    script.write_text(code_of(page), "utf-8")
-    monkeypatch.chdir(tmp_path)
-    logger = logging.getLogger("tdsl")
-    threads, level = tdsl.get_num_threads(), logger.level
-    try:
-        runpy.run_path(str(script), run_name="manual")
-    finally:
-        tdsl.set_num_threads(threads)
-        logger.setLevel(level)
+def test_the_code_runs(page, run_example):
+    run_example(code_of(page))
 
 
 @pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("tutorials/*.ipynb"))], ids=name_of)

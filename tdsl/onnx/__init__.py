@@ -11,5 +11,7 @@ except ImportError as error:
 from tdsl.onnx.backend import Backend
 from tdsl.onnx.errors import ModelError, UnsupportedError
 from tdsl.onnx.model import Model, load
+from tdsl.released import publish as _publish
 
 __all__ = ["Backend", "Model", "ModelError", "UnsupportedError", "load"]
+_publish(__name__)

@@ -10,5 +10,7 @@ except ModuleNotFoundError as error:
 
 from tdsl.pytorch.compiler import FallbackWarning, UnsupportedError, backend
 from tdsl.pytorch.segments import record_programs
+from tdsl.released import publish as _publish
 
 __all__ = ["FallbackWarning", "UnsupportedError", "backend", "record_programs"]
+_publish(__name__)

@@ -18,8 +18,13 @@ SECTIONS = {
     "Joining and movement": ["joining", "padding", "movement"],
     "Indexing and writing": ["indexing", "writing"],
     "Numerical methods": ["numerics"],
-    "Writing new ops": ["compute", "scalar"],
+    "Writing new ops": ["formulas", "scalar"],
 }
+
+
+def home_of(function):
+    """The module that defines it. Its `__module__` is the public one."""
+    return inspect.unwrap(function).__globals__["__name__"]
 
 
 def public_functions():
@@ -28,7 +33,7 @@ def public_functions():
     named += [(f"linalg.{name}", getattr(tdsl.linalg, name)) for name in tdsl.linalg.__all__]
     found = {}
     for name, value in named:
-        if inspect.isfunction(value) and value.__module__.startswith("tdsl.lang."):
+        if inspect.isfunction(value) and home_of(value).startswith("tdsl.lang."):
             found.setdefault(value, []).append(name)
     return {f: sorted(names, key=lambda name: name != f.__name__) for f, names in found.items()}
 
@@ -45,7 +50,7 @@ def reference():
     for title, modules in SECTIONS.items():
         plain, rows = [], []
         for function, (name, *others) in functions.items():
-            if function.__module__.rpartition(".")[2] not in modules:
+            if home_of(function).rpartition(".")[2] not in modules:
                 continue
             summary = " ".join(inspect.getdoc(function).split())
             aliases = f" (also `{'`, `'.join(others)}`)" if others else ""
@@ -60,7 +65,7 @@ def reference():
 
 
 def test_every_function_has_a_section():
-    modules = {function.__module__.rpartition(".")[2] for function in public_functions()}
+    modules = {home_of(function).rpartition(".")[2] for function in public_functions()}
     assert modules == set(itertools.chain(*SECTIONS.values()))
 
 

@@ -29,7 +29,7 @@ def scalar(function: Callable[..., Any]) -> Callable[..., Any]:
     if not 0 < function.__code__.co_argcount == len(signature.parameters):
         raise TraceError(f"{function.__name__} must have positional parameters, and no others")
 
-    elementwise = library(function.__name__, listed=False)(_apply)
+    elementwise = library(function.__name__, listed=False, elementwise=True)(_apply)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -62,7 +62,7 @@ def empty(shape: Any, dtype: Any = None) -> Tensor:
     return zeros(shape, dtype)
 
 
-@library()
+@library(elementwise=True)
 def full_like(
     a: ArrayLike, fill_value: ArrayLike, dtype: Any = None, *, shape: Any = None
 ) -> Tensor:
@@ -75,13 +75,13 @@ def full_like(
     return result
 
 
-@library()
+@library(elementwise=True)
 def zeros_like(a: ArrayLike, dtype: Any = None, *, shape: Any = None) -> Tensor:
     """As `zeros`, with the shape and dtype of `a` unless others are given."""
     return full_like(a, 0, dtype, shape=shape)
 
 
-@library()
+@library(elementwise=True)
 def ones_like(a: ArrayLike, dtype: Any = None, *, shape: Any = None) -> Tensor:
     """As `ones`, with the shape and dtype of `a` unless others are given."""
     return full_like(a, 1, dtype, shape=shape)

@@ -212,7 +212,7 @@ def float_power(x1: Operand, x2: Operand, /) -> Tensor:
     return pow(as_tensor(x1, FLOAT64), x2)
 
 
-@library()
+@library(elementwise=True)
 def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[Tensor, Tensor]:
     """`x1 // x2` and `x1 % x2`."""
     return floor_divide(x1, x2), remainder(x1, x2)
@@ -343,7 +343,7 @@ def _where(condition: Operand, x: Operand, y: Operand, /) -> Tensor:
     return apply("where", [as_tensor(condition), *values], [BOOL, dtype, dtype], dtype)
 
 
-@library()
+@library(elementwise=True)
 def where(condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /) -> Tensor:
     """`x` where `condition` holds, and `y` elsewhere."""
     if x is None or y is None:
@@ -351,7 +351,7 @@ def where(condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /) -> 
     return _where(condition, x, y)
 
 
-@library()
+@library(elementwise=True)
 def select(condlist: Sequence[ArrayLike], choicelist: Sequence[Any], default: Any = 0) -> Tensor:
     """The choice that belongs to the first condition that holds, or else `default`."""
     if len(condlist) != len(choicelist):
@@ -362,7 +362,7 @@ def select(condlist: Sequence[ArrayLike], choicelist: Sequence[Any], default: An
     return result
 
 
-@library()
+@library(elementwise=True)
 def clip(
     a: ArrayLike,
     a_min: ArrayLike = None,
@@ -397,13 +397,13 @@ def _round(x: Operand, /, *, decimals: int = 0) -> Tensor:
     )
 
 
-@library("round", "around")
+@library("round", "around", elementwise=True)
 def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Tensor:
     """Round to `decimals` places; halves go to even."""
     return _round(a, decimals=operator.index(decimals), out=out)
 
 
-@library()
+@library(elementwise=True)
 def nan_to_num(
     x: ArrayLike, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Tensor:
@@ -420,7 +420,7 @@ def nan_to_num(
     return real(result, out=None if copy else x)
 
 
-@library()
+@library(elementwise=True)
 def isclose(
     a: ArrayLike, b: ArrayLike, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Tensor:

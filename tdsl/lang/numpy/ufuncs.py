@@ -60,7 +60,7 @@ def ufunc(*names: str) -> Callable[[Elementwise], Elementwise]:
                 return store(out, result, where, casting)
             return fresh(result) if any(result is each for each in operands) else result
 
-        return library(*(names or (function.__name__,)))(call)
+        return library(*(names or (function.__name__,)), elementwise=True)(call)
 
     return register
 

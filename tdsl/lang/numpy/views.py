@@ -39,7 +39,7 @@ def _require_order(order: str | None, *supported: str) -> None:
         raise TraceError(f"order={order!r} is not supported")
 
 
-@library()
+@library(elementwise=True)
 def copy(a: ArrayLike, order: str = "K") -> Tensor:
     """The same values, in an array that later writes to `a` do not reach."""
     if isinstance(a, Selection):
@@ -53,7 +53,7 @@ def copy(a: ArrayLike, order: str = "K") -> Tensor:
     return result
 
 
-@library()
+@library(elementwise=True)
 def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, casting: str = "unsafe") -> Tensor:
     """Convert to `dtype`. Floats are truncated to integers, and integers wrap."""
     if isinstance(x, Selection):
@@ -63,7 +63,7 @@ def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, casting: str = "un
     return fresh(x) if copy and x.element is dtype else cast(x, dtype)
 
 
-@library("asarray", "asanyarray")
+@library("asarray", "asanyarray", elementwise=True)
 def asarray(a: ArrayLike, dtype: Any = None, *, copy: bool | None = None) -> Tensor:
     """A tensor from an array, a number or nested lists. A tensor is returned as it is."""
     result = as_tensor(a, None if dtype is None else as_dtype(dtype))
@@ -72,7 +72,7 @@ def asarray(a: ArrayLike, dtype: Any = None, *, copy: bool | None = None) -> Ten
     return fresh(result) if copy else result
 
 
-@library()
+@library(elementwise=True)
 def array(object: ArrayLike, dtype: Any = None, *, copy: bool | None = True) -> Tensor:
     """As `asarray`, but a copy."""
     return asarray(object, dtype, copy=copy)

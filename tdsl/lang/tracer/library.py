@@ -59,10 +59,13 @@ def _prepare(parameter: str, value: Any) -> Any:
     return value
 
 
-def library(*names: str, listed: bool = True) -> Callable[[Function], Function]:
+def library(
+    *names: str, listed: bool = True, elementwise: bool = False
+) -> Callable[[Function], Function]:
     """Register a function under `names`, or under its own name if none is given.
 
-    One that is not `listed` behaves the same, but `np.*` and methods do not find it.
+    One that is not `listed` behaves the same, but `np.*` and methods do not find it. One that is
+    `elementwise` may be applied to single elements in index notation.
     """
 
     def register(function: Function) -> Function:
@@ -118,7 +121,7 @@ def library(*names: str, listed: bool = True) -> Callable[[Function], Function]:
             trace.source = user_source(name)
             try:
                 if trace.interpret is not None:
-                    return trace.interpret(name, function, run, args, kwargs)
+                    return trace.interpret(name, function, elementwise, run, args, kwargs)
                 return run(args, kwargs)
             except Error as error:
                 located(error, trace.source)

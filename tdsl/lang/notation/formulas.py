@@ -35,12 +35,6 @@ _FORMULAS: dict[str, tuple[int, Callable[..., Expr]]] = {
     "abs": (1, abs),
     "clip": (3, lambda x, low, high: algebra.minimum(algebra.maximum(x, low), high)),
 }
-_ELEMENTWISE_MODULES = (
-    "tdsl.lang.numpy.elementwise",
-    "tdsl.lang.numpy.ufuncs",
-    "tdsl.lang.notation.scalar",
-)
-_ELEMENTWISE_NAMES = ("array", "asarray", "astype", "copy", "full_like", "ones_like", "zeros_like")
 
 
 @record
@@ -49,6 +43,7 @@ class _Call:
 
     name: str
     function: Callable[..., Any]
+    is_elementwise: bool
     run: Callable[[tuple[Any, ...], dict[str, Any]], Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -156,7 +151,7 @@ def _interpret(call: _Call) -> Any:
         return call.run(call.args, call.kwargs)
     if call.name == "getitem" and not isinstance(call.args[0], Element):
         return _read(call, variables)
-    if call.function.__module__ in _ELEMENTWISE_MODULES or call.name in _ELEMENTWISE_NAMES:
+    if call.is_elementwise:
         result = call.run(*_spread_all((call.args, call.kwargs), variables))
         formula = _formula(call)
         return nested.map_leaves(lambda x: Element(x, variables, formula), result)
