@@ -20,7 +20,7 @@ def legalize_broadcasts(graph: Graph, sizes: Sizes) -> Graph:
 
     def position(extent: Expr, wanted: Expr, axis: Expr) -> Expr:
         # Extents like `n // 2` can be 1, or equal to each other, by a guard alone.
-        repeats = extent is not wanted and sizes.hint(extent) == 1
+        repeats = extent is not wanted and not extent.is_dynamic and sizes.hint(extent) == 1
         return ZERO if repeats and sizes.decide(extent.equals(1)) else axis
 
     def broadcast(each: Node, shape: Shape, user: Node) -> Node:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from tdsl.ir.dtypes import BOOL, INDEX
@@ -13,15 +15,19 @@ from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.folding import fold_map
 from tdsl.ir.graph.nodes import (
     Argument,
+    Branch,
+    Carried,
     Constant,
     Graph,
     Iota,
+    Loop,
     Map,
     Matmul,
     Node,
     Reduce,
     Reindex,
     Scatter,
+    Stack,
     axes_of,
     operand,
 )
@@ -30,25 +36,31 @@ from tdsl.ir.graph.rewriting import (
     expressions_of,
     index_tensors_of,
     rewrite_graph,
-    roots_of,
     substituted,
 )
+from tdsl.passes.dead_code import without_dead_code
 
 Indexed = TypeVar("Indexed", Reindex, Scatter)
 
 
 def simplify_graph(graph: Graph, sizes: Sizes) -> Graph:
     """Simplify a legalized graph. A result may become an argument, or equal to another result."""
-    known: dict[tuple[object, ...], Node] = {}
+    known: ChainMap[tuple[object, ...], Node] = ChainMap()
 
     def rule(node: Node) -> Node:
         node = _fold(node)
         # Each Scatter may stand for a write to different memory.
-        if isinstance(node, Argument | Scatter):
+        if isinstance(node, Argument | Scatter | Carried | Stack | Loop | Branch):
             return node
         return known.setdefault(_identity(node), node)
 
-    return _without_dead_code(rewrite_graph(graph, rule))
+    @contextmanager
+    def scope() -> Iterator[None]:
+        known.maps.insert(0, {})
+        yield
+        del known.maps[0]
+
+    return without_dead_code(rewrite_graph(graph, rule, scope))
 
 
 def expand_composites(graph: Graph, sizes: Sizes) -> Graph:
@@ -156,15 +168,3 @@ def _fold_reindex(node: Reindex) -> Node:
     if node.mask is TRUE and node.shape == viewed.shape and node.indices == axes_of(node.shape):
         return viewed
     return node
-
-
-def _without_dead_code(graph: Graph) -> Graph:
-    checks = (
-        c for c in graph.checks if not (isinstance(c.failed, Iota) and c.failed.value is FALSE)
-    )
-    graph = replace(graph, checks=tuple(checks))
-    live = {*graph.arguments, *roots_of(graph)}
-    for node in reversed(graph.nodes):
-        if node in live:
-            live.update(node.inputs)
-    return replace(graph, nodes=tuple(node for node in graph.nodes if node in live))

@@ -4,7 +4,7 @@ Expressions are immutable and interned: equal structure means the same object, s
 them and common subexpressions cost nothing. Besides the scalar operations, `op` is one of:
 
     constant   value: the number
-    symbol     value: (name, lowest); fixed for a whole call
+    symbol     value: (name, lowest); fixed for a whole call, or made by `dynamic`
     axis       value: name; args: (extent,); a position, 0 <= axis < extent
     lane       value: width; the vector 0, 1, ..., width - 1
     variable   value: (name, width); an accumulator that loops assign
@@ -97,6 +97,11 @@ class Expr:
         return self.op == "constant"
 
     @property
+    def is_dynamic(self) -> bool:
+        """Whether it depends on a loop's counter, or on an index that is read from data."""
+        return any(name.op == "symbol" and len(name.value) > 2 for name in self.free)
+
+    @property
     def name(self) -> str:
         return str(self.value if self.op == "axis" else self.value[0])
 
@@ -164,6 +169,11 @@ def wrap(value: Operand, dtype: DType = INDEX) -> Expr:
 
 def symbol(name: str, dtype: DType = INDEX, lowest: int | None = None) -> Expr:
     return make("symbol", dtype, (), (name, lowest))
+
+
+def dynamic(name: str, lowest: int | None = None, limit: Operand | None = None) -> Expr:
+    """An index that the program sets as it runs, with `lowest <= it < limit` where it is used."""
+    return make("symbol", INDEX, () if limit is None else (wrap(limit),), (name, lowest, "dynamic"))
 
 
 def axis(name: str, extent: Operand) -> Expr:

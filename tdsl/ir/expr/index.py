@@ -124,7 +124,8 @@ def _find_bounds(expr: Expr) -> tuple[float, float]:
     if op == "constant":
         return expr.value, expr.value
     if op == "symbol":
-        return (-math.inf if expr.value[1] is None else expr.value[1]), math.inf
+        least = -math.inf if expr.value[1] is None else expr.value[1]
+        return least, max(bounds(expr.args[0])[1] - 1, least) if expr.args else math.inf
     if op == "cast" and expr.args[0].dtype.kind == "u" and expr.args[0].dtype.bits < 64:
         return 0, expr.args[0].dtype.highest
     if op == "lane":
@@ -177,7 +178,8 @@ def is_nonnegative(expr: Expr) -> bool:
 
 def _ceilings(atom: Expr) -> list[Expr]:
     """Expressions that `atom` never exceeds."""
-    if atom.op == "axis" or (atom.op == "remainder" and bounds(atom.args[1])[0] >= 0):
+    is_position = atom.op in ("axis", "symbol") and atom.args
+    if is_position or (atom.op == "remainder" and bounds(atom.args[1])[0] >= 0):
         return [linear([(1, atom.args[-1])], -1)]
     if atom.op == "minimum":
         return list(atom.args)
@@ -206,7 +208,8 @@ def _prove(terms: Polynomial, depth: int) -> bool:
     if all(scale >= 0 for scale in shifted.values()):
         return True
     # Otherwise push one subtracted atom to its ceiling, which can only lower the total.
-    for factors, scale in terms.items():
+    # The counter of an inner loop goes first, since its ceiling may cancel an outer one's.
+    for factors, scale in sorted(terms.items(), key=lambda term: -_nesting(term[0])):
         if scale > 0 or not depth or any(bounds(atom)[0] < 0 for atom in factors):
             continue
         for position, atom in enumerate(factors):
@@ -218,6 +221,10 @@ def _prove(terms: Polynomial, depth: int) -> bool:
                     for ceiling in ceilings
                 )
     return False
+
+
+def _nesting(factors: Monomial) -> int:
+    return sum(len(atom.free) for atom in factors if atom.op == "symbol" and atom.args)
 
 
 def _without(factors: Monomial, removed: Monomial) -> Monomial | None:

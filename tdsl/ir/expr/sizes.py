@@ -5,9 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from tdsl.ir.dtypes import INDEX
+from tdsl.ir.errors import TraceError
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import evaluate, substitute
-from tdsl.ir.expr.expression import TRUE, Expr, Operand, constant, symbol, wrap
+from tdsl.ir.expr.algebra import evaluate, maximum, substitute
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, Operand, constant, symbol, wrap
+from tdsl.ir.expr.inequalities import requirements
+
+_TYPICAL = 64  # stands for a dynamic symbol that has no range
+
+
+class Undecided(TraceError):
+    """The answer would differ from one trip of a loop to the next, or with the data."""
 
 
 class Sizes:
@@ -15,6 +23,9 @@ class Sizes:
 
     A hint may shape a decision only through `decide`, `specialize` or `equate`, which record a
     guard, or where every choice gives the same bits.
+
+    A dynamic symbol has no one value, so those three raise Undecided unless one answer is right
+    for all. Scheduling only weighs costs, so it sets `estimates` and is told of a typical value.
     """
 
     def __init__(self) -> None:
@@ -24,16 +35,22 @@ class Sizes:
         # Named extents of a TensorSpec. Their hints are made up, so `equate` may change them.
         self.assumed: set[Expr] = set()
         self.named: dict[Expr, Expr] = {}
+        # While tracing a region: `0 < trips` for each loop around it, and each branch's condition.
+        self.facts: list[Expr] = []
+        self.estimates = False
 
     def copy(self) -> Sizes:
         other = Sizes()
         other.hints, other.guards = dict(self.hints), dict(self.guards)
         other.replacements, other.assumed = dict(self.replacements), set(self.assumed)
-        other.named = dict(self.named)
+        other.named, other.facts = dict(self.named), list(self.facts)
+        other.estimates = self.estimates
         return other
 
     def hint(self, expr: Operand) -> Any:
-        return evaluate(self.resolve(expr), self.hints) if isinstance(expr, Expr) else expr
+        if not isinstance(expr, Expr):
+            return expr
+        return evaluate(typical(self.resolve(expr)), self.hints)
 
     def resolve(self, expr: Expr) -> Expr:
         """`expr` without the symbols that are known to equal something else."""
@@ -53,12 +70,30 @@ class Sizes:
     def decide(self, condition: Expr) -> bool:
         """Whether `condition` holds now; later calls must agree."""
         condition = self.resolve(condition)
+        if condition.is_dynamic and not self.estimates:
+            if (holds := self.always(condition)) or self.always(~condition):
+                return holds
+            raise _undecided(condition)
+        condition = typical(condition)
         holds = bool(self.hint(condition))
         self._guard(condition if holds else ~condition)
         return holds
 
+    def always(self, condition: Expr) -> bool:
+        """True only if `condition` holds for all values of its dynamic symbols, given the facts."""
+        exclusions = []
+        for case in requirements(map(self.resolve, [*self.facts, ~condition])):
+            unmet = [each for each in case if self.hint(each) < 0]
+            if not unmet:
+                return False
+            # Any will do, but a relation between sizes outlasts the bound of one.
+            exclusions.append(min(unmet, key=lambda each: (-len(each.free), each.digest)))
+        return all([self.decide(each < 0) for each in exclusions])
+
     def specialize(self, expr: Expr) -> Any:
         """The value of an integer `expr` now; later calls must have the same."""
+        if expr.is_dynamic:
+            raise _undecided(expr)
         value = self.hint(expr)
         self.equate(expr, constant(value, expr.dtype))
         return value
@@ -68,6 +103,12 @@ class Sizes:
         left, right = self.resolve(wrap(left)), self.resolve(wrap(right))
         if left is right:
             return True
+        if left.is_dynamic or right.is_dynamic:
+            if not (left - right).is_dynamic:
+                return self.equate(left - right, ZERO)
+            if self.always(left.equals(right)):
+                return True
+            raise _undecided(left.equals(right))
         candidates = _solutions(left, right)
         # Drop a made-up extent before a real one, and otherwise the one declared last.
         order = list(self.hints) if len(candidates) > 1 else None
@@ -89,6 +130,19 @@ class Sizes:
     def _guard(self, condition: Expr) -> None:
         if condition is not TRUE:
             self.guards[condition] = None
+
+
+def typical(expr: Expr) -> Expr:
+    """`expr` with each dynamic symbol in the middle of its range."""
+    if not expr.is_dynamic:
+        return expr
+    names = [name for name in expr.free if name.op == "symbol" and name.is_dynamic]
+    middles = {n: maximum(typical(n.args[0]), 0) // 2 if n.args else wrap(_TYPICAL) for n in names}
+    return substitute(expr, middles)
+
+
+def _undecided(expr: Expr) -> Undecided:
+    return Undecided(f"`{expr}` is needed now, but it depends on a loop's counter or on data")
 
 
 def _solutions(left: Expr, right: Expr) -> list[tuple[Expr, Expr]]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,15 +15,25 @@ from tdsl.ir.expr.expression import Expr, symbol
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS, ScalarFunction
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import (
+    ENDLESS,
+    Argument,
+    Assert,
+    Bind,
+    Branch,
+    Carried,
     Constant,
     Graph,
     Iota,
+    Loop,
     Map,
     Node,
+    Output,
     Reduce,
+    Region,
     Reindex,
     Scan,
     Scatter,
+    Stack,
     operand,
 )
 from tdsl.ir.graph.operands import Arithmetic, operand_dtypes
@@ -35,11 +46,9 @@ _UFUNCS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum
 def interpret(graph: Graph, sizes: Sizes, arrays: Sequence[Array]) -> list[Array]:
     """The results for `arrays`, which are updated in place. Symbols have their hinted values."""
     values: dict[Node, Array] = dict(zip(graph.arguments, map(np.array, arrays), strict=True))
+    names = {**sizes.hints, **{name: sizes.hint(name) for name in sizes.replacements}}
     with np.errstate(all="ignore"):
-        for node in graph.nodes[len(graph.arguments) :]:
-            value = np.asarray(_run(node, [values[each] for each in node.inputs], sizes))
-            shape = [sizes.hint(extent) for extent in node.shape]
-            values[node] = np.broadcast_to(value.astype(node.dtype.numpy), shape)
+        _Interpreter(values, {name.name: value for name, value in names.items()}).run(graph.nodes)
     for check in graph.checks:
         if values[check.failed]:
             raise check.error(check.message)
@@ -48,13 +57,60 @@ def interpret(graph: Graph, sizes: Sizes, arrays: Sequence[Array]) -> list[Array
     return [values[result].copy() for result in graph.results]
 
 
-def _run(node: Node, inputs: list[Array], sizes: Sizes) -> Any:
+class _Interpreter:
+    def __init__(self, values: dict[Node, Any], symbols: dict[str, Any]) -> None:
+        self.values, self.symbols = values, symbols | {ENDLESS.name: 0}
+
+    def names(self, exprs: Iterable[Expr]) -> dict[Expr, Any]:
+        used = (name for expr in exprs for name in expr.free if name.op == "symbol")
+        return {name: self.symbols[name.name] for name in used if name.name[0] != "$"}
+
+    def shape(self, extents: Sequence[Expr]) -> list[int]:
+        return [evaluate(extent, self.names([extent])) for extent in extents]
+
+    def run(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if not isinstance(node, Argument | Carried):
+                self.values[node] = self._value(node, [self.values[x] for x in node.inputs])
+
+    def _region(self, region: Region, given: Sequence[Array] = ()) -> list[Array]:
+        self.values.update(zip(region.parameters, given, strict=True))
+        self.run(region.nodes)
+        return [self.values[each] for each in region.results]
+
+    def _value(self, node: Node, inputs: list[Any]) -> Any:
+        match node:
+            case Loop():
+                carried, limit = inputs[: len(node.initial)], self.shape(node.counter.args)
+                for trip in range(*limit) if limit else itertools.count():
+                    if node.going is not None and not carried[node.going]:
+                        break
+                    self.symbols[node.counter.name] = trip
+                    carried = self._region(node.body, carried)
+                return carried
+            case Branch():
+                return self._region(node.if_true if inputs[0] else node.if_false)
+            case Output():
+                return inputs[0][node.position]
+            case Bind():
+                self.symbols[node.symbol.name] = int(inputs[0])
+            case Assert() if inputs[0]:
+                raise node.error(node.message)
+            case Stack():
+                return np.zeros(self.shape(node.shape), node.dtype.numpy)
+            case _ if not isinstance(node, Assert):
+                value = np.asarray(_run(node, inputs, self)).astype(node.dtype.numpy)
+                is_stack = ENDLESS in node.shape
+                return value if is_stack else np.broadcast_to(value, self.shape(node.shape))
+
+
+def _run(node: Node, inputs: list[Array], state: _Interpreter) -> Any:
     if isinstance(node, Constant):
         return node.array
     if isinstance(node, Arithmetic):
         typed = zip(inputs, operand_dtypes(node), strict=True)
         return _compute(node, [each.astype(dtype.numpy) for each, dtype in typed])
-    evaluated = _evaluate_all(node, inputs, sizes)
+    evaluated = _evaluate_all(node, inputs, state)
     if isinstance(node, Iota):
         return evaluated[0]
     mask, *indices = evaluated[: 1 + inputs[0].ndim]
@@ -67,6 +123,9 @@ def _run(node: Node, inputs: list[Array], sizes: Sizes) -> Any:
         return result
     assert isinstance(node, Scatter)
     result = inputs[0].copy()
+    if ENDLESS in node.shape:
+        rows = max(len(result), at[1].max(initial=0) + 1)
+        result = np.resize(result, (rows, *result.shape[1:]))
     if node.combiner:
         _UFUNCS[node.combiner].at(result[None], at, inputs[1][mask])
     else:
@@ -74,13 +133,12 @@ def _run(node: Node, inputs: list[Array], sizes: Sizes) -> Any:
     return result
 
 
-def _evaluate_all(node: Node, inputs: list[Array], sizes: Sizes) -> list[Array]:
+def _evaluate_all(node: Node, inputs: list[Array], state: _Interpreter) -> list[Array]:
     """Each of the node's expressions, at every position."""
-    shape = [sizes.hint(extent) for extent in domain_of(node)]
+    shape = state.shape(domain_of(node))
     positions = np.indices(shape, sparse=True)
     exprs = expressions_of(node)
-    names: dict[Expr, Any] = dict(sizes.hints)
-    names.update((name, sizes.hint(name)) for name in sizes.replacements)
+    names = state.names(exprs)
     for name in (name for expr in exprs for name in expr.free if name.op == "axis"):
         names[name] = positions[int(name.name[1:])]
     if isinstance(node, Reindex | Scatter):

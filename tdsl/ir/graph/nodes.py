@@ -1,7 +1,9 @@
-"""The graph: immutable tensor SSA over six primitives.
+"""The graph: immutable tensor SSA over six primitives, with loops and branches.
 
 Expressions inside a node name its positions with `axes_of(shape)`, and the elements of its index
-tensors with `operand(n)`.
+tensors with `operand(n)`. They and the extents may use dynamic symbols: the counter of a Loop
+around the node, and the symbol of a Bind before it. An extent that does is never negative, may
+turn out to be 0 or 1, and does not broadcast.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tdsl.ir.dtypes import INDEX, DType
-from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, symbol
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, dynamic, symbol
 from tdsl.ir.expr.scalar_ops import ScalarFunction
 from tdsl.ir.records import record
 from tdsl.ir.specs import TensorSpec
@@ -146,6 +148,106 @@ class Matmul(Node):
     compute: DType
 
 
+@record(eq=False)
+class Region:
+    """The body of a loop, or one side of a branch. Its nodes run in order.
+
+    They use earlier nodes of the regions around them directly, and nothing outside uses them or
+    the symbols that they bind. Arguments and Constants are never in a region.
+    """
+
+    parameters: tuple[Carried, ...]
+    nodes: tuple[Node, ...]  # starting with the parameters
+    results: tuple[Node, ...]
+
+
+@record(eq=False, kw_only=True)
+class Carried(Node):
+    """What a loop's variable or array holds at the start of a trip. `name` is for reports."""
+
+    name: str = ""
+
+
+@record(eq=False, kw_only=True)
+class Loop(Node):
+    """Run `body` with `counter` = 0, 1, ..., and give the values that it carries at the end.
+
+    `counter` is `dynamic(name, 0, trips)`, and `range(a, b, c)` gives `a + c * counter`. There
+    are no trips if `trips` <= 0, and if the counter has no limit only `going` ends the loop.
+    `going` is the position of a carried 0-d bool that is tested before every trip: the condition
+    of a `while`, or "no `break` yet".
+
+    The body has a parameter, a result and an initial value for each carried tensor, all three of
+    one shape and dtype. A result that is a chain of Scatters, loops and branches on its own
+    parameter is an update in place. Make one with `make_loop`, which sets `inputs` to the initial
+    values and then all that the body uses from outside. Its own shape and dtype mean nothing.
+    """
+
+    counter: Expr
+    body: Region
+    going: int | None = None
+
+    @property
+    def initial(self) -> tuple[Node, ...]:
+        return self.inputs[: len(self.body.parameters)]
+
+
+@record(eq=False, kw_only=True)
+class Branch(Node):
+    """Run one region, as the 0-d bool `inputs[0]` says, and give its results.
+
+    The regions have no parameters, and their results agree in shape and dtype. Make one with
+    `make_branch`, which adds what they use from outside to `inputs`.
+    """
+
+    if_true: Region
+    if_false: Region
+
+
+@record(eq=False, kw_only=True)
+class Output(Node):
+    """One of the values of the Loop or Branch `inputs[0]`, which nothing else uses."""
+
+    position: int
+
+
+@record(eq=False, kw_only=True)
+class Bind(Node):
+    """Set a dynamic symbol, whose name is unique, to the 0-d int64 `inputs[0]`.
+
+    The value must lie in the symbol's range. Index arithmetic is assumed not to overflow, so
+    clamp or Assert an unknown value before adding to it. No node has this one as an input.
+    """
+
+    symbol: Expr
+
+
+@record(eq=False, kw_only=True)
+class Assert(Node):
+    """Raise `error(message)` here if the 0-d bool `inputs[0]` is true.
+
+    Later nodes may rely on it, so an index that it checks needs no clamp. Unlike a Check it may be
+    in a region, and arguments may have been written by then. No node has this one as an input.
+    """
+
+    error: type[Exception]
+    message: str
+
+
+@record(eq=False, kw_only=True)
+class Stack(Node):
+    """Room for the items that a loop appends to a list, when nothing bounds their number.
+
+    Its first extent is ENDLESS, and its rows are unspecified until written. A loop carries it
+    with a count, and an append is a Scatter to row `count`. It has no other use than to be
+    carried, to be the base of such Scatters and to be read by a Reindex, and once it is written
+    its earlier value is not used again. A list with a known most length is an ordinary tensor.
+    """
+
+
+ENDLESS = dynamic("endless", lowest=1)
+
+
 @record
 class Check:
     """The call raises `error(message)`, before any write to an argument, if `failed` is true."""
@@ -157,7 +259,10 @@ class Check:
 
 @record
 class Update:
-    """The caller's array ends up holding `value`, a chain of Scatters that starts at it."""
+    """The caller's array ends up holding `value`, a chain of Scatters that starts at it.
+
+    What a loop or a branch makes of the array is scattered over the whole of it, at no cost.
+    """
 
     argument: Argument
     value: Node
@@ -167,7 +272,8 @@ class Update:
 class Graph:
     """`nodes` are in the order that the program made them, each after its inputs.
 
-    An extent that is 0 or 1 is that constant wherever the meaning depends on it (broadcasting).
+    An extent that is 0 or 1 is that constant wherever the meaning depends on it (broadcasting),
+    unless it is dynamic.
     """
 
     name: str

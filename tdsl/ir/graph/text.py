@@ -12,21 +12,28 @@ from tdsl.ir.expr.text import format_expr
 from tdsl.ir.graph.folding import varies
 from tdsl.ir.graph.nodes import (
     Argument,
+    Assert,
+    Bind,
+    Branch,
+    Carried,
     Constant,
     Graph,
     Iota,
+    Loop,
     Map,
     Node,
+    Output,
     Reduce,
     Reindex,
     Scan,
     Scatter,
     operand,
 )
+from tdsl.ir.graph.regions import all_nodes, regions_of
 from tdsl.ir.graph.rewriting import expressions_of, index_tensors_of, roots_of
 
 _COMMENT_COLUMN = 64  # comments line up, unless a line is longer than this
-_WORDS = frozenset({"if", "in", "is", "or", "as", "abs", "max", "min", "inf", "nan"})
+_WORDS = frozenset({"for", "if", "in", "is", "or", "as", "abs", "max", "min", "inf", "nan"})
 
 
 def format_graph(graph: Graph, sizes: Sizes) -> str:
@@ -45,14 +52,12 @@ def graph_lines(graph: Graph) -> list[tuple[Node | None, str]]:
     if len(lines[0][1]) > 100:
         listed = [f"    {parameter}," for parameter in parameters]
         lines = [(None, line) for line in (f"graph {graph.name}(", *listed, "):")]
-    bindings = {
-        node: printer.binding(node) for node in printer.names if not isinstance(node, Argument)
-    }
+    body = list(printer.lines(graph.nodes, ""))
     width = max(
-        (len(text) for text in bindings.values() if len(text) <= _COMMENT_COLUMN), default=0
+        (len(text) for node, text in body if node and len(text) <= _COMMENT_COLUMN), default=0
     )
     lines += [
-        (node, f"  {text:{width}}{_comment(node)}".rstrip()) for node, text in bindings.items()
+        (node, f"  {text:{width}}{_comment(node) if node else ''}".rstrip()) for node, text in body
     ]
     name = printer.name
     ending = [f"raise {check.error.__name__} if {name(check.failed)}" for check in graph.checks]
@@ -70,7 +75,9 @@ def _compact(exprs: Sequence[Expr]) -> str:
 
 
 def _symbols_of(graph: Graph) -> set[Expr]:
-    exprs = {expr for node in graph.nodes for expr in (*node.shape, *expressions_of(node))}
+    exprs = {
+        expr for node in all_nodes(graph.nodes) for expr in (*node.shape, *expressions_of(node))
+    }
     exprs.update(stride for argument in graph.arguments for stride in argument.strides)
     return {name for expr in exprs for name in expr.free if name.op == "symbol"}
 
@@ -107,15 +114,50 @@ def _comment(node: Node) -> str:
 
 class _Printer:
     def __init__(self, graph: Graph) -> None:
+        nodes = list(all_nodes(graph.nodes))
         bound = set(roots_of(graph))
-        bound.update(x for node in graph.nodes for x in node.inputs if not _is_literal(x, node))
+        bound.update(x for node in nodes for x in node.inputs if not _is_literal(x, node))
         taken = {symbol.name for symbol in _symbols_of(graph)} | {x.name for x in graph.arguments}
         fresh = _fresh_names(taken | _WORDS)
         self.names = {
             node: node.name if isinstance(node, Argument) else next(fresh)
-            for node in graph.nodes
-            if node in bound or not isinstance(node, Iota)
+            for node in nodes
+            if node in bound or not isinstance(node, Iota | Loop | Branch | Bind | Assert)
         }
+        self.outputs = {(x.inputs[0], x.position): x for x in nodes if isinstance(x, Output)}
+
+    def lines(self, nodes: Sequence[Node], indent: str) -> Iterator[tuple[Node | None, str]]:
+        for node in nodes:
+            if isinstance(node, Loop | Branch):
+                yield from self._control(node, indent)
+            elif isinstance(node, Bind):
+                yield node, f"{indent}{node.symbol.name} = {self._operand(node.inputs[0], node)}"
+            elif isinstance(node, Assert):
+                failed = self._operand(node.inputs[0], node)
+                yield node, f"{indent}raise {node.error.__name__} if {failed}"
+            elif node in self.names and not isinstance(node, Argument | Carried | Output):
+                yield node, indent + self.binding(node)
+
+    def _control(self, node: Loop | Branch, indent: str) -> Iterator[tuple[Node | None, str]]:
+        regions = regions_of(node)
+        outputs = [self.outputs.get((node, k)) for k in range(len(regions[0].results))]
+        bound = ", ".join(f"{self.name(x)}: {format_type(x)}" if x else "_" for x in outputs)
+        if isinstance(node, Loop):
+            pairs = zip(node.body.parameters, node.initial, strict=True)
+            carried = ", ".join(f"{self.name(x)} = {self._operand(y, node)}" for x, y in pairs)
+            trips = f"range({node.counter.args[0]})" if node.counter.args else "count()"
+            head = f"for {node.counter.name} in {trips}" + (f" with {carried}" if carried else "")
+            if node.going is not None:
+                head += f" while {self.name(node.body.parameters[node.going])}"
+        else:
+            head = f"if {self._operand(node.inputs[0], node)}"
+        yield node, f"{indent}{bound} = {head}:" if bound else f"{indent}{head}:"
+        for number, region in enumerate(regions):
+            if number:
+                yield None, f"{indent}else:"
+            yield from self.lines(region.nodes, indent + "  ")
+            results = ", ".join(self._operand(each, node) for each in region.results)
+            yield None, f"{indent}  yield {results}"
 
     def name(self, node: Node) -> str:
         return self.names.get(node, "<undefined>")

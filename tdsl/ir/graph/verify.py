@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from tdsl.ir.dtypes import BOOL, INDEX, INT64, TENSOR_DTYPES
+from tdsl.ir.dtypes import BOOL, INDEX, INT64, TENSOR_DTYPES, DType
 from tdsl.ir.expr.combiners import COMBINERS
 from tdsl.ir.expr.expression import TRUE, constant
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.graph.nodes import (
+    ENDLESS,
     Argument,
+    Assert,
+    Bind,
+    Branch,
     Constant,
     Graph,
     Iota,
+    Loop,
     Map,
     Node,
+    Output,
     Reduce,
     Reindex,
     Scan,
     Scatter,
+    Shape,
     axes_of,
     operand,
 )
 from tdsl.ir.graph.operands import Arithmetic, natural_dtype, operand_dtypes, operand_shapes
+from tdsl.ir.graph.regions import regions_of
 from tdsl.ir.graph.rewriting import domain_of, expressions_of, index_tensors_of, roots_of
 from tdsl.ir.graph.text import format_type, graph_lines
 
@@ -36,13 +44,30 @@ class InvalidGraph(AssertionError):
 def verify(graph: Graph, stage: str) -> None:
     """Raise InvalidGraph unless the rules of `stage`, and of the stages before it, hold."""
     rules = list(_RULES.values())[: list(_RULES).index(stage) + 1]
+    seen: set[Node] = set()
+
+    def visit(nodes: Iterable[Node], defined: set[Node], bound: set[str]) -> None:
+        for node in nodes:
+            if node in seen or not defined.issuperset(node.inputs):
+                raise _failure(graph, stage, node, "it is defined twice, or before its inputs")
+            own = {each.name for each in expressions_of(node) if isinstance(node, Loop | Bind)}
+            names = {name for each in (*node.shape, *expressions_of(node)) for name in each.free}
+            dynamic = {name.name for name in names if name.op == "symbol" and name.is_dynamic}
+            if own & bound or not dynamic <= bound | own:
+                raise _failure(graph, stage, node, "a symbol is bound twice, or not at all")
+            for region in regions_of(node):
+                inside = set(defined)
+                visit(region.nodes, inside, bound | own)
+                if not inside.issuperset(region.results):
+                    raise _failure(graph, stage, node, "a result of its region is not defined")
+            for problem in (problem for rule in rules for problem in rule(node)):
+                raise _failure(graph, stage, node, problem)
+            seen.add(node)
+            defined.add(node)
+            bound |= own if isinstance(node, Bind) else set()
+
     defined: set[Node] = set()
-    for node in graph.nodes:
-        if node in defined or not defined.issuperset(node.inputs):
-            raise _failure(graph, stage, node, "it is defined twice, or before its inputs")
-        defined.add(node)
-        for problem in (problem for rule in rules for problem in rule(node)):
-            raise _failure(graph, stage, node, problem)
+    visit(graph.nodes, defined, {ENDLESS.name})
     for problem in _interface_problems(graph, defined):
         raise _failure(graph, stage, None, problem)
 
@@ -92,6 +117,40 @@ def _structure_problems(node: Node) -> Iterator[str]:
         yield f"it needs {len(operand_dtypes(node))} operands"
     if isinstance(node, Reindex | Scatter):
         yield from _access_problems(node)
+    yield from _control_problems(node)
+
+
+def _control_problems(node: Node) -> Iterator[str]:
+    scalars = {Branch: BOOL, Assert: BOOL, Bind: INT64}
+    if type(node) in scalars and _type_of(node.inputs[0]) != ((), scalars[type(node)]):
+        yield f"its operand must be one {scalars[type(node)]}"
+    if any(isinstance(x, Loop | Branch) != isinstance(node, Output) for x in node.inputs):
+        yield "an Output, and nothing else, takes a loop or a branch"
+    for region in regions_of(node):
+        if region.nodes[: len(region.parameters)] != region.parameters:
+            yield "a region must start with its parameters"
+        if any(isinstance(each, Argument | Constant) for each in region.nodes):
+            yield "arguments and constants belong outside every region"
+    if isinstance(node, Loop):
+        if node.going is None and not node.counter.args:
+            yield "it has neither a count nor a condition"
+        if node.going is not None and _type_of(node.initial[node.going]) != ((), BOOL):
+            yield "its condition must be one bool"
+    if len({tuple(x.dtype for x in each) for each in _agreeing(node)}) > 1:
+        yield "the values that it passes on differ in number or dtype"
+
+
+def _agreeing(node: Node) -> list[tuple[Node, ...]]:
+    """Lists of values that stand for one another."""
+    if isinstance(node, Loop):
+        return [node.initial, node.body.parameters, node.body.results]
+    if isinstance(node, Output):
+        return [(node,), (regions_of(node.inputs[0])[0].results[node.position],)]
+    return [region.results for region in regions_of(node)]
+
+
+def _type_of(node: Node) -> tuple[Shape, DType]:
+    return node.shape, node.dtype
 
 
 def _scalar_op_problems(node: Map, op: str) -> Iterator[str]:
@@ -143,6 +202,8 @@ def _shape_problems(node: Node) -> Iterator[str]:
             yield f"an operand is {format_type(each)}, where the shape must be {list(shape)}"
     if isinstance(node, Scatter) and node.shape != node.inputs[0].shape:
         yield "it must not change the shape"
+    if len({tuple(x.shape for x in each) for each in _agreeing(node)}) > 1:
+        yield "the values that it passes on differ in shape"
 
 
 _RULES = {

@@ -14,7 +14,8 @@ from tdsl.codegen.host import host_processor
 from tdsl.codegen.machine import compile_object
 from tdsl.ir.expr.expression import Expr, postorder
 from tdsl.ir.expr.scalar_ops import ScalarFunction
-from tdsl.ir.graph.nodes import Check, Graph, Node, Source, Update
+from tdsl.ir.graph.nodes import Check, Graph, Node, Region, Source, Update
+from tdsl.ir.graph.regions import all_nodes
 from tdsl.ir.records import record
 from tdsl.pipeline import Compilation
 from tdsl.runtime.cache import disk
@@ -82,7 +83,7 @@ def store(key: str, binary: Binary, number: int) -> None:
 def key_of(leaves: Sequence[Leaf], graph: Graph, context: Context) -> str:
     """Covers all that the passes read but the hints, whose effects are guarded."""
     text = _KeyText()
-    for node in graph.nodes:
+    for node in all_nodes(graph.nodes):
         text.add(node, text.of_record(node))
     interface = graph.name, graph.results, graph.updates, graph.checks, graph.any_order
     slots = tuple(tuple(leaf_slots(leaf)) for leaf in leaves)
@@ -118,7 +119,7 @@ class _KeyText:
             return value.function
         if isinstance(value, ScalarFunction):
             return repr((value, value.llvm))
-        return self.of_record(value) if isinstance(value, Update | Check) else repr(value)
+        return self.of_record(value) if isinstance(value, Update | Check | Region) else repr(value)
 
     def of_record(self, record: Any) -> str:
         return type(record).__name__ + self.of(tuple(vars(record).values()))
