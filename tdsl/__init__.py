@@ -57,6 +57,7 @@ from tdsl.lang.nn.convolution import (
 from tdsl.lang.nn.normalization import layer_norm, log_softmax, softmax
 from tdsl.lang.notation.formulas import compute, reduce_axis
 from tdsl.lang.notation.scalar import scalar
+from tdsl.lang.numpy import methods as _methods
 from tdsl.lang.numpy.creation import (
     arange,
     empty,

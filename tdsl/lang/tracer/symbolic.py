@@ -16,7 +16,6 @@ import numpy as np
 from tdsl.ir.dtypes import FLOAT64, INDEX, INT64
 from tdsl.ir.expr.algebra import apply, bitcast, cast
 from tdsl.ir.expr.expression import Expr, constant
-from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.context import current, decide
 
 # The magnitude below which integer operands give Python's result in 64 bits.
@@ -214,14 +213,3 @@ class Symbolic:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
         return np.asarray(concrete(self), dtype)
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        from tdsl.lang.numpy.dispatch import call_ufunc_on_numbers
-
-        return call_ufunc_on_numbers(ufunc, method, inputs, kwargs)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if any(each is not Symbolic and not issubclass(each, np.ndarray) for each in types):
-            return NotImplemented
-        args, kwargs = nested.map_leaves(concrete, (args, kwargs))
-        return function(*args, **kwargs)

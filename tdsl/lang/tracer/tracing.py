@@ -13,7 +13,6 @@ from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Argument, Graph, Node, Scatter, Update, axes_of
 from tdsl.ir.records import record
 from tdsl.lang.numpy import constructors
-from tdsl.lang.numpy.promotion import TABLES
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.context import Trace, active, emit, located
 from tdsl.lang.tracer.primitives import as_tensor
@@ -48,8 +47,6 @@ def trace(
     promotion: str = "numpy",
 ) -> Traced:
     """Record `function`. Among the arguments, nodes become tensors and expressions numbers."""
-    if promotion not in TABLES:
-        raise TraceError(f"promotion must be one of {', '.join(TABLES)}, not {promotion!r}")
     outer, inputs, untouched = active.trace, (tuple(args), dict(kwargs)), sizes.copy()
     try:
         first = active.trace = Trace(sizes, promotion)

@@ -1,0 +1,221 @@
+"""NumPy's operators, methods and protocols, attached to the tracer's tensors and numbers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tdsl.ir.dtypes import BOOL
+from tdsl.ir.errors import DTypeError, Error, TraceError
+from tdsl.lang.numpy.dispatch import call_function, call_ufunc, call_ufunc_on_numbers
+from tdsl.lang.tracer import nested
+from tdsl.lang.tracer.context import current, located
+from tdsl.lang.tracer.library import FUNCTIONS
+from tdsl.lang.tracer.primitives import known_value
+from tdsl.lang.tracer.symbolic import Symbolic, concrete
+from tdsl.lang.tracer.tensor import Tensor
+
+
+def _attach_to(target: type) -> Callable[[type], None]:
+    def attach(methods: type) -> None:
+        for name, value in vars(methods).items():
+            if callable(value) or isinstance(value, property) or name == "__hash__":
+                setattr(target, name, value)
+
+    return attach
+
+
+def _method(name: str) -> Any:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return FUNCTIONS[name](self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`."
+    return method
+
+
+def _variadic(name: str) -> Any:
+    """A method that takes a tuple, or its items one by one."""
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return FUNCTIONS[name](self, *([args] if len(args) > 1 else args), **kwargs)
+
+    method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`."
+    return method
+
+
+def _operators(name: str) -> tuple[Any, Any, Any]:
+    """The plain, reflected and in-place forms."""
+
+    def plain(self: Tensor, other: Any) -> Any:
+        if getattr(other, "__array_ufunc__", True) is None:
+            return NotImplemented
+        return FUNCTIONS[name](self, other)
+
+    def reflected(self: Tensor, other: Any) -> Any:
+        return FUNCTIONS[name](other, self)
+
+    def in_place(self: Tensor, other: Any) -> Any:
+        return FUNCTIONS[name](self, other, out=None if self.is_scalar else self)
+
+    return plain, reflected, in_place
+
+
+def _needs_value(convert: Callable[..., Any], what: str) -> Any:
+    def method(self: Tensor, *args: Any) -> Any:
+        value = known_value(self)
+        if value is None:
+            current().needs_tensors |= convert in (int, float)  # as in `array[0] = tensor`
+            raise located(
+                TraceError(
+                    f"{what} needs the data of a tensor, which is not known while tracing. Choose "
+                    "between values with tdsl.where, or put the control flow in a @tdsl.scalar "
+                    "function. Sizes and counts can be passed as Python ints"
+                )
+            )
+        return convert(value, *args)
+
+    method.__doc__ = "As NumPy's, for a tensor whose value is known while tracing."
+    return method
+
+
+class UnsupportedAttribute(Error, AttributeError):
+    """Something that an ndarray has and a tensor does not."""
+
+
+def _refuse_attribute(name: str, remedy: str) -> NoReturn:
+    raise located(UnsupportedAttribute(f"{name} is not supported inside an op; {remedy}"))
+
+
+@_attach_to(Tensor)
+class _TensorMethods:
+    shape = Tensor.shape.setter(  # type: ignore[attr-defined]
+        lambda self, shape: _refuse_attribute("assigning to shape", "write x = x.reshape(shape)")
+    )
+    itemsize = property(lambda self: self.element.bytes, doc="The bytes of one element.")
+    nbytes = property(lambda self: self.size * self.itemsize, doc="The bytes of all elements.")
+    device = property(lambda self: "cpu", doc="As `numpy.ndarray.device`.")
+    T, mT = property(_method("transpose")), property(_method("matrix_transpose"))
+    real = property(lambda self: self, doc="The tensor itself, since none is complex.")
+    imag = property(_method("imag"))
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __rpow__, __ipow__ = _operators("pow")[1:]
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("right_shift")
+    __divmod__, __rdivmod__ = _operators("divmod")[:2]
+    __lt__, __le__ = _operators("less")[0], _operators("less_equal")[0]
+    __gt__, __ge__ = _operators("greater")[0], _operators("greater_equal")[0]
+    __eq__, __ne__ = _operators("equal")[0], _operators("not_equal")[0]
+    __neg__, __pos__ = _method("negative"), _method("positive")
+    __abs__, __invert__ = _method("abs"), _method("invert")
+    __getitem__, __setitem__ = _method("getitem"), _method("setitem")
+    __hash__ = None  # type: ignore[assignment]
+
+    __bool__ = _needs_value(bool, "a branch (if, while, and, or, not, min, max)")
+    __int__, __float__ = _needs_value(int, "int()"), _needs_value(float, "float()")
+    __index__ = _needs_value(operator.index, "use as a Python integer")
+    item = _needs_value(lambda value, *at: value.item(*at), "item()")
+    tolist = _needs_value(lambda value: value.tolist(), "tolist()")
+
+    all, any = _method("all"), _method("any")
+    argmax, argmin = _method("argmax"), _method("argmin")
+    astype, clip, round = _method("astype"), _method("clip"), _method("round")
+    conj = conjugate = _method("conj")
+    cumprod, cumsum = _method("cumprod"), _method("cumsum")
+    diagonal, trace, dot = _method("diagonal"), _method("trace"), _method("dot")
+    max, min, prod, sum = _method("max"), _method("min"), _method("prod"), _method("sum")
+    mean, std, var = _method("mean"), _method("std"), _method("var")
+    ravel, squeeze, swapaxes = _method("ravel"), _method("squeeze"), _method("swapaxes")
+    repeat, take = _method("repeat"), _method("take")
+    reshape, transpose = _variadic("reshape"), _variadic("transpose")
+    sum_to_size, view = _variadic("sum_to_size"), _method("view")
+    __round__ = round
+
+    def __pow__(self: Any, exponent: Any) -> Any:
+        # NumPy's operator squares, and the square of a bool has another dtype than its power.
+        if self.element is BOOL and isinstance(exponent, int) and exponent == 2:
+            return FUNCTIONS["square"](self)
+        return FUNCTIONS["pow"](self, exponent)
+
+    def copy(self: Any, order: str = "C") -> Tensor:
+        """A tensor with the same values that later writes to this one do not reach."""
+        result: Tensor = FUNCTIONS["copy"](self, order)
+        return result
+
+    def __deepcopy__(self: Any, memo: Any = None) -> Tensor:
+        return self.copy("K")
+
+    __copy__ = __deepcopy__
+
+    def flatten(self: Any, order: str = "C") -> Tensor:
+        """A copy with one axis."""
+        result: Tensor = self.ravel(order).copy()
+        return result
+
+    def fill(self: Any, value: Any) -> None:
+        """Set every element."""
+        self[...] = value
+
+    def __len__(self: Any) -> int:
+        if not self.extents:
+            raise located(DTypeError("a 0-d tensor has no length, and cannot be iterated"))
+        return operator.index(self.shape[0])
+
+    def __iter__(self: Any) -> Iterator[Tensor]:
+        return (self[position] for position in range(len(self)))
+
+    def __format__(self: Any, specification: str) -> str:
+        return format(self.item(), specification) if specification else repr(self)
+
+    def __getattr__(self: Any, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        remedy = "use x.reshape(-1)" if name == "flat" else "use it outside the op"
+        _refuse_attribute(f"ndarray.{name}", remedy)
+
+    def __array__(self: Any, dtype: Any = None, copy: Any = None) -> NoReturn:
+        current().needs_tensors = True
+        raise located(
+            TraceError(
+                "a tensor has no data while tracing, so it cannot become, index or be stored in a "
+                "NumPy array.\n"
+                "  For table[x] or table.dot(x), write tdsl.asarray(table)[x] or table @ x\n"
+                "  For array[...] = x, make the array with tdsl.zeros or tdsl.array\n"
+                "  For np.float32(x) and the like, write x.astype(np.float32)\n"
+                "  For a function of another library, such as SciPy, use tdsl's or call it "
+                "outside the op"
+            )
+        )
+
+    def __array_namespace__(self: Any, *, api_version: str | None = None) -> Any:
+        return __import__("tdsl")
+
+    def __array_ufunc__(self: Any, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return call_ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return call_function(function, args, kwargs)
+
+
+@_attach_to(Symbolic)
+class _NumberMethods:
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return call_ufunc_on_numbers(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if any(each is not Symbolic and not issubclass(each, np.ndarray) for each in types):
+            return NotImplemented
+        args, kwargs = nested.map_leaves(concrete, (args, kwargs))
+        return function(*args, **kwargs)
