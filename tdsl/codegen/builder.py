@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from tdsl.codegen.machine import LINKED_MODULE
+from tdsl.codegen.machine import LINKED_MODULE, OPTIMIZED
 from tdsl.ir.device import Processor
 from tdsl.ir.expr.expression import Expr
 
@@ -74,6 +74,7 @@ class Scope:
     label: str  # of the block that is being written
     is_loop: bool = False
     changes: frozenset[Expr] = frozenset()  # variables assigned and buffers stored to, in a loop
+    holds_loads: bool = False  # it may not run, or may be left before a load is reached
     lines: list[str] = field(default_factory=list)
     computed: dict[str, Value] = field(default_factory=dict)
     remembered: list[Expr] = field(default_factory=list)
@@ -86,6 +87,8 @@ class Loop:
     position: Value
     carried: list[Value]
     updated: list[Value]
+    end: str  # the label after it
+    breaks: list[tuple[str, list[Value]]] = field(default_factory=list)  # whence, and with what
 
 
 @dataclass
@@ -99,7 +102,8 @@ class Branch:
 class Builder:
     """One function. Enclosing scopes stay open for writing, which is how code is hoisted."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, optimize: bool = False) -> None:
+        self.optimize = optimize  # whether LLVM's passes will run on it
         self.module, self.processor = module, module.processor
         self.scopes = [Scope("%entry")]
         self.values: dict[Expr, Parts] = {}  # of the expressions that are at hand here
@@ -112,8 +116,15 @@ class Builder:
 
     def define(self, signature: str) -> None:
         """Add the finished function to the module; `signature` is like "void @f(ptr %p)"."""
-        lines = [f"define {signature} nounwind {{", "entry:", *self._slots, *self.scopes[0].lines]
+        head = f"define {signature} nounwind{OPTIMIZED * self.optimize} {{"
+        lines = [head, "entry:", *self._slots, *self.scopes[0].lines]
         self.module.functions.append("\n".join(lines) + "\n}")
+
+    def continued(self, optimize: bool) -> Builder:
+        """A builder for another function, whose parameters may have the names of values here."""
+        other = Builder(self.module, optimize)
+        other._count = self._count
+        return other
 
     def fresh(self, hint: str = "v") -> str:
         """An unused name for a value or a block, with its "%"."""
@@ -127,6 +138,13 @@ class Builder:
         """`label` has its "%". Values made so far are reused, so they must dominate the block."""
         self.scopes[-1].label = label
         self.scopes[-1].lines.append(label[1:] + ":")
+
+    def leave(self, jump: str) -> None:
+        """End the block with a jump or a return. What is written next is never reached."""
+        self.line(jump)
+        self.start_block(self.fresh("unreached"))
+        for scope in self.scopes:
+            scope.holds_loads = True
 
     def instruction(self, element: str, lanes: int, text: str, hint: str = "v") -> Value:
         """An instruction that stays just where it is written."""
@@ -197,23 +215,27 @@ class Builder:
         self,
         name: str,
         start: Value,
-        stop: Value,
+        stop: Value | None,
         step: int = 1,
         carried: Sequence[tuple[str, Value]] = (),
         changes: frozenset[Expr] = frozenset(),
     ) -> Iterator[Loop]:
-        """Write `for name in range(start, stop, step)`; `carried` has names and first values."""
+        """Write `for name in range(start, stop, step)`; `carried` has names and first values.
+
+        With no `stop`, only a break ends the loop.
+        """
         head, body, end = (self.fresh(f"{part}_{name}") for part in ("for", "do", "done"))
         depth = self.depth + 1
         position = Value("i64", self.fresh(name), 1, depth)
         phis = [Value(v.element, self.fresh(hint), v.lanes, depth) for hint, v in carried]
-        loop = Loop(position, phis, phis)
+        loop = Loop(position, phis, phis, end)
         self.scopes.append(Scope(body, True, changes))
         yield loop
         # `freeze` hides the step from LLVM's strength reduction, which doubles the time to
         # compile a nest and has nothing to gain: addresses are split by loop already.
         following = self.instruction("i64", 1, f"add nsw {position}, {step}")
-        following = self.instruction("i64", 1, f"freeze {following}", "next")
+        if not self.optimize:
+            following = self.instruction("i64", 1, f"freeze {following}", "next")
         inner, before = self._close(), self.scopes[-1].label
         self.line(f"br label {head}")
         self.start_block(head)
@@ -223,13 +245,23 @@ class Builder:
         ):
             incoming = f"[{first.text}, {before}], [{later.text}, {inner.label}]"
             self.line(f"{phi.text} = phi {phi.type} {incoming}")
-        test = f"icmp {'slt' if step > 0 else 'sgt'} {position}, {stop.text}"
-        self.line(f"br {self.instruction('i1', 1, test, 'more')}, label {body}, label {end}")
+        more = Value("i1", "true")
+        if stop is not None:
+            test = f"icmp {'slt' if step > 0 else 'sgt'} {position}, {stop.text}"
+            more = self.instruction("i1", 1, test, "more")
+        self.line(f"br {more}, label {body}, label {end}")
         self.start_block(body)
         self.scopes[-1].lines += inner.lines
         self.line(f"br label {head}")
         self.start_block(end)
         loop.carried = [phi.at(self.depth) for phi in phis]
+        for at, phi in enumerate(phis if loop.breaks else ()):
+            incoming = ", ".join(
+                f"[{v[at].text}, {way}]" for way, v in [(head, phis), *loop.breaks]
+            )
+            loop.carried[at] = self.instruction(
+                phi.element, phi.lanes, f"phi {phi.type} {incoming}"
+            )
 
     def _close(self) -> Scope:
         scope = self.scopes.pop()

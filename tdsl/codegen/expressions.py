@@ -148,7 +148,7 @@ class ExpressionEmitter:
         if buffers or expr.op == "call":
             for inner in range(builder.depth, depth, -1):
                 scope = builder.scopes[inner]
-                if not scope.is_loop or not scope.changes.isdisjoint(buffers):
+                if not scope.is_loop or scope.holds_loads or not scope.changes.isdisjoint(buffers):
                     return inner
         return max([depth, *[p.depth for a in expr.args for p in builder.values.get(a, ())]])
 

@@ -2,110 +2,169 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from tdsl.codegen.builder import Builder, Module, Value, linker_name
+from tdsl.codegen.builder import Builder, Loop, Module, Value, linker_name
 from tdsl.codegen.expressions import ExpressionEmitter
 from tdsl.codegen.instructions import binary
 from tdsl.codegen.memory import address, advance, emit_store
+from tdsl.codegen.polling import is_users_loop, with_polls
+from tdsl.codegen.services import numbered, service_address, word_at
 from tdsl.codegen.vectors import memory_type
 from tdsl.ir.device import Processor
-from tdsl.ir.dtypes import BOOL
-from tdsl.ir.expr.algebra import shuffle
-from tdsl.ir.expr.expression import Expr
+from tdsl.ir.dtypes import BOOL, INDEX
+from tdsl.ir.expr.algebra import cast, shuffle
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr
 from tdsl.ir.loops.statements import (
     Assign,
+    Break,
+    Call,
     Comment,
-    Exchange,
+    Fail,
     For,
     Function,
     If,
-    MultiplyTiles,
+    Poll,
     Prefetch,
     Statement,
     Store,
+    While,
 )
+from tdsl.ir.loops.walk import changed_by
 
 
 def emit_functions(functions: Iterable[Function], processor: Processor) -> str:
     """LLVM text that defines each function under the `linker_name` of its name."""
-    module = Module(processor)
+    module, functions = Module(processor), list(functions)
+    numbers = numbered(function.body for function in functions)
     for function in functions:
-        emit_function(module, function)
+        _emit_function(module, function, numbers)
     return module.text()
 
 
-def emit_function(module: Module, function: Function) -> None:
-    builder = Builder(module)
-    emitter = StatementEmitter(builder)
-    for slot, parameter in enumerate(function.parameters):
-        element = "ptr" if parameter.op == "buffer" else memory_type(parameter.dtype)
-        pointer = advance(builder, Value("ptr", "%arguments"), "i64", slot)
-        value = builder.instruction(element, 1, f"load {element}, {pointer}", parameter.name)
-        if parameter.dtype is BOOL and parameter.op != "buffer":
-            value = binary(builder, "icmp ne", value, Value("i8", "0"))
-        emitter.bind(parameter, value)
+def _emit_function(module: Module, function: Function, numbers: Mapping[Fail | Call, int]) -> None:
+    name, builder = linker_name(function.name), Builder(module)
+    signature = "ptr %arguments, i64 %first, i64 %stop, ptr %scratch"
+    values = [
+        builder.instruction(element, 1, f"load {element}, {pointer}", each.name)
+        for slot, each in enumerate(function.parameters)
+        for element in ["ptr" if each.op == "buffer" else memory_type(each.dtype)]
+        for pointer in [advance(builder, Value("ptr", "%arguments"), "i64", slot)]
+    ]
+    if function.optimize:  # only parameters can tell LLVM that buffers do not overlap
+        outer = signature
+        signature += "".join(f", {v.type}{' noalias' * (v.type == 'ptr')} {v.text}" for v in values)
+        builder.line(f"call void @{name}.body({signature})")
+        builder.line("ret void")
+        builder.define(f"void @{name}({outer})")
+        name, builder = f"{name}.body", builder.continued(optimize=True)
+    emitter = StatementEmitter(builder, numbers, function.unit)
+    for parameter, value in zip(function.parameters, values, strict=True):
+        emitter.bind_word(parameter, value)
     for local in function.locals:
         offset = emitter.scalar(local.offset)
         emitter.bind(local.buffer, advance(builder, Value("ptr", "%scratch"), "i8", offset))
-    emitter.loop(function.unit, Value("i64", "%first"), Value("i64", "%stop"), 1, function.body)
+    *start, unit = with_polls([For(function.unit, ZERO, function.body)])
+    emitter.block(start)
+    emitter.loop(unit, Value("i64", "%first"), Value("i64", "%stop"))
     builder.line("ret void")
-    parameters = "ptr %arguments, i64 %first, i64 %stop, ptr %scratch"
-    builder.define(f"void @{linker_name(function.name)}({parameters})")
-
-
-def changed_by(body: Sequence[Statement]) -> dict[Expr, None]:
-    """The variables that are assigned and the buffers that are stored to, in order."""
-    changed: dict[Expr, None] = {}
-    for statement in body:
-        if isinstance(statement, For | If):
-            changed |= changed_by(statement.body)
-        elif isinstance(statement, Assign | Exchange | MultiplyTiles):
-            changed |= dict.fromkeys(statement.variables)
-        elif isinstance(statement, Store):
-            changed[statement.buffer] = None
-    return changed
+    builder.define(f"{'internal ' * function.optimize}void @{name}({signature})")
 
 
 class StatementEmitter(ExpressionEmitter):
     """Variables are never in memory: where control flow joins, they get phis."""
 
-    def loop(
-        self, position: Expr, start: Value, stop: Value, step: int, body: Sequence[Statement]
-    ) -> None:
+    def __init__(self, builder: Builder, numbers: Mapping[Fail | Call, int], unit: Expr) -> None:
+        super().__init__(builder)
+        self.numbers, self.unit = numbers, unit
+        self._loops: list[tuple[Loop, list[Expr]]] = []  # those that are open, and their variables
+
+    def bind_word(self, name: Expr, value: Value) -> None:
+        """Bind a name to its value as memory holds it."""
+        if name.dtype is BOOL and name.op != "buffer":
+            value = binary(self.builder, "icmp ne", value, Value("i8", "0"))
+        self.bind(name, value)
+
+    def loop(self, statement: Statement, start: Value, stop: Value | None) -> None:
+        if isinstance(statement, While):
+            position, step, body = None, 1, statement.body
+            if statement.condition is not TRUE:
+                body = If(~statement.condition, (Break(),)), *body
+        else:
+            assert isinstance(statement, For)
+            position, step, body = statement.position, statement.step, statement.body
         changed = changed_by(body)
         variables = self._with_values(changed)
         carried = [(each.name, part) for each in variables for part in self.emit(each)]
         self.forget(changed)
-        scope = self.builder.loop(position.name, start, stop, step, carried, frozenset(changed))
+        name = "turn" if position is None else position.name
+        scope = self.builder.loop(name, start, stop, step, carried, frozenset(changed))
         counts = {each: len(self.emit(each)) for each in variables}
         with scope as loop:
-            self.bind(position, loop.position)
+            self.builder.scopes[-1].holds_loads = is_users_loop(statement)
+            if position is not None:
+                self.bind(position, loop.position)
             self._bind_all(counts, loop.carried)
-            self._run(body)
+            self._loops.append((loop, variables))
+            self.block(body)
+            self._loops.pop()
             loop.updated = [part for each in variables for part in self.emit(each)]
         self._bind_all(counts, loop.carried)
 
-    def _branch(self, statement: If) -> None:
-        variables = self._with_values(changed_by(statement.body))
+    def branch(self, condition: Value, body: Sequence[Statement]) -> None:
+        variables = self._with_values(changed_by(body))
         before = {each: self.emit(each) for each in variables}
-        with self.builder.branch(self.scalar(statement.condition)) as branch:
-            self._run(statement.body)
+        is_rare = any(isinstance(each, Fail | Poll) for each in body)
+        with self.builder.branch(condition, is_rare) as branch:
+            self.block(body)
             after = {each: self.emit(each) for each in variables}
         for each in variables:
             pairs = zip(before[each], after[each], strict=True)
             self.bind(each, *[self.builder.merge(branch, *pair, each.name) for pair in pairs])
 
-    def _run(self, body: Sequence[Statement]) -> None:
+    def service(self, name: str, *words: Value | int) -> Value:
+        """Call the runtime. From a kernel, that changes no memory that the kernel can see."""
+        run = word_at(self.builder, Value("ptr", "%arguments"), -1, "ptr")
+        call = self.call_text(service_address(self.builder, run, name), run, *words)
+        return self.builder.instruction("i64", 1, f"{call} cold memory(inaccessiblemem: readwrite)")
+
+    def call_text(self, function: Value, *words: Value | int) -> str:
+        listed = ", ".join(f"i64 {each}" if isinstance(each, int) else str(each) for each in words)
+        return f"call i64 {function.text}({listed})"
+
+    def fail(self, number: int, values: Sequence[Value]) -> None:
+        self.service("fail", self.scalar(self.unit), number, *values)
+
+    def return_if(self, word: Value) -> None:
+        with self.builder.branch(binary(self.builder, "icmp ne", word, Value("i64", "0")), True):
+            self.builder.leave("ret void")
+
+    def block(self, body: Sequence[Statement]) -> None:
         for statement in body:
             self.run(statement)
 
     def run(self, statement: Statement) -> None:
         match statement:
-            case For(position, stop, inner, start, step):
-                self.loop(position, self.scalar(start), self.scalar(stop), step, inner)
-            case If():
-                self._branch(statement)
+            case For():
+                self.loop(statement, self.scalar(statement.start), self.scalar(statement.stop))
+            case While():
+                self.loop(statement, Value("i64", "0"), None)
+            case Break():
+                loop, carried = self._loops[-1]
+                parts = [part for each in carried for part in self.emit(each)]
+                loop.breaks.append((self.builder.scopes[-1].label, parts))
+                self.builder.leave(f"br label {loop.end}")
+            case If(condition, body, otherwise):
+                holds = self.scalar(condition)
+                self.branch(holds, body)
+                if otherwise:
+                    self.branch(binary(self.builder, "xor", holds, Value("i1", "true")), otherwise)
+            case Fail(values=values):
+                words = [self.scalar(cast(each, INDEX)) for each in (*values, ZERO, ZERO, ZERO)[:3]]
+                self.fail(self.numbers[statement], words)
+                self.builder.leave("ret void")
+            case Poll():
+                self.return_if(self.service("poll", self.scalar(self.unit)))
             case Assign(variables, values):
                 pairs = zip(variables, values, strict=True)
                 new = {each: self.natural_parts(value, each.width) for each, value in pairs}

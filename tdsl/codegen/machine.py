@@ -14,6 +14,8 @@ from tdsl.ir.device import Processor
 
 # A line that starts another module in the same text, to be linked into the first and inlined.
 LINKED_MODULE = "\n; ---- linked module ----\n"
+# The attribute of a function that LLVM's scalar passes are to run on.
+OPTIMIZED = ' "tdsl-optimize"'
 # The loader reserves memory for every section, but forgets the table that calls into other
 # libraries jump through. This section is never used or loaded, so the table takes its room.
 _ROOM_FOR_CALLS = """\
@@ -83,7 +85,17 @@ def _parsed(text: str, machine: Any) -> Iterator[Any]:
         module.verify()  # the back end would end the process instead of raising
         if others:
             _link_and_inline(module, others, context, machine)
+        elif OPTIMIZED in first:
+            _simplify(module, machine)
         yield module
+
+
+def _simplify(module: Any, machine: Any) -> None:
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    for function in module.functions:
+        if any(OPTIMIZED[1:].encode() in each for each in function.attributes):
+            with llvm.create_pass_builder(machine, tuning) as passes:
+                passes.getFunctionPassManager().run(function, passes)
 
 
 def _link_and_inline(module: Any, texts: list[str], context: Any, machine: Any) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tdsl.codegen import nvptx_library, nvptx_memory
 from tdsl.codegen.builder import Builder, Module, Parts, Value, linker_name
-from tdsl.codegen.functions import StatementEmitter, changed_by
-from tdsl.codegen.instructions import binary, conversion
+from tdsl.codegen.functions import StatementEmitter
+from tdsl.codegen.instructions import conversion
 from tdsl.codegen.memory import address, advance
+from tdsl.codegen.services import numbered
 from tdsl.codegen.vectors import memory_type, regroup
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import BOOL, FLOAT16, INT32
@@ -19,7 +20,9 @@ from tdsl.ir.loops.statements import (
     THREAD,
     WARP,
     Barrier,
+    Call,
     Exchange,
+    Fail,
     For,
     Function,
     MultiplyTiles,
@@ -27,6 +30,7 @@ from tdsl.ir.loops.statements import (
     Store,
     Tile,
 )
+from tdsl.ir.loops.walk import changed_by
 
 # The first version of PTX that has each architecture. Drivers compile it for any later one too.
 _PTX_VERSIONS = {80: 70, 90: 78}
@@ -52,31 +56,32 @@ def emit_kernels(functions: Iterable[Function], processor: Processor) -> str:
     """LLVM text with a kernel for each function, under the `linker_name` of its name."""
     module = Module(processor)
     module.declare("@shared = external addrspace(3) global [0 x i8], align 64")
+    functions = list(functions)
+    numbers = numbered(function.body for function in functions)
     for function in functions:
-        _emit_kernel(module, function)
+        _emit_kernel(module, function, numbers)
     return nvptx_library.with_math_library(module.text(), processor)
 
 
-def _emit_kernel(module: Module, function: Function) -> None:
+def _emit_kernel(module: Module, function: Function, numbers: Mapping[Fail | Call, int]) -> None:
     builder = Builder(module)
-    emitter = _KernelEmitter(builder)
+    emitter = _KernelEmitter(builder, numbers, function.unit)
     written, parameters = changed_by(function.body), []
     for each in function.parameters:
         value = Value("ptr" if each.op == "buffer" else memory_type(each.dtype), builder.fresh())
         # What a kernel only reads may come through the read-only cache.
         promise = " noalias readonly" if each.op == "buffer" and each not in written else ""
         parameters.append(f"{value.type}{promise} {value.text}")
-        if each.dtype is BOOL and each.op != "buffer":
-            value = binary(builder, "icmp ne", value, Value("i8", "0"))
-        emitter.bind(each, value)
+        emitter.bind_word(each, value)
+    if numbered([function.body]):
+        parameters.append("ptr %failure")
     for name, register in ((THREAD, "tid"), (function.unit, "ctaid")):
         number = builder.instruction("i32", 1, f"call i32 @llvm.nvvm.read.ptx.sreg.{register}.x()")
         emitter.bind(name, conversion(builder, "zext", number, "i64"))
     for local in function.locals:
         offset = emitter.scalar(local.offset)
         emitter.bind(local.buffer, advance(builder, Value("ptr", _SHARED), "i8", offset))
-    for statement in function.body:
-        emitter.run(statement)
+    emitter.block(function.body)
     builder.line("ret void")
     head = f"ptx_kernel void @{linker_name(function.name)}({', '.join(parameters)})"
     # Left to itself, the assembler spills such a kernel in order to fit two blocks on a core.
@@ -111,6 +116,15 @@ class _KernelEmitter(StatementEmitter):
                 self._multiply_tiles(statement)
             case _:
                 super().run(statement)
+
+    def fail(self, number: int, values: Sequence[Value]) -> None:
+        """The first thread to fail leaves its number, counted from 1, and then its values."""
+        builder, failure = self.builder, Value("ptr", "%failure")
+        text = f"cmpxchg {failure}, i64 0, i64 {number + 1} monotonic monotonic"
+        pair = builder.instruction("{i64, i1}", 1, text)
+        with builder.branch(builder.instruction("i1", 1, f"extractvalue {pair}, 1")):
+            for slot, value in enumerate(values, 1):
+                builder.line(f"store {value}, {advance(builder, failure, 'i64', slot)}")
 
     def expansion(self, expr: Expr) -> Expr | None:
         # Reading a window and shuffling it pays only with real vector registers.

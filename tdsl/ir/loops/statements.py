@@ -2,10 +2,14 @@
 
 Vectors are explicit: an expression that depends on `lane(8)` is 8 wide. Expressions are pure and
 are evaluated at the statement that uses them, against the variables and memory of that moment.
+
+A program is its kernels, each a `Function`, and a driver that launches them. Both are made of the
+same statements, but the driver has no vectors, and only it may launch, allocate and call.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,9 +27,13 @@ THREAD = axis("thread", BLOCK)
 
 @record
 class For:
-    """`for position in range(start, stop, step)`, which may run no times."""
+    """`for position in range(start, stop, step)`, which may run no times.
 
-    position: Expr  # an axis
+    The position is an axis, or a symbol in a loop that the user wrote. Ctrl-C can stop the latter,
+    and no load is moved out of it.
+    """
+
+    position: Expr
     stop: Expr
     body: tuple[Statement, ...]
     start: Expr = ZERO
@@ -33,14 +41,49 @@ class For:
 
 
 @record
-class If:
-    condition: Expr  # one lane wide
+class While:
+    """The condition is evaluated before each turn. This too counts as a loop of the user's."""
+
+    condition: Expr
     body: tuple[Statement, ...]
 
 
 @record
+class Break:
+    """Leave the innermost loop."""
+
+
+@record
+class If:
+    condition: Expr  # one lane wide
+    body: tuple[Statement, ...]
+    otherwise: tuple[Statement, ...] = ()
+
+
+@record
+class Fail:
+    """End the call with `error(message)`, or with `message.format(*values)` if there are values.
+
+    Where several units of a kernel fail, the lowest is reported; on a GPU, any one.
+    """
+
+    error: type[Exception]
+    message: str
+    values: tuple[Expr, ...] = ()  # at most three integers
+
+
+@record
+class Poll:
+    """Return if the call has been interrupted. The code generator adds these itself."""
+
+
+@record
 class Assign:
-    """Set variables, all at once. The first assignment to one dominates all its uses."""
+    """Set names, all at once. A name lasts to the end of the block that first assigns it.
+
+    A variable may be set again, and a symbol may not. In the driver, a buffer may be made to stand
+    for the memory of another; those that are allocated may only trade places among themselves.
+    """
 
     variables: tuple[Expr, ...]
     values: tuple[Expr, ...]
@@ -108,11 +151,6 @@ class MultiplyTiles:
     right: Tile
 
 
-Statement: TypeAlias = (
-    For | If | Assign | Store | Prefetch | Comment | Barrier | Exchange | MultiplyTiles
-)
-
-
 @record
 class Local:
     """A buffer in the core's scratch, `offset` bytes from its start and aligned to 64."""
@@ -136,11 +174,12 @@ class Function:
     unit: Expr  # an axis
     locals: tuple[Local, ...]
     body: tuple[Statement, ...]
+    optimize: bool = False  # whether LLVM's scalar passes run on it, as pays for sequential code
 
 
 @record
 class Launch:
-    """A run of a function. The expressions are over the program's symbols and buffers."""
+    """A run of a function. With no units it does nothing."""
 
     function: Function
     arguments: tuple[Expr, ...]
@@ -159,12 +198,61 @@ class Abort:
 
 
 @record
-class Result:
-    """An array that the call allocates and returns: dense, with its axes in any order."""
+class Allocate:
+    """Give a buffer at least `bytes`, aligned to 64, until it is allocated again or the call ends.
+
+    Memory that is large enough is used again, and memory that has to grow is at least doubled.
+    """
 
     buffer: Expr
+    bytes: Expr
+    keeps: bool = False  # whether its contents survive
+
+
+@record
+class View:
+    buffer: Expr
     shape: tuple[Expr, ...]
-    strides: tuple[Expr, ...]
+    strides: tuple[Expr, ...]  # in elements
+
+    @property
+    def words(self) -> tuple[Expr, ...]:
+        return self.buffer, *self.shape, *self.strides
+
+
+@record
+class Call:
+    """Call Python with a number or a new array for each argument, and store what it returns."""
+
+    function: Callable[..., Iterable[Any]]  # gives an array for each of `results`
+    arguments: tuple[Expr | View, ...]
+    results: tuple[View, ...]
+
+
+Statement: TypeAlias = (
+    (For | While | Break | If | Fail | Poll | Assign | Store | Prefetch | Comment)
+    | (Barrier | Exchange | MultiplyTiles)
+    | (Launch | Allocate | Call | Abort)
+)
+
+
+def walk(body: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement, each before those inside it."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, For | While):
+            yield from walk(statement.body)
+        elif isinstance(statement, If):
+            yield from walk(statement.body + statement.otherwise)
+
+
+@record
+class Result(View):
+    """An array that the call returns: dense, with its axes in any order.
+
+    The call allocates it before the driver runs, unless the driver allocates or assigns its buffer.
+    Then its shape is evaluated after the last step, and may use the names that the driver defines.
+    """
 
 
 @record
@@ -193,11 +281,11 @@ class LoopProgram:
     constants: tuple[tuple[Expr, np.ndarray[Any, Any]], ...]
     results: tuple[Result, ...]
     temporaries: tuple[Temporary, ...]
-    steps: tuple[Launch | Abort, ...]
+    steps: tuple[Statement, ...]  # the driver
     packed: tuple[tuple[Expr, Panels], ...] = ()  # which of the constants are rearranged
 
     @property
     def functions(self) -> tuple[Function, ...]:
         """Each once; identical kernels share one."""
-        launched = (step.function for step in self.steps if isinstance(step, Launch))
+        launched = (step.function for step in walk(self.steps) if isinstance(step, Launch))
         return tuple({function.name: function for function in launched}.values())

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
+from itertools import count, islice
 
 from tdsl.ir.dtypes import BOOL, INDEX
 from tdsl.ir.expr.expression import NAMES, TRUE, ZERO, Expr, postorder
 from tdsl.ir.expr.text import format_expr
 from tdsl.ir.loops.statements import (
+    Abort,
+    Allocate,
     Assign,
-    Barrier,
+    Break,
+    Call,
     Comment,
     Exchange,
+    Fail,
     For,
     Function,
     If,
@@ -23,7 +27,10 @@ from tdsl.ir.loops.statements import (
     Prefetch,
     Statement,
     Store,
+    View,
+    While,
 )
+from tdsl.ir.loops.walk import changed_by, defined_by, operands
 
 _INDENT = "    "
 _STEMS = {BOOL: "mask", INDEX: "index"}
@@ -49,37 +56,37 @@ def format_function(function: Function) -> str:
 
 
 def _format_call(program: LoopProgram) -> str:
-    launches = [step for step in program.steps if isinstance(step, Launch)]
-    uses = _uses(
-        [e for step in launches for e in (step.units, step.scratch_bytes, *step.arguments)]
-    )
+    uses = _uses([root for step in program.steps for root in _printed(step)])
+    defined = defined_by(program.steps)
     printer = _Printer(program.arguments)
     names: dict[Expr, str] = {}
 
     def listed(*exprs: Expr) -> str:
-        return ", ".join(printer.texts(exprs, uses, names, ""))
+        return ", ".join(printer.texts(exprs, uses, names, _INDENT))
 
-    lines = printer.lines
+    def layout(result: View) -> str:
+        return f"shape=[{listed(*result.shape)}], strides=[{listed(*result.strides)}]"
+
+    def line(text: str) -> None:
+        printer.lines.append(_INDENT + text)
+
+    printer.lines.append(f"def {program.name}({_signature(program.arguments)}):")
     for buffer, array in program.constants:
-        lines.append(f"{_declaration(buffer)} = constant(shape={array.shape})")
+        line(f"{_declaration(buffer)} = constant(shape={array.shape})")
     for result in program.results:
-        layout = f"shape=[{listed(*result.shape)}], strides=[{listed(*result.strides)}]"
-        lines.append(f"{_declaration(result.buffer)} = result({layout})")
+        if result.buffer not in defined:
+            line(f"{_declaration(result.buffer)} = result({layout(result)})")
     for temporary in program.temporaries:
         targets = " = ".join(buffer.name for buffer in temporary.buffers)
-        lines.append(f"{targets} = temporary(bytes={listed(temporary.bytes)})")
-    for step in program.steps:
-        if isinstance(step, Launch):
-            arguments, sizes = listed(*step.arguments), f"units={listed(step.units)}"
-            if step.scratch_bytes is not ZERO:
-                sizes += f", scratch={listed(step.scratch_bytes)}"
-            lines.append(f"launch({step.function.name}, {sizes})({arguments})")
-        else:
-            lines.append(f"if {step.flag.name}[0]:")
-            lines.append(f"{_INDENT}raise {step.error.__name__}({step.message!r})")
-    lines.append(f"return {_listed(result.buffer for result in program.results)}".rstrip())
-    head = f"def {program.name}({_signature(program.arguments)}):"
-    return f"\n{_INDENT}".join([head, *lines])
+        line(f"{targets} = temporary(bytes={listed(temporary.bytes)})")
+    if program.steps:
+        printer.block(program.steps, 1, names)
+    returned = [
+        f"result({each.buffer}, {layout(each)})" if each.buffer in defined else each.buffer.name
+        for each in program.results
+    ]
+    line(f"return {', '.join(returned)}".rstrip())
+    return "\n".join(printer.lines)
 
 
 def _listed(exprs: Iterable[Expr]) -> str:
@@ -98,30 +105,21 @@ def _declaration(name: Expr) -> str:
     return name.name if name.dtype is INDEX else f"{name.name}: {name.dtype.name}"
 
 
-def _operands(statement: Statement) -> list[Expr]:
-    match statement:
-        case For():
-            return [statement.start, statement.stop]
-        case If():
-            return [statement.condition]
-        case Assign():
-            return list(statement.values)
-        case Store():
-            return [statement.offset, statement.value, statement.mask]
-        case Prefetch():
-            return [statement.offset]
-    return []
+def _printed(statement: Statement) -> list[Expr]:
+    """The operands whose parts may be given names."""
+    if isinstance(statement, While | Exchange | MultiplyTiles):
+        return []
+    if isinstance(statement, Launch):
+        return [statement.units, statement.scratch_bytes, *statement.arguments]
+    return operands(statement)
 
 
-def _changes(statement: Statement) -> set[Expr]:
-    match statement:
-        case For() | If():
-            return set().union(*map(_changes, statement.body))
-        case Assign() | Exchange() | MultiplyTiles():
-            return set(statement.variables)
-        case Store():
-            return {statement.buffer}
-    return set()
+def _view(view: View, texts: Iterator[str]) -> str:
+    source, *sizes = islice(texts, len(view.words))
+    shape, strides = (
+        ", ".join(each) for each in (sizes[: len(view.shape)], sizes[len(view.shape) :])
+    )
+    return f"view({source}, shape=[{shape}], strides=[{strides}])"
 
 
 def _is_leaf(expr: Expr) -> bool:
@@ -157,18 +155,21 @@ class _Printer:
         return next(name for name in candidates if name not in self._taken)
 
     def block(self, body: Sequence[Statement], depth: int, names: dict[Expr, str]) -> None:
-        uses = _uses([root for statement in body for root in _operands(statement)])
+        uses = _uses([root for statement in body for root in _printed(statement)])
         indent = _INDENT * depth
         if not body:
             self.lines.append(indent + "pass")
         for statement in body:
-            texts = self.texts(_operands(statement), uses, names, indent)
+            texts = self.texts(_printed(statement), uses, names, indent)
             self.lines += [indent + line for line in self._head(statement, texts)]
-            changed = _changes(statement)
+            changed = set(changed_by([statement]))
             for stale in [expr for expr in names if not changed.isdisjoint(expr.free)]:
                 del names[stale]
-            if isinstance(statement, For | If):
+            if isinstance(statement, For | While | If):
                 self.block(statement.body, depth + 1, dict(names))
+            if isinstance(statement, If) and statement.otherwise:
+                self.lines.append(indent + "else:")
+                self.block(statement.otherwise, depth + 1, dict(names))
 
     def _head(self, statement: Statement, texts: list[str]) -> list[str]:
         match statement:
@@ -178,15 +179,33 @@ class _Printer:
                 return [f"for {position.name} in range({', '.join(limits)}):"]
             case If():
                 return [f"if {texts[0]}:"]
+            case While(condition):
+                return [f"while {format_expr(condition)}:"]
+            case Break():
+                return ["break"]
+            case Fail(error, message):
+                filled = f".format({', '.join(texts)})" if texts else ""
+                return [f"raise {error.__name__}({message!r}{filled})"]
+            case Abort(flag, error, message):
+                return [f"if {flag.name}[0]:", f"{_INDENT}raise {error.__name__}({message!r})"]
+            case Launch(function, scratch_bytes=scratch):
+                sizes = f"units={texts[0]}" + ("" if scratch is ZERO else f", scratch={texts[1]}")
+                return [f"launch({function.name}, {sizes})({', '.join(texts[2:])})"]
+            case Allocate(buffer, keeps=keeps):
+                how = f"grow({buffer.name}, " if keeps else "allocate("
+                return [f"{_declaration(buffer)} = {how}bytes={texts[0]})"]
+            case Call(function, arguments, results):
+                rest, name = iter(texts), getattr(function, "__name__", type(function).__name__)
+                given = [_view(a, rest) if isinstance(a, View) else next(rest) for a in arguments]
+                targets = "".join(f"{_view(each, rest)}, " for each in results)
+                return [f"{targets}{'= ' if results else ''}call({name})({', '.join(given)})"]
             case Assign():
                 return self._assignments(statement, texts)
             case Store(buffer, mask=mask):
-                condition = "" if mask is TRUE else f" if {texts[2]}"
-                return [f"{buffer.name}[{texts[0]}{condition}] = {texts[1]}"]
+                only = "" if mask is TRUE else f" if {texts[3]}"
+                return [f"{buffer.name}[{texts[1]}{only}] = {texts[2]}"]
             case Prefetch(buffer, level=level):
-                return [f"prefetch_l{level}({buffer.name}[{texts[0]}])"]
-            case Barrier():
-                return ["barrier()"]
+                return [f"prefetch_l{level}({buffer.name}[{texts[1]}])"]
             case Exchange(variables, values, source):
                 return [f"{_listed(variables)} = exchange({_listed(values)}, source={source})"]
             case MultiplyTiles(variables, left, right):
@@ -198,6 +217,7 @@ class _Printer:
                 return [f"{variables[0]} .. {variables[-1]} += {' @ '.join(tiles)}"]
             case Comment(text):
                 return [f"# {line}" for line in text.splitlines()]
+        return [f"{type(statement).__name__.lower()}()"]
 
     def _assignments(self, statement: Assign, texts: list[str]) -> list[str]:
         """One a line, unless a value reads a variable that an earlier line would have changed."""

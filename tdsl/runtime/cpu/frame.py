@@ -13,7 +13,16 @@ from tdsl.ir.expr.algebra import all_of, bitcast, cast, where
 from tdsl.ir.expr.expression import ONE, Expr, axis, buffer, constant, postorder, symbol
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Constant, Graph
-from tdsl.ir.loops.statements import THREADS, Abort, Function, If, LoopProgram, Statement, Store
+from tdsl.ir.loops.statements import (
+    THREADS,
+    Abort,
+    Function,
+    If,
+    Launch,
+    LoopProgram,
+    Statement,
+    Store,
+)
 from tdsl.runtime.calls.signature import ArrayLeaf, Leaf, NumberLeaf
 from tdsl.runtime.cpu.native import tables
 from tdsl.runtime.cpu.native.memory import LARGEST_BLOCK
@@ -84,7 +93,7 @@ def lay_out(
         if isinstance(step, Abort):
             check, nothing = checks.index((step.error, step.message)), frame.slot(constant(0))
             layout.steps.append((check, [frame.slot(step.flag)], nothing, nothing, nothing))
-        else:
+        elif isinstance(step, Launch):
             units, work, scratch = map(frame.slot, (step.units, step.work, step.scratch_bytes))
             arguments = [frame.slot(each) for each in step.arguments]
             layout.steps.append((step.function.name, arguments, units, work, scratch))

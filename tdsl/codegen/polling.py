@@ -1,0 +1,66 @@
+"""Making the user's own loops stop for Ctrl-C, without slowing their iterations.
+
+A variable counts iterations down, and the runtime is asked whether to go on when it runs out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tdsl.ir.dtypes import INDEX
+from tdsl.ir.expr.algebra import maximum, minimum
+from tdsl.ir.expr.expression import ONE, Expr, constant, symbol, variable
+from tdsl.ir.loops.statements import Assign, Break, For, If, Poll, Statement, While, walk
+
+FUEL = variable("fuel.left", INDEX)
+_ITERATIONS = constant(1 << 16)  # between polls
+
+
+def with_polls(body: Sequence[Statement]) -> Sequence[Statement]:
+    if not any(map(is_users_loop, walk(body))):
+        return body
+    return Assign((FUEL,), (_ITERATIONS,)), *_counted(body, False)
+
+
+def is_users_loop(statement: Statement) -> bool:
+    """The size of no array bounds such a loop."""
+    is_counted = isinstance(statement, For) and statement.position.op == "symbol"
+    return is_counted or isinstance(statement, While)
+
+
+def _counted(body: Sequence[Statement], is_inside: bool) -> tuple[Statement, ...]:
+    result: list[Statement] = []
+    for each in body:
+        if isinstance(each, If):
+            inner, other = _counted(each.body, is_inside), _counted(each.otherwise, is_inside)
+            each = If(each.condition, inner, other)
+        elif isinstance(each, For) and is_users_loop(each) and _is_innermost(each):
+            *before, each = _in_strips(each)
+            result += before
+        elif isinstance(each, For | While) and is_users_loop(each):
+            each = replace(each, body=(*_spend(ONE), *_counted(each.body, True)))
+        elif isinstance(each, For):
+            if is_inside:
+                result.append(Assign((FUEL,), (FUEL - abs(each.stop - each.start),)))
+            each = replace(each, body=_counted(each.body, is_inside))
+        result.append(each)
+    return tuple(result)
+
+
+def _is_innermost(loop: For) -> bool:
+    return not any(isinstance(each, For | While | Break) for each in walk(loop.body))
+
+
+def _in_strips(loop: For) -> tuple[Statement, Statement]:
+    """A call inside the loop would keep LLVM from holding elements in registers."""
+    length = _ITERATIONS.value * loop.step
+    first, stop = (symbol(f"{loop.position.name}.{part}") for part in ("strip", "stop"))
+    end = first + (minimum if loop.step > 0 else maximum)(stop - first, constant(length))
+    strip = *_spend(abs(end - first)), replace(loop, start=first, stop=end)
+    return Assign((stop,), (loop.stop,)), For(first, stop, strip, loop.start, length)
+
+
+def _spend(iterations: Expr) -> tuple[Statement, ...]:
+    refill = Poll(), Assign((FUEL,), (_ITERATIONS,))
+    return Assign((FUEL,), (FUEL - iterations,)), If(FUEL < 0, refill)

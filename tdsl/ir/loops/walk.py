@@ -1,0 +1,79 @@
+"""What statements hold, read and change."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from tdsl.ir.expr.expression import Expr
+from tdsl.ir.loops.statements import (
+    Allocate,
+    Assign,
+    Call,
+    Exchange,
+    Fail,
+    For,
+    If,
+    Launch,
+    MultiplyTiles,
+    Prefetch,
+    Statement,
+    Store,
+    View,
+    While,
+    walk,
+)
+
+
+def operands(statement: Statement) -> list[Expr]:
+    """The expressions of a statement, without those of the statements inside it."""
+    match statement:
+        case For():
+            return [statement.start, statement.stop]
+        case If() | While():
+            return [statement.condition]
+        case Assign() | Fail():
+            return list(statement.values)
+        case Store():
+            return [statement.buffer, statement.offset, statement.value, statement.mask]
+        case Prefetch():
+            return [statement.buffer, statement.offset]
+        case Exchange():
+            return [*statement.values, statement.source]
+        case MultiplyTiles(variables, left, right):
+            return [*variables, left.buffer, left.offset, right.buffer, right.offset]
+        case Launch():
+            return [statement.units, statement.work, statement.scratch_bytes, *statement.arguments]
+        case Allocate():
+            return [statement.bytes]
+        case Call():
+            parts = (*statement.arguments, *statement.results)
+            return [e for part in parts for e in (part.words if isinstance(part, View) else [part])]
+    return []
+
+
+def changed_by(body: Iterable[Statement]) -> dict[Expr, None]:
+    """The names that are assigned and the buffers that may be written, in order."""
+    changed: dict[Expr, None] = {}
+    for statement in walk(body):
+        if isinstance(statement, Assign | Exchange | MultiplyTiles):
+            changed |= dict.fromkeys(statement.variables)
+        elif isinstance(statement, Store | Allocate):
+            changed[statement.buffer] = None
+        elif isinstance(statement, Launch | Call):
+            changed |= dict.fromkeys(e for e in operands(statement) if e.op == "buffer")
+    return changed
+
+
+def expressions(body: Iterable[Statement]) -> Iterator[Expr]:
+    return (expr for statement in walk(body) for expr in operands(statement))
+
+
+def defined_by(body: Iterable[Statement]) -> set[Expr]:
+    """The names that get their value, or for a buffer its memory, from a statement."""
+    names: set[Expr] = set()
+    for statement in walk(body):
+        if isinstance(statement, Assign | Exchange):
+            names.update(statement.variables)
+        elif isinstance(statement, For | Allocate):
+            names.add(statement.position if isinstance(statement, For) else statement.buffer)
+    return names
