@@ -4,94 +4,140 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from tdsl.codegen.functions import emit_functions
 from tdsl.codegen.machine import assembly
+from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Graph
 from tdsl.ir.graph.text import format_graph
 from tdsl.ir.graph.verify import verify
-from tdsl.ir.loops.statements import LoopProgram
 from tdsl.ir.loops.text import format_loops
 from tdsl.ir.records import record
+from tdsl.ir.stages.program import Fused, Staged
+from tdsl.ir.stages.text import format_fused, format_staged
+from tdsl.ir.stages.verify import verify_stages
 from tdsl.passes.formats import insert_conversions
 from tdsl.passes.infer import infer_shapes
 from tdsl.passes.legalize import legalize_broadcasts
 from tdsl.passes.promote import promote_types
-from tdsl.passes.simplify import simplify_graph
+from tdsl.passes.simplify import expand_composites, simplify_graph
 from tdsl.schedule.context import Context
-from tdsl.schedule.fusion import fuse
+from tdsl.schedule.fusion import group_stages
 from tdsl.schedule.lowering import lower
-from tdsl.schedule.plan import plan_kernels
-from tdsl.schedule.text import format_fused, format_plan
+from tdsl.schedule.staging import build_stages
+from tdsl.schedule.target import StagePass, Target
+from tdsl.schedule.targets import target_for
 
-verify_graphs = False  # the tests switch this on
+verify_passes = False  # the tests switch this on
+
+# The passes that every target has and that the inspector shows: `Program.stages`.
+STAGES = (
+    *("traced", "inferred", "promoted", "legalized"),
+    *("fused", "scheduled", "loops", "llvm", "asm"),
+)
 
 
 @record
 class Pass:
-    """Both functions take the IR and the Context."""
+    """`run` and `format` take the IR and the Context; `verify` takes the IR and the name."""
 
-    stage: str  # the name of what it makes
+    name: str
     run: Callable[[Any, Context], Any]
     format: Callable[[Any, Context], str] = lambda text, context: text
+    verify: Callable[[Any, str], None] = lambda ir, name: None
 
 
-def _graph_pass(stage: str, *rewrites: Callable[..., Graph]) -> Pass:
+@cache
+def passes_for(target: Target) -> dict[str, Pass]:
+    """By name, in order."""
+
+    def specialize(graph: Graph, context: Context) -> Graph:
+        known = len(context.sizes.replacements)
+        target.specialize(graph, context)
+        is_changed = len(context.sizes.replacements) > known
+        return infer_shapes(graph, context.sizes) if is_changed else graph
+
+    def group(staged: Staged, context: Context) -> Fused:
+        return group_stages(staged, target.objection, context)
+
+    passes = (
+        _graph_pass("traced"),
+        _graph_pass("inferred", infer_shapes),
+        _graph_pass("promoted", promote_types),
+        _graph_pass("legalized", legalize_broadcasts, simplify_graph, insert_conversions),
+        Pass("specialized", specialize, _format_graph),
+        Pass("expanded", lambda g, context: expand_composites(g, context.sizes), _format_graph),
+        Pass("staged", build_stages, _format_staged, verify_stages),
+        *map(_stage_pass, target.stage_passes),
+        Pass("grouped", group, _format_fused, verify_stages),
+        Pass("fused", target.reuse_buffers, _format_fused, verify_stages),
+        Pass("scheduled", target.plan, target.format_plan),
+        Pass("loops", lower, lambda loops, context: format_loops(loops)),
+        Pass("llvm", target.emit),
+        Pass("asm", lambda text, context: assembly(text, context.processor)),
+    )
+    return {each.name: each for each in passes}
+
+
+def _graph_pass(name: str, *rewrites: Callable[[Graph, Sizes], Graph]) -> Pass:
     def run(graph: Graph, context: Context) -> Graph:
         for rewrite in rewrites:
             graph = rewrite(graph, context.sizes)
-        if verify_graphs:
-            verify(graph, stage)
         return graph
 
-    return Pass(stage, run, lambda graph, context: format_graph(graph, context.sizes))
+    return Pass(name, run, _format_graph, verify)
 
 
-def _emit(loops: LoopProgram, context: Context) -> str:
-    if context.device.kind != "gpu":
-        return emit_functions(loops.functions, context.processor)
-    from tdsl.codegen.nvptx import emit_kernels
+def _stage_pass(rewrite: StagePass) -> Pass:
+    def run(staged: Staged, context: Context) -> Staged:
+        storage = staged.storage.copy()
+        return replace(staged, stages=rewrite(staged.stages, storage, context), storage=storage)
 
-    return emit_kernels(loops.functions, context.processor)
+    return Pass(rewrite.__name__, run, _format_staged, verify_stages)
 
 
-PASSES = (
-    _graph_pass("traced"),
-    _graph_pass("inferred", infer_shapes),
-    _graph_pass("promoted", promote_types),
-    _graph_pass("legalized", legalize_broadcasts, simplify_graph, insert_conversions),
-    Pass("fused", fuse, format_fused),
-    Pass("scheduled", plan_kernels, format_plan),
-    Pass("loops", lower, lambda loops, context: format_loops(loops)),
-    Pass("llvm", _emit),
-    Pass("asm", lambda text, context: assembly(text, context.processor)),
-)
-STAGES = tuple(each.stage for each in PASSES)
+def _format_graph(graph: Graph, context: Context) -> str:
+    return format_graph(graph, context.sizes)
+
+
+def _format_staged(staged: Staged, context: Context) -> str:
+    return format_staged(staged, context.sizes)
+
+
+def _format_fused(fused: Fused, context: Context) -> str:
+    return format_fused(fused, context.sizes)
 
 
 class Compilation:
     """One graph on its way through the passes, each of which runs when it is first needed."""
 
     def __init__(self, graph: Graph, context: Context) -> None:
-        self.graph = graph
-        self._reached: list[tuple[Any, Context]] = [(graph, context)]
+        self.graph, self.passes = graph, passes_for(target_for(context.device))
+        self._start = graph, context
+        self._reached: dict[str, tuple[Any, Context]] = {}
 
     @property
     def passes_done(self) -> int:
-        return len(self._reached) - 1
+        """Of those in STAGES."""
+        return sum(name in self._reached for name in STAGES)
 
-    def after(self, stage: str) -> tuple[Any, Context]:
-        """The IR of a stage, and the context with the guards made up to there."""
-        if stage not in STAGES:
-            raise ValueError(f"there is no stage {stage!r}; choose from {', '.join(STAGES)}")
-        for each in PASSES[self.passes_done : STAGES.index(stage) + 1]:
-            ir, context = self._reached[-1]
+    def after(self, name: str) -> tuple[Any, Context]:
+        """The IR that a pass makes, and the context with the guards made up to there."""
+        if name not in self.passes:
+            raise ValueError(f"there is no stage {name!r}; choose from {', '.join(self.passes)}")
+        for each in list(self.passes.values())[len(self._reached) :]:
+            if name in self._reached:
+                break
+            ir, context = next(reversed(self._reached.values()), self._start)
             # A copy, so that a pass that is interrupted leaves nothing behind.
             context = replace(context, sizes=context.sizes.copy())
-            self._reached.append((each.run(ir, context), context))
-        return self._reached[STAGES.index(stage) + 1]
+            ir = each.run(ir, context)
+            if verify_passes:
+                each.verify(ir, each.name)
+            self._reached[each.name] = ir, context
+        return self._reached[name]
 
-    def text(self, stage: str) -> str:
-        ir, context = self.after(stage)
-        return PASSES[STAGES.index(stage)].format(ir, context)
+    def text(self, name: str) -> str:
+        ir, context = self.after(name)
+        return self.passes[name].format(ir, context)

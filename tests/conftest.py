@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 import tdsl
 from tdsl import pipeline
 
-pipeline.verify_graphs = True
+pipeline.verify_passes = True
 
 # Tests count compiles, so they must neither find nor fill the user's own cache.
 _cache = tempfile.TemporaryDirectory(prefix="tdsl-tests-")

@@ -7,9 +7,9 @@ from itertools import groupby
 
 from tdsl.inspector.markup import Markup, figure, svg, tag
 from tdsl.inspector.quantities import counted, scaled
-from tdsl.inspector.report import local_memory
 from tdsl.inspector.summary import KernelSummary, Summary
 from tdsl.ir.device import Device
+from tdsl.schedule.targets import target_for
 from tdsl.schedule.text import by
 
 _SIDE = 256  # pixels
@@ -25,7 +25,8 @@ def core_grid(kernel: KernelSummary, device: Device) -> Markup:
     work, (across, down) = kernel.info.work, device.grid
     numbers = {core: number for number, core in enumerate(work)}
     most = max(map(len, work.values()), default=0)
-    columns = across if device.kind == "tiled" else min(device.cores, _CORES_IN_A_ROW)
+    is_modeled = target_for(device).is_modeled
+    columns = across if is_modeled else min(device.cores, _CORES_IN_A_ROW)
     rows = math.ceil(device.cores / columns)
     step = max(min(_SIDE // max(columns, rows), 48), 6)
     cells = []
@@ -43,7 +44,7 @@ def core_grid(kernel: KernelSummary, device: Device) -> Markup:
         if 7 * len(str(units)) < step:
             cells.append(tag("text.middle", units, x=x + step // 2, y=y + step // 2 + 2))
     caption = f"{len(work)} of {counted(device.cores, 'core')} busy, shaded by their units of work."
-    if device.kind != "tiled":
+    if not is_modeled:
         caption += " This is the even share; a core that finishes early takes more."
     return figure("Cores", svg(columns * step, rows * step, "cores by load", cells), caption)
 
@@ -78,13 +79,13 @@ def tile_map(kernel: KernelSummary) -> Markup:
 
 
 def memory_budget(kernel: KernelSummary, summary: Summary) -> Markup:
-    device = summary.device
+    device, room = summary.device, summary.device.local_memory_bytes
     parts = {"reserved": device.l1_reserved_bytes}
     parts |= {f"tensor {name}": size for name, size in summary.residents.items()}
     parts |= dict(sorted(kernel.scratch.items(), key=lambda item: -item[1]))
     used = device.l1_reserved_bytes + sum(summary.residents.values()) + kernel.info.local_bytes
-    scale = _SIDE / max(used, device.l1_bytes)
-    bars = [tag("rect.idle", x=0, y=1, width=device.l1_bytes * scale, height=28)]
+    scale = _SIDE / max(used, room)
+    bars = [tag("rect.idle", x=0, y=1, width=room * scale, height=28)]
     legend, x = [], 0.0
     for number, (name, size) in enumerate(item for item in parts.items() if item[1]):
         colour = "gray" if name == "reserved" else _colour(number)
@@ -93,8 +94,8 @@ def memory_budget(kernel: KernelSummary, summary: Summary) -> Markup:
         swatch = tag("i.swatch", style=f"background:{colour}")
         legend.append(tag("tr", tag("td", swatch, name), tag("td.right", f"{size:,}")))
         x += size * scale
-    caption = f"{used:,} of {device.l1_bytes:,} bytes ({used / device.l1_bytes:.1%})"
-    if used > device.l1_bytes:
-        caption += f", so {scaled(used - device.l1_bytes, 'B')} falls to slower memory"
+    caption = f"{used:,} of {room:,} bytes ({used / room:.1%})"
+    if used > room:
+        caption += f", so {scaled(used - room, 'B')} falls to slower memory"
     picture = [svg(_SIDE, 30, "local memory by buffer", bars), tag("table.legend", legend)]
-    return figure(f"Use of {local_memory(device)}", picture, caption + ".")
+    return figure(f"Use of {target_for(device).local_memory}", picture, caption + ".")

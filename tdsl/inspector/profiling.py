@@ -14,6 +14,7 @@ from tdsl.inspector.quantities import counted, duration, format_table, scaled, s
 from tdsl.inspector.roofline import roofline
 from tdsl.inspector.summary import Summary
 from tdsl.inspector.timing import timed_runs
+from tdsl.schedule.targets import target_for
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.2, 3, 1000
 
@@ -57,7 +58,7 @@ class Profile(Timing):
             )
         ]
         table = tag("div.scroll", tag("table", rows))
-        if self._summary.device.kind == "tiled":  # its roof says nothing of the host's times
+        if target_for(self._summary.device).is_modeled:  # its roof says nothing of these times
             return str(framed(tag("h4", self._title()), table))
         picture = roofline(self._summary, [each.seconds for each in self.kernels], "measured")
         return str(framed(tag("h4", self._title()), table, picture))
@@ -65,7 +66,9 @@ class Profile(Timing):
     def _title(self) -> str:
         device = self._summary.device
         where = (
-            f"the host, standing in for {device.name}" if device.kind == "tiled" else device.name
+            f"the host, standing in for {device.name}"
+            if target_for(device).is_modeled
+            else device.name
         )
         return f"{self.name}, measured on {where}: the median of {counted(self.runs, 'run')}"
 
@@ -89,7 +92,8 @@ class Profile(Timing):
 
 def profile(summary: Summary, variant: Any, leaves: Sequence[Any]) -> Profile:
     """Time the kernels of the variant that `summary` describes."""
-    runs = (timed_gpu_runs if summary.device.kind == "gpu" else timed_runs)(variant, leaves)
+    on_gpu = target_for(summary.device).executor == "cuda"
+    runs = (timed_gpu_runs if on_gpu else timed_runs)(variant, leaves)
     next(runs)  # pays for fresh pages and sleeping threads
     samples: list[list[float]] = []
     stop = time.perf_counter() + _SECONDS

@@ -12,6 +12,7 @@ from tdsl.ir.device import Device
 from tdsl.ir.graph.nodes import Source
 from tdsl.ir.specs import Memory, TensorSpec
 from tdsl.schedule.estimate import Estimate
+from tdsl.schedule.targets import target_for
 from tdsl.schedule.text import by, format_work
 
 _WIDTH = 100
@@ -46,7 +47,7 @@ def source_line(source: Source) -> str:
 
 def headline(summary: Summary) -> str:
     device = summary.device
-    modeled = ", modeled" * (device.kind == "tiled")
+    modeled = ", modeled" if target_for(device).is_modeled else ""
     kernels = counted(len(summary.kernels), "kernel")
     return f"{kernels} on {device.name} ({counted(device.cores, 'core')}{modeled})"
 
@@ -66,7 +67,8 @@ def program_facts(summary: Summary) -> list[tuple[str, str]]:
 def kernel_facts(kernel: KernelSummary, device: Device) -> list[tuple[str, str]]:
     info = kernel.info
     tiles = f"{by(info.shape)} in {counted(math.prod(kernel.counts), 'unit')} of {by(info.tile)}"
-    share = f", {info.local_bytes / device.l1_bytes:.1%} of {local_memory(device)}"
+    memory = target_for(device).local_memory
+    share = f", {info.local_bytes / device.local_memory_bytes:.1%} of {memory}"
     facts = [
         *(("refused", reason) for reason in info.refusals),
         ("reads", ", ".join(kernel.reads)),
@@ -79,11 +81,6 @@ def kernel_facts(kernel: KernelSummary, device: Device) -> list[tuple[str, str]]
         ("estimate", _format_cost(kernel.estimate)),
     ]
     return [(label, text) for label, text in facts if text]
-
-
-def local_memory(device: Device) -> str:
-    """What a device's `l1_bytes` stands for."""
-    return {"host": "the L2 cache", "gpu": "shared memory", "tiled": "L1"}[device.kind]
 
 
 def _listed(items: list[str]) -> str:

@@ -15,10 +15,12 @@ from tdsl.ir.expr.expression import constant, symbol
 from tdsl.ir.graph.nodes import Source
 from tdsl.ir.loops.statements import Assign
 from tdsl.ir.specs import TensorSpec
-from tdsl.schedule.context import Context, tiled_rules
+from tdsl.ir.stages.stage import Stage
+from tdsl.ir.stages.storage import Storage
+from tdsl.schedule.context import Context
 from tdsl.schedule.estimate import Estimate, estimate
 from tdsl.schedule.plan import Kernel, Plan, tile_count
-from tdsl.schedule.stages import Stage, Storage
+from tdsl.schedule.targets import target_for
 from tdsl.schedule.text import KernelInfo, describe_kernels, scratch_parts, tile_sizes
 
 _MAP_SIDE = 64  # cells in a map of tiles
@@ -94,17 +96,15 @@ def summarize(
         )
         for kernel, info, cost in described
     ]
-    # A core of the host starts two multiply-adds of float32 vectors in a cycle.
-    is_host = device.kind == "host"
-    per_cycle = context.processor.vector_bytes if is_host else device.matrix_flops_per_cycle
+    target = target_for(device)
     return Summary(
         plan.name,
         inputs,
         outputs,
         {each.name: sizes.hint(each) for each in sizes.hints if each in sizes.assumed},
         device,
-        device.cores * device.clock_ghz * 1e9 * per_cycle,
-        tiled_rules().residents(plan.storage, context) if device.kind == "tiled" else {},
+        device.cores * device.clock_ghz * 1e9 * target.flops_per_cycle(context),
+        target.residents(plan.storage, context),
         total,
         tuple(kernels),
         tuple(each.name for each, _ in plan.storage.results),
@@ -124,15 +124,15 @@ def _distinct(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _stage(stage: Stage, kernel: Kernel, storage: Storage, context: Context) -> StageSummary:
-    first, read = stage.written[0], {each.args[0] for each in stage.reads}
+    first, read = stage.written[0], {each.buffer for each in stage.reads}
     # A call such as max(keepdims=True) ends in a view, which is inlined into its readers.
     reductions = (s for s in kernel.group.members if s.serial and read.intersection(s.written))
     done = [s.sources[-1] for s in reductions if s.sources and not stage.serial]
     sources = [each for each in stage.sources if each not in done] or stage.sources
     shape = ", ".join(str(context.sizes.hint(each)) for each in storage.layouts[first].shape)
     return StageSummary(
-        _distinct(each.function for each in sources) or (stage.kind,),
-        _distinct(each.args[0].name for each in stage.reads),
+        _distinct(each.function for each in sources) or (stage.kind.value,),
+        _distinct(each.buffer.name for each in stage.reads),
         _distinct(each.name for each in stage.written),
         f"{first.dtype}[{shape}]",
         kernel.group.local.issuperset(stage.written),

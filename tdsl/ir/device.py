@@ -11,6 +11,8 @@ from typing import Any
 from tdsl.ir.errors import ScheduleError
 from tdsl.ir.records import record
 
+KINDS = ["tiled", "host", "gpu"]  # each names a Target, and registering another adds to them
+
 
 @record
 class Processor:
@@ -69,8 +71,9 @@ class Device:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise ScheduleError(f"a Device's name must be a string, not {self.name!r}")
-        if self.kind not in ("host", "tiled", "gpu"):
-            raise ScheduleError(f'kind must be "tiled", "host" or "gpu", not {self.kind!r}')
+        if self.kind not in KINDS:
+            *others, last = (f'"{each}"' for each in KINDS)
+            raise ScheduleError(f"kind must be {', '.join(others)} or {last}, not {self.kind!r}")
         figures = vars(self)
         figures["grid"] = as_grid(self.grid)
         for name in ("l1_bytes", "l1_reserved_bytes", "dram_banks", "dram_bank_bytes"):
@@ -88,6 +91,11 @@ class Device:
     def cores(self) -> int:
         """The number of cores in the grid."""
         return self.grid[0] * self.grid[1]
+
+    @property
+    def local_memory_bytes(self) -> int:
+        """What `l1_bytes` is on any device: a modeled core's L1, a CPU's L2, or shared memory."""
+        return self.l1_bytes
 
     @property
     def dram_bytes(self) -> int:

@@ -14,14 +14,16 @@ from tdsl.runtime.cpu.executor import CpuExecutor
 from tdsl.runtime.executor import Executor
 from tdsl.runtime.tiled.device_tensor import is_stored
 from tdsl.runtime.tiled.executor import TiledExecutor
+from tdsl.schedule.targets import target_for
 
 
 def executor_type(device: Device) -> type[Executor]:
-    if device.kind == "gpu":
+    name = target_for(device).executor
+    if name == "cuda":
         from tdsl.runtime.cuda.executor import CudaExecutor
 
         return CudaExecutor
-    return TiledExecutor if device.kind == "tiled" else CpuExecutor
+    return TiledExecutor if name == "tiled" else CpuExecutor
 
 
 class Dispatcher:

@@ -22,6 +22,7 @@ from tdsl.runtime.cpu import host
 from tdsl.runtime.cpu.variant import Guards
 from tdsl.schedule.context import Context
 from tdsl.schedule.options import Schedule
+from tdsl.schedule.targets import target_for
 
 
 class Executor(ABC):
@@ -64,11 +65,12 @@ class Executor(ABC):
 
     def record(self, leaves: Sequence[Any]) -> tuple[Recording, Context]:
         recording = self.recorder.record(leaves, host.get_num_threads())
-        options = self.recorder.options
+        options, device = self.recorder.options, self.device(leaves)
         return recording, Context(
             recording.signature.sizes,
-            self.device(leaves),
+            device,
             self.processor(),
+            target_for(device).tuning,
             options.schedule or Schedule(),
             options.fidelity,
             result_formats(recording.traced.graph),

@@ -20,7 +20,8 @@ from tdsl.runtime.cpu import host
 from tdsl.runtime.dispatch import Dispatcher
 from tdsl.runtime.executor import Executor
 from tdsl.runtime.program import Program, result_specs
-from tdsl.schedule.options import Schedule, check_options
+from tdsl.schedule.options import Schedule
+from tdsl.schedule.targets import check_options
 
 
 class Op:

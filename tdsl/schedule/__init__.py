@@ -1,5 +1,5 @@
 """Fusion, tiling and the split over cores: from a graph to loops. Only `split_work` is public."""
 
-from tdsl.schedule.tiles import split_work
+from tdsl.schedule.grid import split_work
 
 __all__ = ["split_work"]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import substitute_all
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis, postorder
-from tdsl.schedule.stages import Stage, extent
+from tdsl.ir.stages.stage import Stage, extent
+from tdsl.ir.stages.storage import Storage
 
 _IRREGULAR = 1 << 62  # stands for the stride of an axis that has none
 
@@ -62,7 +63,18 @@ def positions_in(whole: Expr, pieces: Sequence[Expr]) -> list[Expr]:
 
 def stride(access: Expr, along: Expr) -> Expr | None:
     """How far a load moves for one step of an axis; None if that varies."""
-    return index.coefficient(access.args[2], along)
+    return index.coefficient(access.offset, along)
+
+
+def is_contiguous(access: Expr, along: Expr) -> bool:
+    return stride(access, along) is ONE
+
+
+def cuts_rows(stage: Stage, shared: Collection[Expr], storage: Storage) -> bool:
+    """Whether a tile over `shared` holds pieces of many rows of what the stage goes through."""
+    private = [each for each in (*stage.axes, *stage.serial) if each not in shared]
+    whole = storage.flatten([each for each in stage.accesses if not each.free.isdisjoint(private)])
+    return any(is_contiguous(access, each) for access in whole for each in shared)
 
 
 def order_by_stride(
@@ -76,7 +88,7 @@ def order_by_stride(
     def coverage(access: Expr) -> int:
         covered = 1
         for each in axes:
-            covered *= extents[each] if each in access.args[2].free else 1
+            covered *= extents[each] if each in access.offset.free else 1
         return covered
 
     def step(access: Expr, along: Expr) -> int:

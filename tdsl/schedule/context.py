@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import field
-from importlib import import_module
-from typing import Any
+from typing import Self
 
 from tdsl.ir.device import Device, Processor
 from tdsl.ir.expr.sizes import Sizes
@@ -12,8 +11,43 @@ from tdsl.ir.records import record
 from tdsl.ir.specs import TensorSpec
 from tdsl.schedule.options import Schedule
 
-# Below this many elements any plan is quick, so small calls all share the general one.
-SMALL_WORK = 1 << 15
+
+@record
+class Tuning:
+    """The figures behind a target's choices. Each target adds its own to those that all share."""
+
+    # Below this many points any plan is quick, so small calls all share the general one.
+    small_work: int = 1 << 15
+    short_axis: int = 8  # the longest that is unrolled into a vector, or reached by shuffles
+    most_channels: int = 4  # the longest innermost axis of an intermediate that is specialized
+    most_nodes_specialized: int = 400  # a whole model takes too long to compile for each length
+
+    # Staging
+    recompute_cost: int = 5  # a value that costs more is stored instead of being computed again
+    largest_expression: int = 160  # LLVM's time grows faster than the size of a block
+    unrolled_terms: int = 4  # a reduction this short is written out, and fuses like arithmetic
+    follows_operand_order: bool = False  # whether a result lies in memory as its operands do
+
+    # Fusion
+    most_siblings: int = 4  # reductions that share one pass
+    most_stages: int = 24  # in one kernel
+    thin_product: int = 256  # a contraction with a side this short is limited by memory
+
+    # Chunks. The thread count is not among these, because it may never change a result.
+    enough_units: int = 4  # with fewer independent pieces of work, it pays to cut another way
+    columns_per_unit: int = 1024
+    fewest_chunked_terms: int = 1024
+    most_chunks: int = 64
+    chunk_multiple: int = 256  # whole vectors and whole blocks
+
+    @classmethod
+    def of(cls, context: Context) -> Self:
+        """The context's record, as the type that a target's own code needs."""
+        assert isinstance(context.tuning, cls)
+        return context.tuning
+
+    def fewest_units(self, device: Device) -> int:
+        return self.enough_units
 
 
 @record
@@ -21,16 +55,7 @@ class Context:
     sizes: Sizes
     device: Device
     processor: Processor
+    tuning: Tuning
     schedule: Schedule = field(default_factory=Schedule)
     fidelity: str | None = None
     result_formats: tuple[TensorSpec, ...] = ()  # if the results are a device's pages
-
-
-def tiled_rules() -> Any:
-    """The package with a modeled device's own decisions, imported when one is first used."""
-    return import_module("tdsl.schedule.tiled")
-
-
-def gpu_rules() -> Any:
-    """The package with a GPU's own decisions, which programs for a CPU never wait to import."""
-    return import_module("tdsl.schedule.gpu")

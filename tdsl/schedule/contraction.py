@@ -5,15 +5,13 @@ Matrix products, convolutions and all-pairs distances are all found here, by wha
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Collection
 from itertools import dropwhile, takewhile
 
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr.algebra import rebuild
-from tdsl.ir.expr.expression import Expr, postorder
+from tdsl.ir.expr.expression import ACCESSES, Expr, postorder
 from tdsl.ir.records import record
-from tdsl.schedule.stages import ACCESSES, Stage, calls_user_code
+from tdsl.ir.stages.stage import Kind, Stage, calls_user_code
 
 
 @record
@@ -25,26 +23,15 @@ class Contraction:
     left: tuple[Expr, ...]  # the largest subexpressions that vary by row and not by column
     right: tuple[Expr, ...]
 
-    @staticmethod
-    def with_operands(stage: Stage, operands: Mapping[Expr, Expr]) -> Stage:
-        if not operands:
-            return stage
-        (part,) = stage.parts
-        return replace(stage, parts=(replace(part, values=(swap(part.values[0], operands),)),))
-
-
-def swap(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
-    """Replace whole subexpressions."""
-    done = dict(replacements)
-    for expr in postorder([root], replacements.__contains__):
-        done[expr] = rebuild(expr, [done[arg] for arg in expr.args])
-    return done[root]
+    def is_cut_by(self, shared: Collection[Expr]) -> tuple[bool, bool]:
+        """Whether tiles over the axes `shared` cut the rows, and the columns."""
+        return not set(self.rows).isdisjoint(shared), not set(self.columns).isdisjoint(shared)
 
 
 def find_contraction(stage: Stage) -> Contraction | None:
-    if stage.kind != "reduce" or len(stage.axes) < 2 or len(stage.values) > 1:
+    if stage.kind is not Kind.REDUCE or len(stage.axes) < 2 or len(stage.values) > 1:
         return None
-    streamed = [each for each in stage.reads if not each.free.isdisjoint(stage.serial)]
+    streamed = stage.streamed
     readers = {each: {access for access in streamed if each in access.free} for each in stage.axes}
     last = readers[stage.axes[-1]]
     inward = stage.axes[::-1]

@@ -10,7 +10,6 @@ from tdsl.ir.expr.expression import ZERO, Expr, axis, buffer, postorder, symbol
 from tdsl.ir.loops.statements import (
     Abort,
     Assign,
-    Barrier,
     Comment,
     For,
     Function,
@@ -24,10 +23,9 @@ from tdsl.ir.loops.statements import (
     Store,
     Temporary,
 )
+from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.context import Context
 from tdsl.schedule.plan import Kernel, Plan, tile_count
-from tdsl.schedule.prefetch import with_prefetches
-from tdsl.schedule.stages import Layout, Storage
 
 
 def lower(plan: Plan, context: Context) -> LoopProgram:
@@ -37,7 +35,7 @@ def lower(plan: Plan, context: Context) -> LoopProgram:
     for kernel in plan.kernels:
         buffers, key = _signature(kernel)
         if key not in functions:
-            functions[key] = _lower_kernel(kernel, context), buffers
+            functions[key] = _lower_kernel(kernel), buffers
         function, first_buffers = functions[key]
         given = dict(zip(first_buffers, buffers, strict=True)) | _tile_arguments(kernel)
         arguments = tuple(resolve(given.get(each, each)) for each in function.parameters)
@@ -91,20 +89,17 @@ def _signature(kernel: Kernel) -> tuple[list[Expr], tuple[object, ...]]:
     return buffers, (*shared, *shapes, *substitute_all(roots, neutral))
 
 
-def _lower_kernel(kernel: Kernel, context: Context) -> Function:
+def _lower_kernel(kernel: Kernel) -> Function:
     unit = axis("unit", symbol("units", lowest=1))
     body = kernel.locate(unit)
     for nest in kernel.nests:
-        if context.device.kind == "gpu" and nest is not kernel.nests[0]:
-            body.append(Barrier())
-        statements = with_prefetches(nest.lower()) if kernel.prefetches else nest.lower()
-        body += [Comment(f"{nest.stage.name}: {nest.describe()}"), *statements]
+        body += [Comment(f"{nest.stage.name}: {nest.describe()}"), *kernel.lower_nest(nest)]
     local = tuple(Local(*pair) for pair in kernel.scratch_offsets()[0].items())
     roots = [*_expressions(body), *(each.offset for each in local)]
     parameters = [
         expr
         for expr in postorder(roots, lambda expr: expr is unit)
-        if expr.op == "symbol" or (expr.op == "buffer" and expr.value[1] == "global")
+        if expr.op == "symbol" or (expr.op == "buffer" and not expr.is_local)
     ]
     parameters.sort(key=lambda each: (each.op, each.name))
     return Function(kernel.name, tuple(parameters), unit, local, tuple(body))

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from tdsl.ir.device import Device, as_grid, whole_number
 from tdsl.ir.errors import ScheduleError
 from tdsl.ir.graph.nodes import Argument, Constant, Graph, Iota, Node, Reindex
-from tdsl.ir.specs import TILE, tiles_in
 
 FIDELITIES = ("lofi", "hifi2", "hifi3", "hifi4")
 
@@ -52,40 +51,13 @@ class Schedule:
         fields["cut_after"] = tuple(cuts)
 
 
-def check_options(device: Device, schedule: object, fidelity: object) -> None:
-    if not isinstance(schedule, Schedule | None):
-        raise ScheduleError(f"schedule must be a tdsl.Schedule, not {schedule!r}")
-    if fidelity is not None and fidelity not in FIDELITIES:
-        raise ScheduleError(f"fidelity must be one of {', '.join(FIDELITIES)}, not {fidelity!r}")
-    if schedule is not None:
-        _check_schedule(schedule, device)
-
-
-def _check_schedule(schedule: Schedule, device: Device) -> None:
-    """Refuse what this device cannot honour, whatever the program."""
-    if device.kind != "tiled":
-        names = ["grid", "depth", "row_wise"] + ["block"] * (device.kind == "gpu")
-        if asked := [name for name in names if getattr(schedule, name)]:
-            remedy = "; tdsl.set_num_threads sets the host's cores" * (device.kind == "host")
+def refuse_options(schedule: Schedule, device: Device, *names: str, remedy: str = "") -> None:
+    """Raise if the schedule sets any of the options `names`."""
+    for name in names:
+        if getattr(schedule, name):
             raise ScheduleError(
-                f"a Schedule's {asked[0]} has no meaning on {device.name}; leave it out{remedy}"
+                f"a Schedule's {name} has no meaning on {device.name}; leave it out{remedy}"
             )
-        return
-    if schedule.grid and any(a > b for a, b in zip(schedule.grid, device.grid, strict=True)):
-        raise ScheduleError(
-            f"grid={schedule.grid} does not fit the {device.grid[0]} x {device.grid[1]} cores of "
-            f"{device.name}; grid={tuple(map(min, schedule.grid, device.grid))} would"
-        )
-    if schedule.block and any(length % TILE for length in schedule.block):
-        raise ScheduleError(
-            f"block={schedule.block} is not made of whole {TILE} x {TILE} tiles, as {device.name} "
-            f"needs; block={tuple(TILE * tiles_in(n) for n in schedule.block)} would be"
-        )
-    if schedule.depth and schedule.depth % TILE:
-        raise ScheduleError(
-            f"depth={schedule.depth} is not a whole number of tiles, as {device.name} needs; "
-            f"depth={TILE * tiles_in(schedule.depth)} would be"
-        )
 
 
 def cut_nodes(graph: Graph, schedule: Schedule) -> set[Node]:

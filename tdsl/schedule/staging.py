@@ -11,13 +11,13 @@ from tdsl.ir.expr.algebra import (
     apply,
     bitcast,
     cast,
+    masked,
     read,
-    rewrite,
     substitute,
     substitute_all,
     where,
 )
-from tdsl.ir.expr.combiners import COMBINERS
+from tdsl.ir.expr.combiners import COMBINERS, Combiner
 from tdsl.ir.expr.expression import FALSE, ONE, TRUE, ZERO, Expr, constant, make, postorder
 from tdsl.ir.expr.scalar_ops import ScalarFunction
 from tdsl.ir.graph.nodes import (
@@ -36,23 +36,17 @@ from tdsl.ir.graph.nodes import (
     axes_of,
     operand,
 )
+from tdsl.ir.stages.program import Staged
+from tdsl.ir.stages.stage import Kind, Part, Stage, accesses, cost, extent
+from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.axes import order_by_stride, positions_in, split_divided, stride
 from tdsl.schedule.context import Context
-from tdsl.schedule.stages import Layout, Part, Stage, Storage, accesses, cost, extent
-
-# A value that costs more than this is stored instead of being computed again.
-_RECOMPUTE_COST = 5
-# LLVM's time grows faster than the size of a block, so long chains are cut.
-_LARGEST_EXPRESSION = 160
-# A reduction this short is written out, and then fuses like any other arithmetic.
-_UNROLLED_TERMS = 4
+from tdsl.schedule.options import cut_nodes
 
 
-def build_stages(
-    graph: Graph, context: Context, cuts: Collection[Node] = ()
-) -> tuple[list[Stage], Storage]:
-    builder = _Builder(graph, context, cuts)
-    return builder.stages, builder.storage
+def build_stages(graph: Graph, context: Context) -> Staged:
+    builder = _Builder(graph, context, cut_nodes(graph, context.schedule))
+    return Staged(graph.name, builder.stages, builder.storage)
 
 
 def _live_axes(node: Node) -> list[Expr]:
@@ -83,7 +77,7 @@ def _used_in_several_places(nodes: Sequence[Node], stored: set[Node]) -> set[Nod
 
 class _Builder:
     def __init__(self, graph: Graph, context: Context, cuts: Collection[Node]) -> None:
-        self.storage, self.context = Storage(), context
+        self.storage, self.context, self.tuning = Storage(), context, context.tuning
         self.stages: list[Stage] = []
         self.values: dict[Node, Expr] = {}  # each over the node's own axes
         self.sources: dict[Node, dict[Source, None]] = {}
@@ -117,13 +111,13 @@ class _Builder:
             if node in flags:
                 if node not in self.owners:
                     self._store(node)
-                self.storage.checks[self.values[node].args[0]] = flags[node]
+                self.storage.checks[self.values[node].buffer] = flags[node]
             elif self._worth_storing(node, node in stored, several):
                 self._store(node, any_order=node not in row_major)
             if node in cuts and ZERO not in node.shape:
                 if self.values[node].op != "read":
                     self._store(node)
-                self.storage.cuts.add(self.values[node].args[0])
+                self.storage.cuts.add(self.values[node].buffer)
             for each in node.inputs:
                 self._release(each)
         for node in graph.results:
@@ -133,7 +127,9 @@ class _Builder:
         for update in copied_back:
             part = Part((homes[update.argument],), (self.values[update.value],))
             if ZERO not in update.value.shape:
-                self.stages.append(Stage("scatter", tuple(_live_axes(update.value)), (), (part,)))
+                self.stages.append(
+                    Stage(Kind.SCATTER, tuple(_live_axes(update.value)), (), (part,))
+                )
 
     def _release(self, node: Node) -> None:
         self.uses[node] -= 1
@@ -150,6 +146,8 @@ class _Builder:
         if isinstance(node, Argument):
             source = self.storage.declare(node.dtype, Layout(node.shape, node.strides), node.name)
             self.storage.arguments.append(source)
+            if node.stored:
+                self.storage.stored[source] = node.stored
             self.values[node] = read(source, axes_of(node.shape))
         elif ZERO in node.shape:
             self.values[node] = constant(0, node.dtype)
@@ -171,7 +169,8 @@ class _Builder:
             if scanned is ZERO:
                 self.values[node] = inputs[0]
             else:
-                self._add_stage(node, "scan", inputs, _live_axes(node), [scanned], node.combiner)
+                combiner = COMBINERS[node.combiner]
+                self._add_stage(node, Kind.SCAN, inputs, _live_axes(node), [scanned], combiner)
         else:
             assert isinstance(node, Scatter), f"{type(node).__name__} was not expanded"
             self._add_scatter(node)
@@ -182,11 +181,13 @@ class _Builder:
         if is_result or (isinstance(node, Map) and isinstance(node.op, ScalarFunction)):
             return True
         value, axes = self.values[node], _live_axes(node)
-        if self.size_bounds[node] > _LARGEST_EXPRESSION:
+        if self.size_bounds[node] > self.tuning.largest_expression:
             self.size_bounds[node] = sum(1 for _ in postorder([value]))
-            if self.size_bounds[node] > _LARGEST_EXPRESSION:
+            if self.size_bounds[node] > self.tuning.largest_expression:
                 return True
-        return node in several and bool(axes) and cost([value], axes[-1]) > _RECOMPUTE_COST
+        return (
+            node in several and bool(axes) and cost([value], axes[-1]) > self.tuning.recompute_cost
+        )
 
     def _worth_storing_before(self, node: Reindex) -> bool:
         """Whether a reindex would compute each element of a costly input many times."""
@@ -202,16 +203,16 @@ class _Builder:
             return False
         inner = _live_axes(source)
         flat = self.storage.flatten([self.values[source]])
-        return bool(inner) and len(node.inputs) == 1 and cost(flat) > _RECOMPUTE_COST
+        return bool(inner) and len(node.inputs) == 1 and cost(flat) > self.tuning.recompute_cost
 
     def _store(self, node: Node, any_order: bool = False) -> None:
         value, axes = self.values[node], _live_axes(node)
         order = self._operand_order(value, axes) if any_order else None
-        self._add_stage(node, "map", [value], axes, order=order)
+        self._add_stage(node, Kind.MAP, [value], axes, order=order)
 
     def _operand_order(self, value: Expr, axes: list[Expr]) -> Sequence[Expr] | None:
         """The order in memory of the full-sized operands, if all run along an outer axis."""
-        if len(axes) < 2 or self.context.device.kind != "host":
+        if len(axes) < 2 or not self.tuning.follows_operand_order:
             return None
         whole = self.storage.flatten([a for a in accesses([value]) if a.free.issuperset(axes)])
         if whole and any(all(stride(a, each) is ONE for a in whole) for each in axes[:-1]):
@@ -222,15 +223,15 @@ class _Builder:
     def _add_stage(
         self,
         node: Node,
-        kind: str,
+        kind: Kind,
         values: Sequence[Expr],
         axes: Sequence[Expr],
         serial: Sequence[Expr] = (),
-        combiner: str | None = None,
+        combiner: Combiner | None = None,
         order: Sequence[Expr] | None = None,
     ) -> None:
         """Store `node`, whose axes are `axes`, and make its value a read of that."""
-        whole = serial if kind == "scan" else ()
+        whole = serial if kind == Kind.SCAN else ()
         values, pieces = split_divided(values, [a for a in (*axes, *serial) if a not in whole])
         pieces |= {each: [each] for each in whole}
         kept = [piece for each in order or axes for piece in pieces[each]]
@@ -251,10 +252,10 @@ class _Builder:
         kept = [each for k, each in enumerate(axes) if k not in node.axes and each is not ZERO]
         serial = [axes[k] for k in node.axes if axes[k] is not ZERO]
         combiner, terms = COMBINERS[node.combiner], index.product([shape[k] for k in node.axes])
-        if not terms.is_constant or terms.value > _UNROLLED_TERMS:
+        if not terms.is_constant or terms.value > self.tuning.unrolled_terms:
             if len(inputs) > 1 and self.context.sizes.decide(terms <= INT32.highest):
                 inputs[1] = cast(inputs[1], INT32)  # positions then take half the registers
-            self._add_stage(node, "reduce", inputs, kept, serial, node.combiner)
+            self._add_stage(node, Kind.REDUCE, inputs, kept, serial, combiner)
             return
         state = combiner.identity(inputs[0].dtype)
         renamed = dict(zip(kept, _live_axes(node), strict=True))
@@ -277,7 +278,7 @@ class _Builder:
             self._store(node)
         if ZERO in update.shape:
             return
-        home = self.values[node].args[0]
+        home = self.values[node].buffer
         for other, value in list(self.values.items()):
             outlives = other is not node and self.uses[other] > node.inputs.count(other)
             if outlives and home in value.free and ZERO not in other.shape:
@@ -285,7 +286,7 @@ class _Builder:
         target, value = self._scatter_target(node), self.values[update]
         repeats = len(node.inputs) > 2 or node.combiner is not None
         if any(
-            each.args[0] is home and not _never_conflicts(each, target, repeats)
+            each.buffer is home and not _never_conflicts(each, target, repeats)
             for each in accesses([value, *target.args])
         ):
             for each in node.inputs[1:]:
@@ -299,11 +300,11 @@ class _Builder:
             (target, value), pieces = split_divided([target, value], axes)
             axes = [piece for each in axes for piece in pieces[each]]
         # Only an axis that has an index to itself is sure to keep its writes apart.
-        parallel = [each for each in axes if not repeats or each in target.args[2:]]
+        parallel = [each for each in axes if not repeats or each in target.indices]
         serial = [each for each in axes if each not in parallel]
-        part = Part((target,), (value,), node.combiner)
+        part = Part((target,), (value,), COMBINERS[node.combiner] if node.combiner else None)
         sources = tuple({**self.sources[node], **({node.source: None} if node.source else {})})
-        self.stages.append(Stage("scatter", tuple(parallel), tuple(serial), (part,), sources))
+        self.stages.append(Stage(Kind.SCATTER, tuple(parallel), tuple(serial), (part,), sources))
         self.sources[node], self.size_bounds[node] = {}, 1
 
     def _scatter_target(self, node: Scatter) -> Expr:
@@ -318,35 +319,34 @@ class _Builder:
             strides = self._strides_as_result(value, node, any_order)
             if strides is None:
                 self._store(node)
-            result = self.values[node].args[0]
+            result = self.values[node].buffer
             storage.result_strides[result] = strides or Layout.dense(node.shape).strides
         storage.results.append((result, node.shape))
 
     def _strides_as_result(self, value: Expr, node: Node, any_order: bool) -> Shape | None:
         """The strides, if `value` is the whole of a buffer that can be handed to the caller."""
-        if value.op != "read" or value.args[1] is not TRUE:
+        if value.op != "read" or value.mask is not TRUE:
             return None
-        storage, source, dense = self.storage, value.args[0], Layout.dense(node.shape)
-        taken = [*storage.arguments, *storage.constants, *storage.checks, *dict(storage.results)]
+        storage, source, dense = self.storage, value.buffer, Layout.dense(node.shape)
         layout, axes = storage.layouts[source], axes_of(node.shape)
-        if source in taken or layout.size is not dense.size:
+        if source in storage.visible or layout.size is not dense.size:
             return None
-        offset = layout.offset(value.args[2:])
+        offset = layout.offset(value.indices)
         if offset is dense.offset(axes):
             return dense.strides
-        if any_order and set(value.args[2:]) == set(_live_axes(node)):
-            steps = dict(zip(value.args[2:], layout.strides, strict=True))
+        if any_order and set(value.indices) == set(_live_axes(node)):
+            steps = dict(zip(value.indices, layout.strides, strict=True))
             return tuple(steps.get(each, ONE) for each in axes)
         return None
 
 
 def _never_conflicts(access: Expr, target: Expr, repeats: bool) -> bool:
     """Whether a scatter can read `access` while it writes `target`, at all its points at once."""
-    if access.args[2:] == target.args[2:]:
+    if access.indices == target.indices:
         return not repeats
     return any(
         all(name.op == "symbol" for name in here.free | there.free) and here.equals(there) is FALSE
-        for here, there in zip(access.args[2:], target.args[2:], strict=True)
+        for here, there in zip(access.indices, target.indices, strict=True)
     )
 
 
@@ -379,10 +379,4 @@ def _element(
         return substitute(value, positions), mask
     # The mask is in terms of the new axes, so it goes in only once the old ones are gone.
     placeholder = make("symbol", mask.dtype, (), ("$mask", None))
-
-    def guard(expr: Expr) -> Expr:
-        if expr.op != "read":
-            return expr
-        return read(expr.args[0], expr.args[2:], expr.args[1] & placeholder)
-
-    return substitute(rewrite([value], guard)[0], positions | {placeholder: mask}), mask
+    return substitute(masked([value], placeholder)[0], positions | {placeholder: mask}), mask

@@ -1,22 +1,18 @@
-"""The fused stages and the plan as text, and the summary of each kernel that users get."""
+"""The plan as text, and the summary of each kernel that users get."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr.algebra import substitute
-from tdsl.ir.expr.expression import Expr, constant, postorder
-from tdsl.ir.expr.text import format_expr
+from tdsl.ir.expr.expression import Expr, constant
 from tdsl.ir.graph.nodes import Source
-from tdsl.schedule.context import Context, tiled_rules
-from tdsl.schedule.fusion import Fused
+from tdsl.ir.stages.text import format_refusals
+from tdsl.schedule.context import Context
 from tdsl.schedule.lowering import scratch_bytes
-from tdsl.schedule.placement import Group
 from tdsl.schedule.plan import Kernel, Plan
-from tdsl.schedule.stages import ACCESSES, Stage, Storage, extent
 
 
 @dataclass(frozen=True)
@@ -33,19 +29,8 @@ class KernelInfo:
 
 
 def describe_kernels(plan: Plan, context: Context) -> tuple[KernelInfo, ...]:
-    refusals = _refusals([kernel.group for kernel in plan.kernels])
+    refusals = format_refusals([kernel.group for kernel in plan.kernels])
     return tuple(_describe(kernel, next(refusals), context) for kernel in plan.kernels)
-
-
-def _refusals(groups: Sequence[Group]) -> Iterator[tuple[str, ...]]:
-    """For each kernel, the first reason for each of its producers: later ones follow from it."""
-    numbers = {stage: number for number, group in enumerate(groups) for stage in group.members}
-    for group in groups:
-        first: dict[int, str] = {}
-        for stage, producer, reason in group.refusals:
-            number = numbers[producer]
-            first.setdefault(number, f"{stage.name} is not fused with kernel{number}: {reason}")
-        yield tuple(first.values())
 
 
 def _describe(kernel: Kernel, refusals: tuple[str, ...], context: Context) -> KernelInfo:
@@ -62,49 +47,8 @@ def _describe(kernel: Kernel, refusals: tuple[str, ...], context: Context) -> Ke
     )
 
 
-def format_fused(fused: Fused, context: Context) -> str:
-    lines = [f"{name} = {value}\n" for value, name in context.sizes.named.items()]
-    refusals = _refusals(fused.groups)
-    for number, group in enumerate(fused.groups):
-        shared = ", ".join(str(extent(each)) for each in next(iter(group.members.values())))
-        lines.append(f"kernel{number}, over [{shared}]:")
-        lines += [f"  # {refusal}" for refusal in next(refusals)]
-        for stage in group.members:
-            lines += [f"  {line}" for line in _format_stage(stage, group, fused.storage)]
-        lines.append("")
-    lines.append("return " + ", ".join(each.name for each, _ in fused.storage.results))
-    return "\n".join(lines) + "\n"
-
-
-def _format_stage(stage: Stage, group: Group, storage: Storage) -> list[str]:
-    places = {each.place: None for each in stage.sources}
-    declared = [
-        f"{'local' if each in group.local else 'global'} {each.name}: "
-        f"{each.dtype}[{', '.join(map(str, storage.layouts[each].shape))}]"
-        for each in stage.written
-    ]
-    lines = ["; ".join(declared) + (f"  # {', '.join(places)}" if places else "")]
-    uses = Counter(arg for expr in postorder(stage.values) for arg in expr.args)
-    uses.update(stage.values)
-    names: dict[Expr, str] = {}
-    for expr in postorder(stage.values):
-        if uses[expr] > 1 and expr.args and expr.dtype is not INDEX and expr.op not in ACCESSES:
-            lines.append(f"  v{len(names)} = {format_expr(expr, names)}")
-            names[expr] = f"v{len(names)}"
-    over = ", ".join(f"{each} < {extent(each)}" for each in stage.serial)
-    for part in stage.parts:
-        value = ", ".join(format_expr(each, names) for each in part.values)
-        if part.combiner:
-            running = "" if stage.kind == "reduce" else "running "
-            value = f"{running}{part.combiner}({value}{' for ' + over if over else ''})"
-        lines.append(f"  {', '.join(map(str, part.targets))} = {value}")
-    return lines
-
-
 def format_plan(plan: Plan, context: Context) -> str:
     device = context.device
-    if device.kind == "tiled":
-        return str(tiled_rules().format_plan(plan, context))
     lines = [f"device {device.name}: {by(device.grid)} cores"]
     for kernel, info in zip(plan.kernels, describe_kernels(plan, context), strict=True):
         buffers = ", ".join(f"{name} {n:,}" for name, n in scratch_parts(kernel, context).items())

@@ -17,7 +17,8 @@ import numpy as np
 
 import tdsl
 from tdsl.codegen.host import host_processor
-from tdsl.schedule import nest
+from tdsl.schedule.cpu.target import CpuTarget
+from tdsl.schedule.cpu.tuning import CpuTuning
 from tests.devices.harness import Setting, check_program
 from tests.fuzz.generator import generate, resized
 from tests.fuzz.programs import LAYOUTS, Invalid
@@ -26,26 +27,26 @@ from tests.trust.awkward import Awkward
 from tests.trust.fences import Fenced, fenced_runtime
 
 # With these, arrays of a few thousand elements get the plans, blocks and tiles of large ones.
-MINIATURE = {
-    "nest.SMALL_WORK": 16,
-    "fusion.SMALL_WORK": 16,
-    "reshaping.SMALL_WORK": 16,
-    "reshaping._COLUMNS_PER_UNIT": 16,
-    "reshaping._FEWEST_CHUNKED_TERMS": 20,
-    "reshaping._SMALLEST_MIRRORED": 4,
-    "fusion._STRIP_COLUMNS": 2,
-    "tiles._UNIT_CYCLES": 64,
-    "blocked._DEPTH": 32,
-    "blocked._PACKED_ROWS": 24,
-    "blocked._KEPT_ROWS": 48,
-    "blocked._MOST_COLUMNS": 16,
-    "elementwise._BLOCK_ROWS": 16,
-    "elementwise._BLOCK_COLUMNS": 32,
-}
-
-
-def _small_wish(self, axis, best, least, multiple=1):
-    vars(self).update(axis=axis, best=-(-best // 32), least=-(-least // 32), multiple=multiple)
+MINIATURE = CpuTuning(
+    small_work=16,
+    columns_per_unit=16,
+    fewest_chunked_terms=20,
+    smallest_mirrored=4,
+    strip_columns=2,
+    unit_cycles=64,
+    sweep_tile=(32, 2),
+    folded_tile=(8, 2),
+    column_tile=(256, 8),
+    scan_tile=(64, 8),
+    reused_rows=1,
+    transposed_rows=16,
+    transposed_columns=32,
+    kc=32,
+    mc=24,
+    kept_mc=48,
+    most_nc=16,
+    product_tile_rows=32,
+)
 
 
 class Trial:
@@ -89,9 +90,7 @@ class Trial:
             stack.enter_context(fenced_runtime())
             stack.enter_context(mock.patch.dict(os.environ, TDSL_CPU=self.cpu))
             if self.scale == "miniature":
-                stack.enter_context(mock.patch.object(nest.Wish, "__init__", _small_wish))
-                for name, value in MINIATURE.items():
-                    stack.enter_context(mock.patch(f"tdsl.schedule.{name}", value))
+                stack.enter_context(mock.patch.object(CpuTarget, "tuning", MINIATURE))
             yield
 
     def check(self, program):

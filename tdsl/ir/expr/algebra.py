@@ -12,6 +12,7 @@ import numpy as np
 from tdsl.ir.dtypes import BOOL, INDEX, DType
 from tdsl.ir.expr import index
 from tdsl.ir.expr.expression import (
+    ACCESSES,
     FALSE,
     REMEMBERED,
     TRUE,
@@ -160,7 +161,7 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
         return where(*args) if op == "where" else _apply(op, *args)
     if op == "cast":
         return cast(args[0], expr.dtype)
-    if op in ("read", "load"):
+    if op in ACCESSES:
         return _access(op, *args)
     if op == "shuffle":
         return shuffle(expr.value, *args)
@@ -190,6 +191,29 @@ def substitute_all(roots: Sequence[Expr], values: Mapping[Expr, Expr]) -> list[E
 
 def substitute(root: Expr, values: Mapping[Expr, Expr]) -> Expr:
     return substitute_all([root], values)[0]
+
+
+def swap_all(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
+    """Replace whole subexpressions."""
+    done = dict(replacements)
+    for expr in postorder(roots, replacements.__contains__):
+        done[expr] = rebuild(expr, [done[arg] for arg in expr.args])
+    return [done[root] for root in roots]
+
+
+def swap(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    return swap_all([root], replacements)[0]
+
+
+def masked(roots: Sequence[Expr], mask: Expr) -> list[Expr]:
+    """`roots`, touching memory only where `mask` holds."""
+
+    def rule(expr: Expr) -> Expr:
+        if expr.op not in ACCESSES:
+            return expr
+        return _access(expr.op, expr.buffer, expr.mask & mask, *expr.indices)
+
+    return list(roots) if mask is TRUE else rewrite(roots, rule)
 
 
 def evaluate(root: Expr, values: Mapping[Expr, Any]) -> Any:

@@ -36,6 +36,7 @@ Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Expr | Number"
 
 NAMES = frozenset({"symbol", "axis", "lane", "variable", "buffer"})
+ACCESSES = ("read", "load")
 REMEMBERED = 1 << 13  # how many results a cache of expressions keeps
 
 # Weak references cost as much as the expressions do, so only those that grow old get one.
@@ -104,6 +105,35 @@ class Expr:
     @property
     def name(self) -> str:
         return str(self.value if self.op == "axis" else self.value[0])
+
+    # The parts of a read or a load.
+
+    @property
+    def buffer(self) -> Expr:
+        assert self.op in ACCESSES, self
+        return self.args[0]
+
+    @property
+    def mask(self) -> Expr:
+        assert self.op in ACCESSES, self
+        return self.args[1]
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        """A load has just one, its offset."""
+        assert self.op in ACCESSES, self
+        return self.args[2:]
+
+    @property
+    def offset(self) -> Expr:
+        assert self.op == "load", self
+        return self.args[2]
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a buffer lies in a core's own scratch."""
+        assert self.op == "buffer", self
+        return bool(self.value[1] == "local")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return make, (self.op, self.dtype, self.args, self.value)

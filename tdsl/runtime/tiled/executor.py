@@ -13,7 +13,7 @@ from tdsl.runtime.calls.signature import Placement
 from tdsl.runtime.calls.writes import Writes
 from tdsl.runtime.cpu.executor import CpuExecutor
 from tdsl.runtime.tiled.device_tensor import DeviceTensor, DeviceWrites, unwrap
-from tdsl.schedule.options import check_options
+from tdsl.schedule.targets import check_options
 
 
 class TiledExecutor(CpuExecutor):

@@ -9,8 +9,7 @@ from __future__ import annotations
 from typing import ClassVar, NamedTuple
 
 from tdsl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INDEX
-from tdsl.ir.expr.algebra import ceil_divide, load, minimum, shuffle, substitute, where
-from tdsl.ir.expr.combiners import COMBINERS
+from tdsl.ir.expr.algebra import ceil_divide, load, minimum, shuffle, substitute, swap, where
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, lane, variable
 from tdsl.ir.loops.statements import (
     BLOCK,
@@ -24,16 +23,16 @@ from tdsl.ir.loops.statements import (
     Tile,
 )
 from tdsl.ir.records import record
-from tdsl.schedule.contraction import Contraction, find_contraction, swap
+from tdsl.ir.stages.stage import Stage, accesses, cost, extent, volume
+from tdsl.schedule.accumulators import accumulate
+from tdsl.schedule.axes import is_contiguous
+from tdsl.schedule.contraction import Contraction
 from tdsl.schedule.gpu.threads import ACCESS_BYTES, Item, Items
-from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
-from tdsl.schedule.reduction import identity_of
-from tdsl.schedule.stages import Stage, accesses, cost, extent, volume
-from tdsl.schedule.vectors import Statements, accumulate, loop, loops, store
+from tdsl.schedule.gpu.tuning import GpuTuning
+from tdsl.schedule.nest import Nest, Site, Wish
+from tdsl.schedule.vectors import Statements, loop, loops, store
 
 SMALL_SQUARE, LARGE_SQUARE = 64, 128
-_THIN = 8  # with a side this short, a plain reduction wastes less
-_MOST_OPERAND_BYTES = 24
 
 
 class Slab(NamedTuple):
@@ -59,15 +58,13 @@ class Cell(NamedTuple):
     column: Expr
 
 
-def plan_contraction(stage: Stage, site: Site) -> Nest | None:
-    found = find_contraction(stage)
-    if found is None:
-        return None
+def plan_contraction(stage: Stage, found: Contraction, site: Site) -> Nest | None:
+    tuning = GpuTuning.of(site.context)
     rows, columns, terms = found.rows[-1], found.columns[-1], stage.serial[-1]
     shortest = minimum(extent(rows), extent(columns))
     operands = [(each, rows) for each in found.left] + [(each, columns) for each in found.right]
     operand_bytes = sum(each.dtype.bytes for each, _ in operands)
-    if operand_bytes > _MOST_OPERAND_BYTES or site.matters(shortest < _THIN):
+    if operand_bytes > tuning.most_operand_bytes or site.matters(shortest < tuning.thinnest_square):
         return None
     # A large square reads less, but only pays if there are enough of them for every core.
     plenty = volume(stage.axes) >= LARGE_SQUARE**2 * site.context.device.cores
@@ -94,7 +91,8 @@ def _multiplies_halves(stage: Stage, found: Contraction) -> bool:
     """Whether it sums float32 products of 16-bit floats, which is what promotion makes of those."""
     (value,), operands = stage.values, (*found.left, *found.right)
     return (
-        (stage.parts[0].combiner, value.op, value.dtype) == ("sum", "multiply", FLOAT32)
+        stage.parts[0].is_sum
+        and (value.op, value.dtype) == ("multiply", FLOAT32)
         and set(value.args) == set(operands)
         and all(each.op == "cast" for each in operands)
         and {each.args[0].dtype for each in operands} in ({FLOAT16}, {BFLOAT16})
@@ -135,7 +133,7 @@ class _Squares(Nest):
             return Item({**slab.positions, self.terms: first}, slab.exists)
 
         totals = tuple(cell.total for cell in cells)
-        reset = Assign(totals, identity_of(stage.parts[0]) * len(cells))
+        reset = Assign(totals, stage.parts[0].identity * len(cells))
         fetch_first, keep = self._copy(start_of(ZERO))
         group = self.run // self.depth
         step = (
@@ -173,8 +171,9 @@ class _Squares(Nest):
                 held = variable(f"{slab.buffer.name}_next{k}", slab.value.dtype, width)
                 (value,) = item.of([slab.value])
                 # Terms past the end must be zero, as a masked load is already.
-                plain = value.op == "load" and value.width == width
-                fetch.append(Assign((held,), (value if plain else where(item.mask, value, 0),)))
+                if value.op != "load" or value.width != width:
+                    value = where(item.mask, value, 0)
+                fetch.append(Assign((held,), (value,)))
                 keep.append(Store(slab.buffer, slab.offset(across, term), held))
         return fetch, keep
 
@@ -190,9 +189,9 @@ class _Squares(Nest):
             column = left + (cell.column - corner.column) + lane(cell.total.width)
             item = _clipped({self.rows: top + (cell.row - corner.row), self.columns: column})
             (target,) = item.of(part.targets)
-            earlier = load(target.args[0], target.args[2], target.args[1] & is_later)
-            earlier = where(is_later, earlier, identity_of(part)[0])
-            (total,) = COMBINERS[str(part.combiner)].combine((earlier,), (cell.total,))
+            earlier = load(target.buffer, target.offset, target.mask & is_later)
+            earlier = where(is_later, earlier, part.identity[0])
+            (total,) = part.combine((earlier,), (cell.total,))
             body += store(target, total)
         return body
 
@@ -244,7 +243,7 @@ class OuterProducts(_Squares):
                 else load(each.buffer, each.offset(cell.column + lane(4), term))
                 for name, each in zip(names, self.slabs, strict=True)
             }
-            sums += accumulate(str(part.combiner), (cell.total,), [substitute(value, operands)])
+            sums += accumulate(part, (cell.total,), [substitute(value, operands)])
         return loop(term, [Assign(tuple(cell.total for cell in cells), tuple(sums))])
 
 

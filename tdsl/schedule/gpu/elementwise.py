@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tdsl.ir.expr.combiners import COMBINERS
 from tdsl.ir.expr.expression import Expr, axis
 from tdsl.ir.loops.statements import BLOCK, THREAD, For
 from tdsl.ir.records import record
-from tdsl.schedule.axes import stride
+from tdsl.ir.stages.stage import Stage, calls_user_code, cost, extent
+from tdsl.schedule.axes import is_contiguous, stride
 from tdsl.schedule.gpu.threads import Item, Items, fetch_first, lanes_along
-from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
-from tdsl.schedule.stages import Stage, calls_user_code, cost, extent
+from tdsl.schedule.gpu.tuning import GpuTuning
+from tdsl.schedule.nest import Nest, Site, Wish
 from tdsl.schedule.vectors import Statements, loops, store
-
-_HEAVY = 400  # beyond this cost of a vector there is enough arithmetic to hide a load behind
 
 
 def plan_elementwise(stage: Stage, site: Site) -> Nest:
@@ -27,7 +25,8 @@ def plan_elementwise(stage: Stage, site: Site) -> Nest:
         width = 1
     across = [each for each in stage.reads if inner in each.free and not is_contiguous(each, inner)]
     crossing = [each for each in outer if any(is_contiguous(access, each) for access in across)]
-    alone = stage.serial or calls_user_code(stage.values) or cost(stage.values) * width > _HEAVY
+    is_heavy = cost(stage.values) * width > GpuTuning.of(site.context).heavy_cost
+    alone = stage.serial or calls_user_code(stage.values) or is_heavy
     is_few = not outer or site.context.sizes.decide(site.points < 1 << 31)
     return Sweep(stage, width, 1 if alone else 2, crossing[-1] if crossing else None, is_few)
 
@@ -67,9 +66,7 @@ class Sweep(Nest):
 
     def lower(self) -> Statements:
         stage, (part,) = self.stage, self.stage.parts
-        (target,), (value,) = part.targets, part.values
-        if part.combiner is not None:
-            (value,) = COMBINERS[part.combiner].combine((target,), (value,))
+        (target,), value = part.targets, part.stored_value
         items = replace(Items.over(stage.axes, self.width), is_few=self.is_few)
         number = items.counter("item")
         taken = [items.at(number + k * BLOCK) for k in range(self.vectors)]

@@ -5,10 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tdsl.ir.expr.algebra import load, where
-from tdsl.ir.expr.combiners import COMBINERS, State
+from tdsl.ir.expr.combiners import State
 from tdsl.ir.expr.expression import Expr, lane
 from tdsl.ir.loops.statements import BLOCK, THREAD, WARP, Barrier, Exchange, For, If, Store
 from tdsl.ir.records import record
+from tdsl.ir.stages.stage import Stage, cost, extent, volume
+from tdsl.schedule.accumulators import (
+    across_lanes,
+    add_block,
+    assign_states,
+    doublings,
+    empty_total,
+    state_variables,
+    store_state,
+    total_result,
+)
 from tdsl.schedule.gpu.threads import (
     Item,
     Items,
@@ -16,27 +27,17 @@ from tdsl.schedule.gpu.threads import (
     fetch_first,
     lanes_along,
 )
+from tdsl.schedule.gpu.tuning import GpuTuning
 from tdsl.schedule.nest import Nest, Site, Wish
-from tdsl.schedule.reduction import (
-    add_block,
-    assign_states,
-    empty_total,
-    identity_of,
-    state_variables,
-    store_state,
-    total_result,
-)
-from tdsl.schedule.stages import Stage, cost, extent, volume
-from tdsl.schedule.vectors import Statements, across_lanes, loop
-
-_STATE_BYTES = 64  # for each thread, in registers and then in shared memory
+from tdsl.schedule.vectors import Statements, loop
 
 
 def plan_reduction(stage: Stage, site: Site) -> Nest:
     terms, by_columns = volume(stage.serial), along_parallel_axis(stage)
     along = stage.axes[-1] if by_columns else stage.serial[-1]
     width = lanes_along(stage, along)
-    while width > 1 and width * sum(each.dtype.bytes for each in stage.values) > _STATE_BYTES:
+    room = GpuTuning.of(site.context).state_bytes
+    while width > 1 and width * sum(each.dtype.bytes for each in stage.values) > room:
         width //= 2
     if site.matters(extent(along) < width):
         width = 1
@@ -114,13 +115,13 @@ class Reduction(Nest):
         inside = Item(result.positions, lanes=result.lanes)
 
         totals = self._variables("total", [empty_total(part) for part in stage.parts])
-        states = self._variables("state", [identity_of(part) for part in stage.parts])
+        states = self._variables("state", [part.identity for part in stage.parts])
         body: Statements = [
             *assign_states(totals, [empty_total(part) for part in stage.parts]),
             If(result.exists, tuple(self._gather(inside, member, totals))),
             *assign_states(states, list(map(total_result, stage.parts, totals))),
         ]
-        distances = [spacing << bit for bit in range(self.team.bit_length() - 1)]
+        distances = [spacing * each for each in doublings(self.team)]
         others = self._variables("other", states)
         for distance in (each for each in distances if each < WARP):
             body.append(Exchange(sum(others, ()), sum(states, ()), THREAD % WARP ^ distance))
@@ -143,7 +144,7 @@ class Reduction(Nest):
 
     def _combine(self, left: Sequence[State], right: Sequence[State]) -> list[State]:
         rows = zip(self.stage.parts, left, right, strict=True)
-        return [COMBINERS[str(part.combiner)].combine(a, b) for part, a, b in rows]
+        return [part.combine(a, b) for part, a, b in rows]
 
     def _in_pairs(self, many: list[list[State]]) -> list[State]:
         while len(many) > 1:
@@ -161,7 +162,7 @@ class Reduction(Nest):
         remaining, handful = iter(values), []
         for k, term in enumerate(taken):
             masked = [
-                tuple(where(term.mask, next(remaining), nothing) for nothing in identity_of(part))
+                tuple(where(term.mask, next(remaining), nothing) for nothing in part.identity)
                 for part in stage.parts
             ]
             # Through variables, which are whole vectors even if the terms are all alike.
@@ -170,7 +171,7 @@ class Reduction(Nest):
         blocks = self._in_pairs(handful)
         if not self.by_columns:
             pairs = zip(stage.parts, blocks, strict=True)
-            blocks = [across_lanes(str(part.combiner), block) for part, block in pairs]
+            blocks = [across_lanes(part.combine, block) for part, block in pairs]
         body += assign_states(totals, list(map(add_block, stage.parts, totals, blocks)))
         return [For(number, extent(number), tuple(body), member, self.vectors * self.team)]
 

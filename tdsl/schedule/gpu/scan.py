@@ -3,74 +3,65 @@
 from __future__ import annotations
 
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import ceil_divide, load, read, rewrite, shuffle, substitute_all, where
-from tdsl.ir.expr.combiners import COMBINERS
+from tdsl.ir.expr.algebra import ceil_divide, load, read, shuffle, where
 from tdsl.ir.expr.expression import ZERO, Expr, axis, constant, variable
 from tdsl.ir.loops.statements import BLOCK, THREAD, WARP, Assign, Barrier, Exchange, For, Store
 from tdsl.ir.records import record
-from tdsl.schedule.context import SMALL_WORK, Context
+from tdsl.ir.stages.stage import Kind, Part, Stage, extent, volume
+from tdsl.ir.stages.storage import Storage
+from tdsl.schedule.accumulators import doublings, scan_identity, scan_lanes, scan_step
+from tdsl.schedule.axes import is_contiguous
+from tdsl.schedule.chunks import in_chunks
+from tdsl.schedule.context import Context
 from tdsl.schedule.gpu.reduction import team_for_rows
 from tdsl.schedule.gpu.threads import Items, along_parallel_axis, lanes_along
-from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
-from tdsl.schedule.reduction import identity_of, rounds
-from tdsl.schedule.stages import Part, Stage, Storage, extent, volume
+from tdsl.schedule.nest import Nest, Site, Wish
 from tdsl.schedule.vectors import Statements, loop, store
-
-
-def _is_ordered(stage: Stage) -> bool:
-    """A float product taken in another order can overflow where the running one does not."""
-    return stage.parts[0].combiner == "prod" and stage.values[0].dtype.is_float
 
 
 def split_long_scans(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:
     """Cut a scan with few lines into chunks, and add to each the total of those before it."""
     result = []
     for stage in stages:
-        if stage.kind == "scan" and not _is_ordered(stage):
+        if stage.kind is Kind.SCAN and not stage.parts[0].is_ordered:
             loads = storage.flatten(stage.reads)
             is_row = any(is_contiguous(each, stage.serial[0]) for each in loads)
             size, lines = (16 * BLOCK, 1) if is_row else (BLOCK // 2, BLOCK)
             few = volume(stage.axes) < context.device.cores * lines
-            is_long = (volume(stage.serial) >= 4 * size) & (stage.points >= 2 * SMALL_WORK)
-            if context.sizes.decide(few & is_long):
-                result += _in_chunks(stage, storage, size)
+            is_large = stage.points >= 2 * context.tuning.small_work
+            if context.sizes.decide(few & ((volume(stage.serial) >= 4 * size) & is_large)):
+                result += _split(stage, storage, size)
                 continue
         result.append(stage)
     return result
 
 
-def _in_chunks(stage: Stage, storage: Storage, size: int) -> list[Stage]:
+def _split(stage: Stage, storage: Storage, size: int) -> list[Stage]:
     (part,), (scanned,), (target,) = stage.parts, stage.serial, stage.targets
-    chunk, within = axis("chunk", ceil_divide(extent(scanned), size)), axis("within", size)
-    position = chunk * size + within
+    chunk = axis("chunk", ceil_divide(extent(scanned), size))
+    chunked = in_chunks(stage, scanned, chunk, constant(size), padded=True)
+    (within,), (value,) = chunked.serial, chunked.values
 
     def indices(*pieces: Expr) -> list[Expr]:
-        return [at for each in target.args[2:] for at in (pieces if each is scanned else [each])]
-
-    def stop_at_the_end(expr: Expr) -> Expr:
-        if expr.op != "read" or within not in expr.free:
-            return expr
-        return read(expr.args[0], expr.args[2:], expr.args[1] & (position < extent(scanned)))
+        return [at for each in target.indices for at in (pieces if each is scanned else [each])]
 
     def scan(axes: tuple[Expr, ...], along: Expr, result: Expr, value: Expr) -> Stage:
         return Stage(
-            "scan", axes, (along,), (Part((result,), (value,), part.combiner),), stage.sources
+            Kind.SCAN, axes, (along,), (Part((result,), (value,), part.combiner),), stage.sources
         )
 
     partial = storage.declare_over(target.dtype, indices(chunk, within))
     totals = storage.declare_over(target.dtype, indices(chunk))
-    (value,) = rewrite(substitute_all(part.values, {scanned: position}), stop_at_the_end)
     last, own = (
         read(partial, indices(*at))
         for at in [(chunk, constant(size - 1)), index.divide(scanned, constant(size))]
     )
     earlier = read(totals, indices(scanned // size - 1), scanned >= size)
-    (joined,) = COMBINERS[str(part.combiner)].combine((earlier,), (own,))
-    finish = Part((target,), (where(scanned >= size, joined, own),))
+    joined = where(scanned >= size, scan_step(part, earlier, own), own)
     return [
         scan((*stage.axes, chunk), within, read(partial, indices(chunk, within)), value),
         scan(stage.axes, chunk, read(totals, indices(chunk)), last),
-        Stage("map", target.args[2:], (), (finish,), stage.sources),
+        Stage.map(target, joined, stage.sources),
     ]
 
 
@@ -78,7 +69,7 @@ def plan_scan(stage: Stage, site: Site) -> Nest:
     if along_parallel_axis(stage):
         return ThreadScan(stage, lanes_along(stage, stage.axes[-1]))
     width = lanes_along(stage, stage.serial[0])
-    if _is_ordered(stage) or (team := team_for_rows(stage, site, width)) == 1:
+    if stage.parts[0].is_ordered or (team := team_for_rows(stage, site, width)) == 1:
         return ThreadScan(stage, 1)
     scratch: dict[Expr, Expr] = {}
     totals = site.declare(scratch, stage.values[0].dtype, BLOCK // WARP) if team > WARP else None
@@ -91,11 +82,10 @@ class _Scan(Nest):
 
     @property
     def nothing(self) -> Expr:
-        (part,) = self.stage.parts
-        return constant(-0.0, part.values[0].dtype) if rounds(part) else identity_of(part)[0]
+        return scan_identity(self.stage.parts[0])
 
     def _combine(self, earlier: Expr, later: Expr) -> Expr:
-        return COMBINERS[str(self.stage.parts[0].combiner)].combine((earlier,), (later,))[0]
+        return scan_step(self.stage.parts[0], earlier, later)
 
     def _variable(self, role: str, width: int = 1) -> Expr:
         return variable(f"{self.stage.name}_{role}", self.stage.values[0].dtype, width)
@@ -155,11 +145,9 @@ class TeamScan(_Scan):
         total, other, before, carry = map(self._variable, ("total", "other", "before", "carry"))
 
         body: Statements = [Assign((own,), (where(term.mask, value, self.nothing),))]
-        for distance in _doublings(width):
-            earlier = shuffle(range(width - distance, 2 * width - distance), self.nothing, own)
-            body.append(Assign((own,), (self._combine(earlier, own),)))
+        body.append(Assign((own,), (scan_lanes(self.stage.parts[0], own),)))
         body.append(Assign((total,), (shuffle([width - 1], own),)))
-        for distance in _doublings(WARP):
+        for distance in doublings(WARP):
             body.append(Exchange((other,), (total,), place - distance))
             joined = where(place >= distance, self._combine(other, total), total)
             body.append(Assign((total,), (joined,)))
@@ -180,7 +168,3 @@ class TeamScan(_Scan):
         body += [] if self.totals is None else [Barrier()]
         along_row = (Assign((carry,), (self.nothing,)), *loop(first, body, team))
         return [For(number, extent(number), along_row, THREAD // team, BLOCK // team)]
-
-
-def _doublings(stop: int) -> list[int]:
-    return [1 << bit for bit in range(stop.bit_length() - 1)]

@@ -6,20 +6,20 @@ from collections.abc import Mapping, Sequence
 
 from tdsl.ir.dtypes import INDEX, UINT32
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import cast, ceil_divide, load, maximum, rebuild
+from tdsl.ir.expr.algebra import cast, ceil_divide, maximum, swap_all
 from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, lane, postorder, variable
 from tdsl.ir.loops.statements import Assign
 from tdsl.ir.records import record
-from tdsl.schedule.nest import is_contiguous
-from tdsl.schedule.stages import Stage, calls_user_code, extent, volume
-from tdsl.schedule.vectors import Statements
+from tdsl.ir.stages.stage import Stage, calls_user_code, extent, volume
+from tdsl.schedule.axes import is_contiguous
+from tdsl.schedule.vectors import Statements, at
 
 ACCESS_BYTES = 16  # the most that one thread moves at once
 
 
 def lanes_along(stage: Stage, along: Expr) -> int:
     """How many neighbouring points a thread takes, so that its widest access is 16 bytes."""
-    moved = [each for each in (*stage.reads, *stage.targets) if is_contiguous(each, along)]
+    moved = [each for each in stage.accesses if is_contiguous(each, along)]
     if not moved or calls_user_code(stage.values):
         return 1
     return ACCESS_BYTES // max(each.dtype.bytes for each in moved)
@@ -43,14 +43,7 @@ class Item:
 
     def of(self, roots: Sequence[Expr]) -> list[Expr]:
         """`roots` at these points. They touch no memory for a point that is not there."""
-        done, names = dict(self.positions), frozenset(self.positions)
-        for expr in postorder(roots, lambda expr: expr in names or names.isdisjoint(expr.free)):
-            new = rebuild(expr, [done.get(arg, arg) for arg in expr.args])
-            if expr.op == "load" and new.op == "load":
-                mask = self.mask if new.width > 1 else self.exists
-                new = load(new.args[0], index.recombine(new.args[2]), new.args[1] & mask)
-            done[expr] = new
-        return [done.get(root, root) for root in roots]
+        return at(roots, self.positions, self.lanes, self.exists)
 
 
 @record
@@ -112,19 +105,17 @@ def fetch_first(name: str, roots: Sequence[Expr]) -> tuple[Statements, list[Expr
             loads.append(expr)
         return expr.op == "load"
 
-    others = list(postorder(roots, is_load))
+    list(postorder(roots, is_load))
     done = {each: variable(f"{name}_in{k}", each.dtype, each.width) for k, each in enumerate(loads)}
     statements: Statements = [Assign(tuple(done.values()), tuple(loads))] if loads else []
-    for expr in others:
-        done[expr] = rebuild(expr, [done[arg] for arg in expr.args])
-    return statements, [done[root] for root in roots]
+    return statements, swap_all(roots, done)
 
 
 def along_parallel_axis(stage: Stage) -> bool:
     """Whether a reduction or scan reads more of its memory along its last parallel axis."""
     if not stage.axes or volume(stage.serial) is ONE:
         return bool(stage.axes)
-    streamed = [each for each in stage.reads if not each.free.isdisjoint(stage.serial)]
+    streamed = stage.streamed
 
     def score(along: Expr) -> int:
         covered = [each for each in streamed if is_contiguous(each, along)]

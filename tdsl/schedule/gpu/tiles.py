@@ -3,37 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import all_of, cast, ceil_divide, maximum, minimum, substitute
+from tdsl.ir.expr.algebra import cast, ceil_divide, maximum, minimum, substitute
 from tdsl.ir.expr.expression import ONE, ZERO, Expr
 from tdsl.ir.loops.statements import WARP
-from tdsl.schedule.axes import stride
-from tdsl.schedule.context import SMALL_WORK, Context
+from tdsl.ir.stages.stage import Stage, extent, volume
+from tdsl.ir.stages.storage import Storage
+from tdsl.schedule.axes import cuts_rows
+from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import find_contraction
+from tdsl.schedule.fusion import Join, first_unmet
 from tdsl.schedule.gpu.contraction import SMALL_SQUARE
+from tdsl.schedule.gpu.tuning import GpuTuning
+from tdsl.schedule.grid import GridAxis, shrink_tiles, unsigned, unsigned_product
 from tdsl.schedule.nest import Nest, Wish
-from tdsl.schedule.reshaping import SHORT_AXIS
-from tdsl.schedule.stages import Stage, Storage, extent, volume
-from tdsl.schedule.tiles import GridAxis, plain, plain_product
-
-_LEAST_POINTS = 2048  # two vectors for each thread
-_BLOCKS_PER_CORE = 32
-# Of shared memory, what the nests may need for themselves and for aligning the local buffers.
-_RESERVED_BYTES = 30 << 10
 
 
 def _local_bytes(context: Context) -> int:
-    return max(context.device.l1_bytes - _RESERVED_BYTES, 0)
+    return max(context.device.local_memory_bytes - GpuTuning.of(context).reserved_bytes, 0)
 
 
 def choose_tiles(
-    grid: Sequence[GridAxis], nests: Sequence[Nest], local: dict[Expr, Expr], context: Context
+    grid: Sequence[GridAxis],
+    nests: Sequence[Nest],
+    local: dict[Expr, Expr],
+    cycles: Expr,
+    context: Context,
 ) -> list[Expr]:
     """What the nests wish for, grown to be worth a block, and shrunk to fit shared memory."""
+    tuning = GpuTuning.of(context)
     ones = {name: ONE for each in grid for name in (each.tile, each.count)}
     ones |= {each.start: ZERO for each in grid}
     wished = [ONE] * len(grid)
@@ -41,22 +43,20 @@ def choose_tiles(
     for nest in sorted(nests, key=lambda nest: (len(nest.stage.serial) > 0, len(nest.wishes))):
         for wish in nest.wishes:
             _grant(wish, grid, ones, wished)
-    extents, steps = [plain(each.extent) for each in grid], [plain(each) for each in wished]
+    extents, steps = [unsigned(each.extent) for each in grid], [unsigned(each) for each in wished]
     tiles = list(map(minimum, steps, extents))
-    points = reduce(maximum, [plain(substitute(nest.stage.points, ones)) for nest in nests])
+    points = reduce(maximum, [unsigned(substitute(nest.stage.points, ones)) for nest in nests])
     # Longer blocks start less often, while there are enough to go round and to share a core.
-    share = points * plain_product(extents) // (_BLOCKS_PER_CORE * context.device.cores)
-    wanted = minimum(maximum(share, _LEAST_POINTS), (2 if local else 8) * _LEAST_POINTS)
-    times = maximum(wanted // (points * plain_product(tiles)), 1)
+    share = points * unsigned_product(extents) // (tuning.blocks_per_core * context.device.cores)
+    wanted = minimum(maximum(share, tuning.least_points), (2 if local else 8) * tuning.least_points)
+    times = maximum(wanted // (points * unsigned_product(tiles)), 1)
     for slot in reversed(range(len(grid))):
         tiles[slot] = minimum(times * steps[slot], extents[slot])
         times = maximum(times // ceil_divide(extents[slot], steps[slot]), 1)
     if local:
         sizes = [(each.dtype.bytes, substitute(size, ones)) for each, size in local.items()]
-        room = _local_bytes(context) // plain(index.linear(sizes))
-        for slot in range(len(grid)):
-            others = plain_product(tiles[:slot] + tiles[slot + 1 :])
-            tiles[slot] = minimum(tiles[slot], maximum(room // others, 1))
+        room = _local_bytes(context) // unsigned(index.linear(sizes))
+        shrink_tiles(tiles, room, [unsigned(1)] * len(tiles))
     return [cast(each, INDEX) for each in tiles]
 
 
@@ -71,43 +71,33 @@ def _grant(
             return
 
 
-def objection(
-    members: Mapping[Stage, tuple[Expr, ...]], storage: Storage, context: Context
-) -> str | None:
-    """Why these stages, which share the given axes, should not be one kernel."""
+def objection(join: Join, storage: Storage, context: Context) -> str | None:
+    members, tuning, visible = join.members, context.tuning, storage.visible
     *producers, _ = members
-    visible = {*storage.arguments, *storage.checks, *dict(storage.results)}
     # For each point of the grid, the bytes that would pass through shared memory.
     held = index.linear(
-        (target.dtype.bytes, volume([a for a in target.args[2:] if a not in members[stage]]))
+        (target.dtype.bytes, volume([a for a in target.indices if a not in members[stage]]))
         for stage in producers
         for target in stage.targets
-        if target.args[0] not in visible
+        if target.buffer not in visible
     )
-    grid, room = next(iter(members.values())), _local_bytes(context)
+    grid, room = join.grid, _local_bytes(context)
     # A tile may have to take the whole of a short axis.
-    short = [n.value for n in map(extent, grid) if n.is_constant and n.value <= SHORT_AXIS]
-    if not context.sizes.decide(held * min(math.prod(short), SHORT_AXIS) <= room):
+    short = [n.value for n in map(extent, grid) if n.is_constant and n.value <= tuning.short_axis]
+    if not context.sizes.decide(held * min(math.prod(short), tuning.short_axis) <= room):
         return "what passes between them would not fit in shared memory"
     least = max(_least_tile(stage, shared, storage) for stage, shared in members.items())
     needs = {"a tile that fits in shared memory would be too small": held * least <= room}
-    work = index.linear((1, stage.points) for stage in members)
     if any(len(shared) < len(stage.axes) for stage, shared in members.items()):
         # Idle cores cost less than another launch if no block has much to do.
         blocks = ceil_divide(volume(grid), least)
-        is_busy = (blocks >= context.device.cores) | (work <= blocks * SMALL_WORK)
+        is_busy = (blocks >= context.device.cores) | (join.work <= blocks * tuning.small_work)
         needs["they share too little to keep the cores busy"] = is_busy
-    if context.sizes.decide((work < SMALL_WORK) | all_of(needs.values())):
-        return None
-    return next(reason for reason, holds in needs.items() if not context.sizes.hint(holds))
+    return first_unmet(needs, join.work < tuning.small_work, context.sizes)
 
 
 def _least_tile(stage: Stage, shared: tuple[Expr, ...], storage: Storage) -> int:
     """The fewest points of the grid with which a block does this stage efficiently."""
     if (found := find_contraction(stage)) is not None:
-        cut = [not set(side).isdisjoint(shared) for side in (found.rows, found.columns)]
-        return int(SMALL_SQUARE ** sum(cut))
-    moved = storage.flatten([*stage.reads, *stage.targets])
-    private = [each for each in (*stage.axes, *stage.serial) if each not in shared]
-    streamed = [each for each in moved if not each.free.isdisjoint(private)]
-    return WARP if any(stride(a, each) is ONE for a in streamed for each in shared) else 1
+        return int(SMALL_SQUARE ** sum(found.is_cut_by(shared)))
+    return WARP if cuts_rows(stage, shared, storage) else 1

@@ -14,10 +14,7 @@ from tdsl.schedule.tiled.geometry import Lengths, length_of, spread, tiles_acros
 from tdsl.schedule.tiled.sharding import split_by_shards
 from tdsl.schedule.tiled.splits import Rectangles, Split
 from tdsl.schedule.tiled.streams import Step
-
-_MOST_ASPECT = 8  # a result that is more oblong than this is split along its long side only
-_BLOCK_TILES = (16, 8, 4, 2, 1)
-_MOST_BLOCK_TILES = 64
+from tdsl.schedule.tiled.tuning import TiledTuning
 
 
 def leading_step(steps: Sequence[Step]) -> Step:
@@ -34,7 +31,7 @@ def smallest_tile(steps: Sequence[Step], shared: Sequence[Expr]) -> Lengths:
 def candidate_splits(
     steps: Sequence[Step], smallest: Lengths, context: Context, block: Sequence[int] | None
 ) -> Iterator[Split]:
-    schedule, lead = context.schedule, leading_step(steps)
+    schedule, lead, tuning = context.schedule, leading_step(steps), TiledTuning.of(context)
     grid, row_wise = schedule.grid or context.device.grid, schedule.row_wise
     tile, found = dict(smallest), lead.geometry.contraction
     if block is not None:
@@ -58,9 +55,10 @@ def candidate_splits(
 
     sides = (found.rows, found.columns)
     if set(found.rows + found.columns) <= tile.keys():
-        cores, is_2d = _multicast_shape(found, grid, row_wise)
+        cores, is_2d = _multicast_shape(found, grid, row_wise, tuning)
         whole = [tiles_across([length_of(each) for each in side], lead.pads) for side in sides]
-        for tiles in itertools.product(*map(_cuts, map(tiles_in, whole, cores))):
+        shares = map(tiles_in, whole, cores)
+        for tiles in itertools.product(*(_cuts(n, tuning.most_block_tiles) for n in shares)):
             new = resized(sides, tiles)
             counts = [math.prod(tiles_in(length_of(a), new[a]) for a in side) for side in sides]
             down, across = map(tiles_in, counts, cores)
@@ -71,24 +69,24 @@ def candidate_splits(
             return
     # Batches have no operand in common, so each core may as well fetch its own.
     tried = []
-    for tiles in itertools.product(_BLOCK_TILES, repeat=2):
+    for tiles in itertools.product(tuning.block_tiles, repeat=2):
         if (new := resized(sides, tiles)) not in tried:
             tried.append(new)
             yield Split(new, grid, row_wise)
 
 
 def _multicast_shape(
-    found: Contraction, grid: tuple[int, int], transposed: bool
+    found: Contraction, grid: tuple[int, int], transposed: bool, tuning: TiledTuning
 ) -> tuple[tuple[int, int], bool]:
     """How many cores share the rows and how many the columns, and whether that is 2-D."""
     rows, columns = (math.prod(map(length_of, side)) for side in (found.rows, found.columns))
-    if min(rows, columns) > TILE and max(rows, columns) <= _MOST_ASPECT * min(rows, columns):
+    if min(rows, columns) > TILE and max(rows, columns) <= tuning.most_aspect * min(rows, columns):
         return (grid if transposed else (grid[1], grid[0])), True
     return ((math.prod(grid), 1) if rows > columns else (1, math.prod(grid))), False
 
 
-def _cuts(tiles: int) -> list[int]:
+def _cuts(tiles: int, most: int) -> list[int]:
     """The lengths of the blocks that a core's share can be cut into, largest first."""
     few = range(1, math.isqrt(tiles) + 2)
     lengths = {tiles_in(tiles, n) for n in few} | {n for n in few if n <= tiles}
-    return sorted((n for n in lengths if n <= _MOST_BLOCK_TILES), reverse=True)
+    return sorted((n for n in lengths if n <= most), reverse=True)

@@ -9,9 +9,10 @@ from tdsl.ir.device import Device
 from tdsl.ir.expr.expression import Expr, postorder
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.specs import TILE, BlockFloat
-from tdsl.schedule.estimate import Cost, operations
+from tdsl.ir.stages.stage import Kind, accesses
+from tdsl.ir.stages.storage import Storage
+from tdsl.schedule.costs import Cost, operations
 from tdsl.schedule.options import FIDELITIES
-from tdsl.schedule.stages import Storage, accesses
 from tdsl.schedule.tiled.geometry import length_of, padded, tiles_across
 from tdsl.schedule.tiled.sharding import is_at_home
 from tdsl.schedule.tiled.splits import Split
@@ -67,7 +68,7 @@ def cost_of(
 def multicast(stream: Stream, transfer: Transfer, split: Split) -> float:
     """How many cores one fetch serves. Only the terms of a reduction are worth sending on."""
     stage = stream.step.stage
-    is_term = stage.kind == "reduce" and not transfer.access.free.isdisjoint(stage.serial)
+    is_term = stage.kind is Kind.REDUCE and not transfer.access.free.isdisjoint(stage.serial)
     return split.receivers(transfer.axes) if is_term else 1
 
 
@@ -77,7 +78,7 @@ def bytes_moved(stream: Stream, transfer: Transfer, split: Split) -> float:
     elements = math.prod(
         padded(length_of(a)) if a in plane else length_of(a) for a in transfer.axes
     )
-    if transfer.is_write and stream.step.stage.kind != "scatter":
+    if transfer.is_write and stream.step.stage.kind is not Kind.SCATTER:
         elements *= TILE ** plane.count(None)
     again = [count for each, count in split.counts.items() if each not in transfer.axes]
     again += [stream.turns(a) for a in stream.loops_around(transfer) if a not in transfer.axes]
@@ -85,7 +86,7 @@ def bytes_moved(stream: Stream, transfer: Transfer, split: Split) -> float:
 
 
 def _element_bytes(access: Expr, storage: Storage) -> float:
-    spec = storage.stored.get(access.args[0])
+    spec = storage.stored.get(access.buffer)
     if spec is not None and isinstance(spec.dtype, BlockFloat):
         return spec.dtype.tile_bytes / TILE**2
     return access.dtype.bytes
@@ -96,7 +97,7 @@ def _compute_cycles(stream: Stream, device: Device, fidelity: str | None) -> flo
     step, stage, found = stream.step, stream.step.stage, stream.step.geometry.contraction
     if found is None:
         per_element = (
-            max(_vector_steps(stage.values), stage.kind != "reduce") / ELEMENTWISE_PER_CYCLE
+            max(_vector_steps(stage.values), stage.kind is not Kind.REDUCE) / ELEMENTWISE_PER_CYCLE
         )
         per_element += bool(stage.serial) * len(stage.parts) / REDUCED_PER_CYCLE
         return step.geometry.tiles(stream.lengths) * TILE**2 * per_element
@@ -116,7 +117,7 @@ def _product_cycles(stream: Stream, device: Device, fidelity: str | None) -> flo
     assert found is not None
     (value,), operands = stage.values, (found.left, found.right)
     inner = _vector_steps([value]) - _vector_steps([*found.left, *found.right])
-    is_product = stage.parts[0].combiner == "sum" and inner == 1
+    is_product = stage.parts[0].is_sum and inner == 1
     is_product &= any(each.op == "multiply" for each in postorder([value]))
     if not (is_product and value.dtype.is_float and value.dtype.bits <= 32):
         return TILE**3 * (inner + 1) / ELEMENTWISE_PER_CYCLE  # the matrix unit cannot help

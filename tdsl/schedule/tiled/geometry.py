@@ -11,8 +11,9 @@ from tdsl.ir.expr.expression import ONE, ZERO, Expr, postorder
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.records import record
 from tdsl.ir.specs import TILE, tiles_in
+from tdsl.ir.stages.stage import Kind, Stage, extent
+from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.contraction import Contraction, find_contraction
-from tdsl.schedule.stages import Stage, Storage, extent
 
 Lengths = dict[Expr, int]  # a number for each of some axes
 
@@ -34,10 +35,10 @@ def has_tile_layout(storage: Storage) -> bool:
 
 def logical_indices(access: Expr, storage: Storage) -> tuple[Expr, ...]:
     """The indices of a read, with those of extent 1 that a result's buffer leaves out."""
-    source, _, *indices = access.args
+    source, indices = access.buffer, access.indices
     shape = dict(storage.results).get(source, ())
     if tuple(n for n in shape if n is not ONE) != storage.layouts[source].shape or not shape:
-        return tuple(indices)
+        return indices
     remaining = iter(indices)
     return tuple(ZERO if n is ONE else next(remaining) for n in shape)
 
@@ -79,21 +80,21 @@ def geometry_of(stage: Stage, storage: Storage) -> Geometry:
 
     row = column = None
     size = TILE
-    models = {"reduce": stage.reads, "scatter": []}.get(stage.kind, stage.targets)
+    models = {Kind.REDUCE: stage.reads, Kind.SCATTER: []}.get(stage.kind, stage.targets)
     if models:
         model = max(
             models, key=lambda each: math.prod(length_of(a) for a in axes if a in each.free)
         )
         row, column = plane_of(model, stage, storage)
-        is_vector = sum(each is not ZERO for each in model.args[2:]) == 1
+        is_vector = sum(each is not ZERO for each in model.indices) == 1
         if is_vector and not has_tile_layout(storage):
             size = TILE * TILE  # nothing pads it, so a vector fills whole tiles
     if row is None and column is None:
-        row, column = (None, None, *(stage.axes if stage.kind == "scatter" else axes))[-2:]
+        row, column = (None, None, *(stage.axes if stage.kind is Kind.SCATTER else axes))[-2:]
     granules |= {each: size for each in (row, column) if each is not None}
     in_plane = [each for each in (row, column) if each in stage.serial]
     deep = (column, *stage.serial, *in_plane)[-1]
-    if stage.kind == "scatter" and stage.serial:
+    if stage.kind is Kind.SCATTER and stage.serial:
         granules[stage.serial[-1]] = TILE
     return Geometry(row, column, granules, deep, None)
 

@@ -6,23 +6,40 @@ Terms are combined one tile's run at a time, in an order that no choice of block
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr.algebra import ceil_divide, load, minimum, rewrite, substitute_all, where
-from tdsl.ir.expr.combiners import COMBINERS, State
-from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, buffer, constant, make, variable
+from tdsl.ir.expr.algebra import (
+    ceil_divide,
+    load,
+    masked,
+    minimum,
+    substitute_all,
+    swap,
+    where,
+)
+from tdsl.ir.expr.combiners import State
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, buffer, constant, variable
 from tdsl.ir.loops.statements import Assign
 from tdsl.ir.records import record
 from tdsl.ir.specs import FACE, TILE, BlockFloat
-from tdsl.schedule.contraction import swap
+from tdsl.ir.stages.stage import Kind, calls_user_code, extent
+from tdsl.ir.stages.storage import Layout
+from tdsl.schedule.accumulators import (
+    accumulate,
+    across_lanes,
+    add_block,
+    empty_total,
+    scan_identity,
+    state_variables,
+    total_result,
+)
+from tdsl.schedule.grid import GridAxis
 from tdsl.schedule.nest import Nest
-from tdsl.schedule.reduction import add_block, empty_total, identity_of, rounds, state_variables
-from tdsl.schedule.stages import ACCESSES, Layout, calls_user_code, extent
 from tdsl.schedule.tiled import pages
 from tdsl.schedule.tiled.geometry import length_of, logical_indices, padded
 from tdsl.schedule.tiled.streams import BLOCKS_DEEP, Stream, Transfer
-from tdsl.schedule.tiles import GridAxis
-from tdsl.schedule.vectors import Lanes, Statements, accumulate, across_lanes, loop, loops, store
+from tdsl.schedule.vectors import Lanes, Statements, loop, loops, store
 
 UNIT = variable("unit_number", INDEX)
 
@@ -40,17 +57,6 @@ class Streamed(Nest):
 
     def lower(self) -> Statements:
         return _Loops(self).build()
-
-
-def masked(roots: Sequence[Expr], mask: Expr) -> list[Expr]:
-    """`roots`, touching memory only where `mask` holds."""
-
-    def rule(expr: Expr) -> Expr:
-        if expr.op not in ACCESSES:
-            return expr
-        return make(expr.op, expr.dtype, (expr.args[0], expr.args[1] & mask, *expr.args[2:]))
-
-    return list(roots) if mask is TRUE else rewrite(roots, rule)
 
 
 def _vectors(axes: Sequence[Expr], width: int, body: Callable[[Lanes], Statements]) -> Statements:
@@ -102,15 +108,15 @@ class _Loops:
                 self.held[access] = place
         values = [self._in_block(each) for each in stage.values]
         outside_serial = len(stage.axes)
-        if stage.kind == "reduce":
+        if stage.kind is Kind.REDUCE:
             start, body, finish = self._reduce(values)
             before[outside_serial] += start
             after[outside_serial] += finish
-        elif stage.kind == "scatter":
+        elif stage.kind is Kind.SCATTER:
             body = self._scatter(values[0])
         else:
             place, advance, writer = self._destination()
-            if stage.kind == "scan":
+            if stage.kind is Kind.SCAN:
                 start, compute = self._scan(place, values[0])
                 before[outside_serial] += start
             else:
@@ -132,11 +138,11 @@ class _Loops:
 
     def _element(self, access: Expr) -> Expr:
         """Where a read or target really lies."""
-        source, mask = access.args[0], self._in_block(access.args[1])
+        source, mask = access.buffer, self._in_block(access.mask)
         if (spec := self.storage.stored.get(source)) is not None:
             indices = [self._in_block(each) for each in logical_indices(access, self.storage)]
             return pages.element(source, spec, indices, mask)
-        indices = [self._in_block(each) for each in access.args[2:]]
+        indices = [self._in_block(each) for each in access.indices]
         if source not in self.nest.local:
             return load(source, self.storage.layouts[source].offset(indices), mask)
         grid, axes = self.nest.grid, self.nest.local[source]
@@ -163,16 +169,16 @@ class _Loops:
     def _destination(self) -> tuple[Expr, Statements, Statements]:
         """Where a map or a scan puts a value, and what comes before and after a block of them."""
         (target,) = self.stage.targets
-        if target.args[0] in self.nest.local:
+        if target.buffer in self.nest.local:
             return self._element(target), [], []
         advance, place = self._next_block(self.step.transfers[-1])
         return place, [advance], self._write(target, place)
 
     def _write(self, target: Expr, value: Expr) -> Statements:
         """Send a block on from L1. Blocks at the edge of a tensor fill its padding with zeros."""
-        source, spec = target.args[0], self.storage.stored.get(target.args[0])
+        source, spec = target.buffer, self.storage.stored.get(target.buffer)
         if spec is None or spec.layout != "tile":
-            return _copy(self._inside(target.args[2:]), self._element(target), value)
+            return _copy(self._inside(target.indices), self._element(target), value)
         *leading, row, column = (ZERO,) * (2 - spec.ndim) + logical_indices(target, self.storage)
         axes = self._inside([each for each in leading if each is not ZERO])
         indices = substitute_all(leading, self.positions)
@@ -198,8 +204,7 @@ class _Loops:
     def _scatter(self, value: Expr) -> Statements:
         stage = self.stage
         target = self._element(stage.targets[0])
-        if (combiner := stage.parts[0].combiner) is not None:
-            (value,) = COMBINERS[combiner].combine((target,), (value,))
+        value = replace(stage.parts[0], targets=(target,), values=(value,)).stored_value
         parallel = self._inside(stage.axes)
         return loops(self._inside(stage.serial), _copy(parallel, target, value, self.width))
 
@@ -218,13 +223,13 @@ class _Loops:
 
     def _scan(self, place: Expr, value: Expr) -> tuple[Statements, Statements]:
         (part,), ((carry,),) = self.stage.parts, self._totals()
-        nothing = constant(-0.0, value.dtype) if rounds(part) else identity_of(part)[0]
+        nothing = scan_identity(part)
         width = self.width if self.step.along in self.stage.axes else 1
 
         def body(lanes: Lanes) -> Statements:
             kept, target, term = lanes.of([carry, place, value])
             total = variable(f"{self.stage.name}_running", value.dtype, lanes.width)
-            step = Assign((total,), COMBINERS[str(part.combiner)].combine((total,), (term,)))
+            step = Assign((total,), part.combine((total,), (term,)))
             run = loops(self._inside(self.stage.serial), [step, *store(target, total)])
             return [Assign((total,), (kept,)), *run, *store(kept, total)]
 
@@ -233,9 +238,9 @@ class _Loops:
     def _reduce(self, values: list[Expr]) -> tuple[Statements, Statements, Statements]:
         """What comes before the blocks of terms, what each does, and what follows them."""
         stage, step, totals = self.stage, self.step, self._totals()
-        is_plain = step.geometry.contraction is not None
+        compensates = step.compensates
         places = [each for state in totals for each in state]
-        empty = [x for p in stage.parts for x in (identity_of(p) if is_plain else empty_total(p))]
+        empty = [x for p in stage.parts for x in (empty_total(p) if compensates else p.identity)]
         deep = step.geometry.deep
         assert deep is not None
         size = min(step.geometry.granules[deep], TILE)
@@ -247,13 +252,11 @@ class _Loops:
             sums = state_variables(f"{stage.written[0].name}_sum", totals, lanes.width)
             combine, states = self._combine_run(lanes, values, self.inner[deep], run * size, size)
             merged = [
-                COMBINERS[str(part.combiner)].combine(total, state)
-                if is_plain
-                else add_block(part, total, state)
+                add_block(part, total, state) if compensates else part.combine(total, state)
                 for part, total, state in zip(stage.parts, sums, states, strict=True)
             ]
             flat = sum(sums, ())
-            order = [*others, run] if is_plain else [run, *others]
+            order = [run, *others] if compensates else [*others, run]
             return [
                 Assign(flat, tuple(kept)),
                 *loops(order, [*combine, Assign(flat, sum(merged, ()))]),
@@ -262,7 +265,7 @@ class _Loops:
 
         finish: Statements = []
         for part, total in zip(stage.parts, totals, strict=True):
-            state = (total[0] + total[1],) if rounds(part) and not is_plain else total
+            state = total_result(part, total) if compensates else total
             for target, value in zip(part.targets, state[-len(part.targets) :], strict=True):
                 finish += [] if step.in_place else self._write(target, value)
         width = 1 if step.along in stage.serial or self.width == 1 else TILE
@@ -273,20 +276,18 @@ class _Loops:
     ) -> tuple[Statements, list[State]]:
         """Statements that combine up to `size` terms from `first`, and the states they leave."""
         parts, name = self.stage.parts, f"{self.stage.written[0].name}_run"
-        identities = [identity_of(part) for part in parts]
+        identities = [part.identity for part in parts]
         if self.step.along in self.stage.serial and self.width > 1 and deep is not ZERO:
             across = Lanes.clipped(deep, size, first)
             held = state_variables(name, identities, size)
             pairs = zip(across.of(values), sum(identities, ()), strict=True)
             take = Assign(sum(held, ()), tuple(where(across.mask, *pair) for pair in pairs))
-            return [take], [
-                across_lanes(str(p.combiner), s) for p, s in zip(parts, held, strict=True)
-            ]
+            return [take], [across_lanes(p.combine, s) for p, s in zip(parts, held, strict=True)]
         term = axis(f"{name}_term", minimum(extent(deep) - first, size))
         terms = iter(lanes.of(values, {} if deep is ZERO else {deep: first + term}))
         held = state_variables(name, identities, lanes.width)
         added = [
-            accumulate(str(part.combiner), state, [next(terms) for _ in part.values])
+            accumulate(part, state, [next(terms) for _ in part.values])
             for part, state in zip(parts, held, strict=True)
         ]
         flat = sum(held, ())

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from tdsl.ir.dtypes import BFLOAT16, FLOAT32, UINT8, UINT32
 from tdsl.ir.expr.algebra import cast, load, shuffle
 from tdsl.ir.expr.block_floats import decode, encode, exponent_of
+from tdsl.ir.expr.combiners import COMBINERS
 from tdsl.ir.expr.expression import ZERO, Expr, buffer, constant, lane, variable
 from tdsl.ir.loops.statements import Assign, Store
 from tdsl.ir.specs import EXPONENT_BYTES, FACE, TILE, BlockFloat, TensorSpec, page_element
-from tdsl.schedule.stages import Layout
-from tdsl.schedule.vectors import Statements, across_lanes
+from tdsl.ir.stages.storage import Layout
+from tdsl.schedule.accumulators import across_lanes
+from tdsl.schedule.vectors import Statements
 
 
 def page_buffer(tensor: Expr, spec: TensorSpec) -> Expr:
@@ -50,7 +52,7 @@ def store_face_row(
     """Encode the 16 values that start at `indices` as block floats."""
     memory, bits = page_buffer(tensor, spec), spec.dtype.bits
     held = variable(f"{tensor.name}_face_row", FLOAT32, FACE)
-    (shared,) = across_lanes("max", (exponent_of(held),))
+    (shared,) = across_lanes(COMBINERS["max"].combine, (exponent_of(held),))
     codes = encode(held, shared, bits)
     if bits == 4:
         codes = shuffle(range(0, FACE, 2), codes) | shuffle(range(1, FACE, 2), codes) << 4

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,16 +9,16 @@ from dataclasses import replace
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.errors import ScheduleError
 from tdsl.ir.expr.algebra import minimum
-from tdsl.ir.expr.expression import ZERO, Expr, axis, buffer, constant, variable
+from tdsl.ir.expr.expression import ZERO, Expr, buffer, constant, variable
 from tdsl.ir.loops.statements import Assign
 from tdsl.ir.records import record
 from tdsl.ir.specs import TILE, l1_bytes_of, page_element, tiles_in
+from tdsl.ir.stages.program import Fused, Group
+from tdsl.ir.stages.stage import cost, extent
+from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
-from tdsl.schedule.estimate import Cost
-from tdsl.schedule.fusion import Fused
-from tdsl.schedule.placement import Group
-from tdsl.schedule.plan import ALIGNMENT, Kernel, Plan, renamed
-from tdsl.schedule.stages import Storage, cost, extent
+from tdsl.schedule.grid import GridAxis
+from tdsl.schedule.plan import ALIGNMENT, Kernel, Plan
 from tdsl.schedule.tiled.choices import candidate_splits, leading_step, smallest_tile
 from tdsl.schedule.tiled.costs import cost_of
 from tdsl.schedule.tiled.geometry import length_of
@@ -28,12 +27,8 @@ from tdsl.schedule.tiled.pages import page_buffer
 from tdsl.schedule.tiled.residency import Locals, arrangements
 from tdsl.schedule.tiled.splits import Core, Split
 from tdsl.schedule.tiled.streams import Step, Stream
-from tdsl.schedule.tiles import GridAxis
+from tdsl.schedule.tiled.tuning import TiledTuning
 from tdsl.schedule.vectors import Statements
-
-_DEPTHS = (4, 2, 1)  # tiles at a time along a streamed axis
-_AS_FAST = 1.02
-_HOST_LANES = 4  # a rough rate for the host that runs the model, which only decides on threads
 
 
 @record
@@ -97,10 +92,6 @@ def _tile_number(along: Expr) -> Expr:
     return variable(f"{along.name}_tile", INDEX)
 
 
-def kernel_cost(kernel: TiledKernel, context: Context) -> Cost:
-    return cost_of(kernel.choice.streams, kernel.choice.split, context.device, context.fidelity)
-
-
 def residents(storage: Storage, context: Context) -> dict[str, int]:
     """The bytes that each of the program's L1 tensors takes on the fullest core."""
     sizes = {each.name: l1_bytes_of(spec, context.device) for each, spec in storage.stored.items()}
@@ -108,7 +99,7 @@ def residents(storage: Storage, context: Context) -> dict[str, int]:
 
 
 def plan_kernels(fused: Fused, context: Context) -> Plan:
-    storage = Storage(**{name: copy.copy(value) for name, value in vars(fused.storage).items()})
+    storage = fused.storage.copy()
     kernels: list[Kernel] = [
         _Planner(f"kernel{number}", fused.name, group, storage, context).kernel()
         for number, group in enumerate(fused.groups)
@@ -129,16 +120,14 @@ class _Planner:
     ) -> None:
         self.name, self.program, self.group = name, program, group
         self.storage, self.context = storage, context
-        first = next(iter(group.members.values()))
-        self.shared = [axis(f"g{k}", extent(each)) for k, each in enumerate(first)]
-        self.stages = [
-            renamed(stage, dict(zip(own, self.shared, strict=True)))
-            for stage, own in group.members.items()
-        ]
+        self.shared, self.stages = group.shared, group.on_grid({})
+        self.tuning = TiledTuning.of(context)
         self.residents = residents(storage, context)
         device = context.device
         self.room = device.l1_bytes - device.l1_reserved_bytes - sum(self.residents.values())
-        self.arrangements = list(arrangements(self.stages, set(self.shared), group.local, storage))
+        self.arrangements = list(
+            arrangements(self.stages, set(self.shared), {*group.local}, storage)
+        )
 
     def kernel(self) -> TiledKernel:
         schedule = self.context.schedule
@@ -162,16 +151,16 @@ class _Planner:
             )
             for stream in choice.streams
         ]
-        work = sum(s.points.value * (cost(s.values) + 4) for s in self.stages) // _HOST_LANES
+        work = sum(s.points.value * (cost(s.values) + 4) for s in self.stages)
         return TiledKernel(
             self.name,
-            Group(self.group.members, self.group.refusals, self.group.local & choice.local.keys()),
+            replace(self.group, local=self.group.local.intersection(choice.local)),
             tuple(grid.values()),
             tuple(each.tile for each in grid.values()),
             tuple(map(constant, choice.split.counts.values())),
             tuple(nests),
             {buffer(a.name, a.dtype, "local"): constant(n) for a, n in choice.kept().items()},
-            constant(min(work, 1 << 60)),
+            constant(min(work // self.tuning.host_lanes, 1 << 60)),
             choice,
             tuple(sorted(self.group.local - choice.local.keys(), key=lambda each: each.name)),
         )
@@ -184,7 +173,7 @@ class _Planner:
         smallest = smallest_tile(steps, self.shared)
         for split in candidate_splits(steps, smallest, self.context, block):
             blocks = smallest if is_product else split.tile
-            for tiles in _DEPTHS if depth is None else (depth // TILE,):
+            for tiles in self.tuning.depths if depth is None else (depth // TILE,):
                 yield Choice(split, [s.stream(split.tile, blocks, tiles) for s in steps], local)
 
     def _best(self, block: Sequence[int] | None, depth: int | None) -> Choice | None:
@@ -204,7 +193,7 @@ class _Planner:
         They are costed at the usual fidelity, so that asking for another never changes the plan.
         """
         costs = [cost_of(each.streams, each.split, self.context.device) for each in choices]
-        limit = _AS_FAST * min((each.seconds for each in costs), default=0)
+        limit = self.tuning.as_fast * min((each.seconds for each in costs), default=0)
         close = [(c.dram_bytes, k) for k, c in enumerate(costs) if c.seconds <= limit]
         return choices[min(close)[1]] if close else None
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from tdsl.ir.expr.algebra import read
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis
-from tdsl.schedule.contraction import swap
-from tdsl.schedule.stages import Layout, Part, Stage, Storage, extent
+from tdsl.ir.stages.stage import Stage, extent
+from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.tiled.streams import Step
 
 Locals = dict[Expr, tuple[Expr, ...]]  # the axes of each buffer that stays in L1 between stages
@@ -26,7 +26,7 @@ def arrangements(
         targets = (each for stage in stages for each in stage.targets)
         return (
             [Step(stage, held, storage, number) for number, stage in enumerate(stages)],
-            {each.args[0]: each.args[2:] for each in targets if each.args[0] in held},
+            {each.buffer: each.indices for each in targets if each.buffer in held},
         )
 
     fetching, fetched = _fetch_rows_once(stages, shared, storage)
@@ -45,28 +45,26 @@ def _fetch_rows_once(
 ) -> tuple[list[Stage], set[Expr]]:
     """The stages with a copy in front for each row that several read, and the copies' buffers."""
     written = {each for stage in stages for each in stage.written}
-    reads = [each for stage in stages for each in stage.reads if each.args[0] not in written]
+    reads = [each for stage in stages for each in stage.reads if each.buffer not in written]
     rows = {each: _whole_rows(each, shared, storage) for each in reads}
     copies, homes = [], {}
     for row, uses in Counter(rows[each] for each in reads).items():
         if row is not None and uses > 1:
-            layout = Layout.dense([extent(each) for each in row.args[2:]])
-            homes[row] = storage.declare(row.dtype, layout, f"{row.args[0].name}_rows")
-            part = Part((read(homes[row], row.args[2:]),), (row,))
-            copies.append(Stage("map", _live_indices(row), (), (part,)))
-    held = {a: read(homes[row], a.args[2:]) for a, row in rows.items() if row in homes}
-    changed = [stage.transform(lambda roots: [swap(x, held) for x in roots]) for stage in stages]
-    return [*copies, *changed], set(homes.values())
+            layout = Layout.dense([extent(each) for each in row.indices])
+            homes[row] = storage.declare(row.dtype, layout, f"{row.buffer.name}_rows")
+            copies.append(Stage.map(read(homes[row], row.indices), row))
+    held = {a: read(homes[row], a.indices) for a, row in rows.items() if row in homes}
+    return [*copies, *(stage.swap(held) for stage in stages)], set(homes.values())
 
 
 def _live_indices(access: Expr) -> tuple[Expr, ...]:
-    return tuple(each for each in access.args[2:] if each is not ZERO)
+    return tuple(each for each in access.indices if each is not ZERO)
 
 
 def _whole_rows(access: Expr, shared: set[Expr], storage: Storage) -> Expr | None:
     """If a read is of a unit's own whole rows, a form of it that is the same in every stage."""
-    (source, mask, *indices), axes = access.args, _live_indices(access)
-    if mask is not TRUE or any(each.op != "axis" for each in axes):
+    source, indices, axes = access.buffer, access.indices, _live_indices(access)
+    if access.mask is not TRUE or any(each.op != "axis" for each in axes):
         return None
     is_whole = tuple(map(extent, indices)) == storage.layouts[source].shape
     if not (is_whole and shared < set(axes) and len(set(axes)) == len(axes)):

@@ -16,7 +16,7 @@ def split_by_shards(transfer: Transfer, tile: Lengths) -> Rectangles | None:
     spec, (row, column) = transfer.spec, transfer.plane
     if spec is None or spec.memory.buffer != "l1" or spec.shard_shape is None:
         return None
-    mask, *indices = transfer.access.args[1:]
+    mask, indices = transfer.access.mask, transfer.access.indices
     rows = tuple(each for each in indices if each is not ZERO and each is not column)
     columns = (column,) if column is not None and column in tile else ()
     if mask is not TRUE or {*rows, *columns} != tile.keys():

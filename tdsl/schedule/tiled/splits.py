@@ -10,8 +10,8 @@ from tdsl.ir.expr.algebra import minimum
 from tdsl.ir.expr.expression import Expr, constant
 from tdsl.ir.records import record
 from tdsl.ir.specs import tiles_in
+from tdsl.schedule.grid import split_work
 from tdsl.schedule.tiled.geometry import Lengths, length_of
-from tdsl.schedule.tiles import split_work
 
 Core = tuple[int, int]
 

@@ -8,8 +8,9 @@ from functools import cached_property
 from tdsl.ir.expr.expression import Expr, buffer
 from tdsl.ir.records import record
 from tdsl.ir.specs import TILE, BlockFloat, TensorSpec, tiles_in
-from tdsl.schedule.reduction import empty_total, identity_of
-from tdsl.schedule.stages import Stage, Storage
+from tdsl.ir.stages.stage import Kind, Stage
+from tdsl.ir.stages.storage import Storage
+from tdsl.schedule.accumulators import empty_total
 from tdsl.schedule.tiled.geometry import (
     Geometry,
     Lengths,
@@ -53,25 +54,27 @@ class Step:
         self.transfers: list[Transfer] = []
         for accesses, is_write in ((stage.reads, False), (stage.targets, True)):
             for access in accesses:
-                if access.args[0] not in local:
+                if access.buffer not in local:
                     self._add_transfer(access, is_write, number)
         # A contraction adds straight into its result if that is in L1.
         self.in_place = self.geometry.contraction is not None and stage.written[0] in local
+        self.compensates = stage.kind is Kind.REDUCE and self.geometry.contraction is None
         self.totals: list[list[Expr]] = []
-        for part in stage.parts if stage.kind in ("reduce", "scan") and not self.in_place else ():
-            plain = stage.kind == "scan" or self.geometry.contraction is not None
-            name = part.targets[0].args[0].name
-            state = enumerate(identity_of(part) if plain else empty_total(part))
+        for part in (
+            stage.parts if stage.kind in (Kind.REDUCE, Kind.SCAN) and not self.in_place else ()
+        ):
+            name = part.targets[0].buffer.name
+            state = enumerate(empty_total(part) if self.compensates else part.identity)
             self.totals.append([buffer(f"{name}_total{k}", x.dtype, "local") for k, x in state])
 
     def in_block_order(self, axes: tuple[Expr, ...]) -> tuple[Expr, ...]:
         return tuple(sorted(axes, key=lambda each: each is self.along))
 
     def _add_transfer(self, access: Expr, is_write: bool, number: int) -> None:
-        source = access.args[0]
-        earlier = sum(each.access.args[0] is source for each in self.transfers)
+        source = access.buffer
+        earlier = sum(each.access.buffer is source for each in self.transfers)
         name = f"{source.name}_{'out' if is_write else 'in'}{number}" + "_" * earlier
-        is_direct = is_write and self.stage.kind in ("reduce", "scatter")
+        is_direct = is_write and self.stage.kind in (Kind.REDUCE, Kind.SCATTER)
         self.transfers.append(
             Transfer(
                 access,

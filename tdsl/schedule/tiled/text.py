@@ -67,7 +67,7 @@ def _format_transfer(transfer: Transfer, stream: Stream, split: Split) -> str:
     spec = transfer.spec or TensorSpec(())
     place = "its own shard" if is_at_home(transfer, split) else str(spec.memory)
     verb, preposition = ("write", "to") if transfer.is_write else ("read", "from")
-    line = f"{verb} {transfer.access.args[0].name} {preposition} {place}, {spec.layout} layout"
+    line = f"{verb} {transfer.access.buffer.name} {preposition} {place}, {spec.layout} layout"
     if (receivers := round(multicast(stream, transfer, split))) > 1:
         line += f", multicast to {receivers} cores"
     return line

@@ -8,80 +8,66 @@ from itertools import pairwise
 
 from tdsl.ir.dtypes import BOOL, INDEX
 from tdsl.ir.expr.algebra import all_of, load, maximum, minimum, substitute
-from tdsl.ir.expr.combiners import COMBINERS
 from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, constant, lane, postorder
 from tdsl.ir.expr.index import bounds, coefficient
 from tdsl.ir.loops.statements import For
 from tdsl.ir.records import record
-from tdsl.schedule.axes import positions_in, stride
-from tdsl.schedule.contraction import swap
-from tdsl.schedule.nest import Nest, Site, Wish, is_contiguous
-from tdsl.schedule.reshaping import SHORT_AXIS
-from tdsl.schedule.stages import Stage, accesses, cost, extent, volume
-from tdsl.schedule.vectors import (
-    TRANSPOSE_BLOCK,
-    Lanes,
-    Statements,
+from tdsl.ir.stages.stage import Stage, accesses, cost, extent, volume
+from tdsl.schedule.axes import is_contiguous, positions_in, stride
+from tdsl.schedule.cpu.lanes import (
     VectorLoop,
-    at,
-    loop,
-    loops,
+    best_axis,
     masked_loop,
     split_loop,
-    store,
-    transposing_copy,
+    unrolled_width,
+    usual_loop,
 )
+from tdsl.schedule.cpu.transposing import TRANSPOSE_BLOCK, transposing_copy
+from tdsl.schedule.cpu.tuning import CpuNest, CpuTuning
+from tdsl.schedule.nest import Nest, Site, Wish
+from tdsl.schedule.vectors import Lanes, Statements, at, loop, loops, store
 
-_HEAVY = 16  # a body this costly hides the price of a mask, and needs unrolling to hide latency
-_BLOCK_ROWS, _BLOCK_COLUMNS = 128, 256
-_PITCH = _BLOCK_COLUMNS + 16  # rows a power of two apart would share a few cache sets
-_MOST_TRANSPOSED = 4
-_MOST_PIECES = 4
+_ROW_PADDING = 16  # rows a power of two apart would share a few cache sets
 
 
 def plan_elementwise(stage: Stage, site: Site) -> Nest:
-    lanes = site.lanes(stage)
+    lanes, tuning = site.lanes(stage), CpuTuning.of(site.context)
     if not stage.axes or lanes == 1:
-        return Sweep(stage, None, 1, masked_loop)
-    if (folded := _folded(stage, lanes)) is not None:
+        return Sweep(stage, tuning, None, 1, masked_loop)
+    if (folded := _folded(stage, lanes, tuning)) is not None:
         return folded
     (target,), inner = stage.targets, stage.axes[-1]
     length = extent(inner)
     if not is_contiguous(target, inner) or (length.is_constant and length.value < lanes // 2):
-        inner = site.best_axis(stage, stage.axes)
-    sweep = Sweep(stage, inner, site.width(stage, inner, 2), _vector_loop(stage, inner, site))
+        inner = best_axis(site, stage, stage.axes)
+    width = unrolled_width(site, stage, inner, 2)
+    sweep = Sweep(stage, tuning, inner, width, _vector_loop(stage, inner, site))
     return _transposing(sweep, inner, site) or _piecewise(sweep, inner, site) or sweep
 
 
 def _vector_loop(stage: Stage, along: Expr, site: Site) -> VectorLoop:
-    if cost(stage.values, along) >= _HEAVY:
+    if cost(stage.values, along) >= CpuTuning.of(site.context).heavy_cost:
         return masked_loop
     # Spreading a mask over the gaps of a strided load costs more than the load.
     steps = [stride(each, along) for each in stage.reads]
     has_gaps = any(step is not None and step.is_constant and step.value > 1 for step in steps)
-    return split_loop if has_gaps and site.matters(TRUE) else site.vector_loop
+    return split_loop if has_gaps and site.matters(TRUE) else usual_loop(site)
 
 
-def _swapped(stage: Stage, replacements: dict[Expr, Expr]) -> Stage:
-    return stage.transform(lambda roots: [swap(root, replacements) for root in roots])
-
-
-def _write(stage: Stage, expressions: list[Expr]) -> Statements:
-    target, value = expressions
-    if (combiner := stage.parts[0].combiner) is not None:
-        (value,) = COMBINERS[combiner].combine((target,), (value,))
-    return store(target, value)
+def _written(stage: Stage) -> list[Expr]:
+    """The target, and the value to store there."""
+    return [stage.targets[0], stage.parts[0].stored_value]
 
 
 @record
-class Sweep(Nest):
+class Sweep(CpuNest):
     along: Expr | None
     width: int
     vector_loop: VectorLoop
 
     @property
     def wishes(self) -> list[Wish]:
-        return [] if self.along is None else [Wish(self.along, 1024, 64, self.width)]
+        return [] if self.along is None else [Wish(self.along, *self.tuning.sweep_tile, self.width)]
 
     @property
     def outer(self) -> list[Expr]:
@@ -93,10 +79,10 @@ class Sweep(Nest):
     def lower(self) -> Statements:
         stage, outer = self.stage, self.outer
         if self.along is None:
-            return loops(outer, _write(stage, stage.expressions))
+            return loops(outer, store(*_written(stage)))
 
         def body(lanes: Lanes) -> Statements:
-            return _write(stage, lanes.of(stage.expressions))
+            return store(*lanes.of(_written(stage)))
 
         return loops(outer, self.vector_loop(self.along, self.width, body))
 
@@ -106,13 +92,14 @@ def _piecewise(sweep: Sweep, along: Expr, site: Site) -> Nest | None:
     flips: dict[Expr, dict[Expr, bool]] = {}  # by position, what each test gives before it
     for test in postorder(stage.expressions):
         if test.op == "less" and test.args[0].dtype is INDEX and not accesses([test]):
-            gap = test.args[1] - test.args[0]
+            smaller, larger = test.args
+            gap = larger - smaller
             first, slope = substitute(gap, {along: ZERO}), coefficient(gap, along)
             if slope is ONE:
                 flips.setdefault(1 - first, {})[test] = False
             elif slope is constant(-1):
                 flips.setdefault(first, {})[test] = True
-    if not 0 < len(flips) < _MOST_PIECES:
+    if not 0 < len(flips) < sweep.tuning.most_pieces:
         return None
     cuts = sorted(flips, key=site.hint)
     if any(bounds(later - earlier)[0] < 0 for earlier, later in pairwise(cuts)):
@@ -129,9 +116,9 @@ def _piecewise(sweep: Sweep, along: Expr, site: Site) -> Nest | None:
             for test, before in flips[cut].items()
         }
         within = axis(along.name, stop - start)
-        piece = _swapped(stage, known).substitute({along: start + within})
+        piece = stage.swap(known).substitute({along: start + within})
         pieces.append(replace(sweep, stage=replace(piece, axes=(within,), serial=()), along=within))
-    return Piecewise(stage, along, sweep.width, sweep.vector_loop, tuple(pieces))
+    return Piecewise(stage, sweep.tuning, along, sweep.width, sweep.vector_loop, tuple(pieces))
 
 
 @record
@@ -147,12 +134,12 @@ class Piecewise(Sweep):
         return loops(self.outer, [each for piece in self.pieces for each in piece.lower()])
 
 
-def _folded(stage: Stage, lanes: int) -> Nest | None:
-    (target,), size, split = stage.targets, 1, len(stage.axes)
+def _folded(stage: Stage, lanes: int, tuning: CpuTuning) -> Nest | None:
+    (target,), size, split, most = stage.targets, 1, len(stage.axes), tuning.short_axis
     while split > 1:
         length, step = extent(stage.axes[split - 1]), stride(target, stage.axes[split - 1])
-        short = length.is_constant and length.value <= SHORT_AXIS and size < SHORT_AXIS
-        if not short or step is not constant(size) or size * length.value > 2 * SHORT_AXIS:
+        short = length.is_constant and length.value <= most and size < most
+        if not short or step is not constant(size) or size * length.value > 2 * most:
             break
         size, split = size * length.value, split - 1
     folded = stage.axes[split - 1 :]
@@ -162,13 +149,13 @@ def _folded(stage: Stage, lanes: int) -> Nest | None:
     steps = [stride(each, along) for each in stage.reads for along in folded]
     if any(step is None or not step.is_constant or abs(step.value) > 4 * size for step in steps):
         return None
-    if any(each.args[1] is not TRUE for each in (target, *stage.reads)):
+    if any(each.mask is not TRUE for each in (target, *stage.reads)):
         return None
-    return Folded(stage, split - 1, lanes // math.gcd(lanes, size))
+    return Folded(stage, tuning, split - 1, lanes // math.gcd(lanes, size))
 
 
 @record
-class Folded(Nest):
+class Folded(CpuNest):
     """A vector holds several whole rows, because one is too short to fill it."""
 
     split: int  # the axis that counts the rows; those after it make up one row
@@ -176,7 +163,7 @@ class Folded(Nest):
 
     @property
     def wishes(self) -> list[Wish]:
-        return [Wish(self.stage.axes[self.split], 256, 64, self.rows)]
+        return [Wish(self.stage.axes[self.split], *self.tuning.folded_tile, self.rows)]
 
     def describe(self) -> str:
         return f"{self.rows} rows of {volume(self.stage.axes[self.split + 1 :])} at a time"
@@ -188,8 +175,8 @@ class Folded(Nest):
         first, *places = positions_in(lanes, [row, *within])
         positions = {row: row + first, **dict(zip(within, places, strict=True))}
         stop = extent(row) // self.rows * self.rows
-        whole = _write(stage, at(stage.expressions, positions))
-        rest = loops(within, _write(stage, stage.expressions))
+        whole = store(*at(_written(stage), positions))
+        rest = loops(within, store(*_written(stage)))
         body: Statements = [
             For(row, stop, tuple(whole), step=self.rows),
             For(row, extent(row), tuple(rest), start=stop),
@@ -198,30 +185,31 @@ class Folded(Nest):
 
 
 def _transposing(sweep: Sweep, columns: Expr, site: Site) -> Nest | None:
-    stage = sweep.stage
+    stage, tuning = sweep.stage, sweep.tuning
     for rows in reversed([] if stage.serial else stage.axes):
         crossing = [
             each
             for each in stage.reads
             if rows is not columns
             and is_contiguous(each, rows)
-            and each.args[1] is TRUE
+            and each.mask is TRUE
             and (step := stride(each, columns)) is not None
-            and not (step.is_constant and abs(step.value) <= SHORT_AXIS)
+            and not (step.is_constant and abs(step.value) <= tuning.short_axis)
         ]
         short = extent(rows).is_constant and extent(rows).value < TRANSPOSE_BLOCK // 2
         if crossing and not short:
             scratch: dict[Expr, Expr] = {}
+            size = tuning.transposed_rows * (tuning.transposed_columns + _ROW_PADDING)
             blocks = {
-                each: site.declare(scratch, each.dtype, _BLOCK_ROWS * _PITCH)
-                for each in crossing[:_MOST_TRANSPOSED]
+                each: site.declare(scratch, each.dtype, size)
+                for each in crossing[: tuning.most_transposed]
             }
-            return Transposing(stage, sweep, rows, columns, blocks, scratch=scratch)
+            return Transposing(stage, tuning, sweep, rows, columns, blocks, scratch=scratch)
     return None
 
 
 @record
-class Transposing(Nest):
+class Transposing(CpuNest):
     """Operands that lie across the result are turned in registers, a small block at a time."""
 
     sweep: Sweep
@@ -232,26 +220,27 @@ class Transposing(Nest):
     @property
     def wishes(self) -> list[Wish]:
         return [
-            Wish(self.columns, _BLOCK_COLUMNS, 32, 32),
-            Wish(self.rows, _BLOCK_ROWS, 16, 16),
+            Wish(self.columns, self.tuning.transposed_columns, 32, 32),
+            Wish(self.rows, self.tuning.transposed_rows, 16, 16),
         ]
 
     def describe(self) -> str:
-        names = ", ".join(each.args[0].name for each in self.blocks)
+        names = ", ".join(each.buffer.name for each in self.blocks)
         return f"{self.sweep.describe()}, {names} transposed in registers"
 
     def lower(self) -> Statements:
         stage, rows, columns = self.stage, self.rows, self.columns
-        row = axis(f"{rows.name}_in", minimum(extent(rows) - rows, _BLOCK_ROWS))
-        column = axis(f"{columns.name}_in", minimum(extent(columns) - columns, _BLOCK_COLUMNS))
+        height, width = self.tuning.transposed_rows, self.tuning.transposed_columns
+        row = axis(f"{rows.name}_in", minimum(extent(rows) - rows, height))
+        column = axis(f"{columns.name}_in", minimum(extent(columns) - columns, width))
         inside = {rows: rows + row, columns: columns + column}
         body: Statements = []
         turned = {}
         for access, block in self.blocks.items():
             source = substitute(access, inside)
-            turned[source] = load(block, row * _PITCH + column)
+            turned[source] = load(block, row * (width + _ROW_PADDING) + column)
             body += transposing_copy(source, row, column, extent(column), turned[source])
-        block_stage = replace(_swapped(stage.substitute(inside), turned), axes=(row, column))
+        block_stage = replace(stage.substitute(inside).swap(turned), axes=(row, column))
         body += replace(self.sweep, stage=block_stage, along=column).lower()
         outer = [each for each in stage.axes if each is not rows and each is not columns]
-        return loops(outer, loop(rows, loop(columns, body, _BLOCK_COLUMNS), _BLOCK_ROWS))
+        return loops(outer, loop(rows, loop(columns, body, width), height))

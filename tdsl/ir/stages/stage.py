@@ -1,27 +1,31 @@
-"""Stages: each tensor that is worth storing, as a scalar expression over named axes."""
+"""One stage, and what can be asked of its expressions."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from tdsl.ir.dtypes import INDEX, DType
+from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import load, rewrite, substitute_all
-from tdsl.ir.expr.expression import ONE, ZERO, Expr, buffer, postorder
+from tdsl.ir.expr.algebra import cast, substitute_all, swap_all
+from tdsl.ir.expr.combiners import COMBINERS, Combiner, State
+from tdsl.ir.expr.expression import ACCESSES, ONE, ZERO, Expr, postorder
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
-from tdsl.ir.graph.nodes import Check, Source
-from tdsl.ir.loops.statements import Panels
+from tdsl.ir.graph.nodes import Source
 from tdsl.ir.records import record
-from tdsl.ir.specs import TensorSpec
 
-ACCESSES = ("read", "load")
 _CALL_COST = 100
 _DIVISION_COST = 16
+
+
+class Kind(StrEnum):
+    MAP = "map"  # writes each element of a new buffer once
+    REDUCE = "reduce"  # combines the terms along the serial axes
+    SCAN = "scan"  # and writes the running total, along one serial axis
+    SCATTER = "scatter"  # updates some elements of a buffer that exists already
 
 
 @record
@@ -34,19 +38,57 @@ class Part:
 
     targets: tuple[Expr, ...]
     values: tuple[Expr, ...]
-    combiner: str | None = None
+    combiner: Combiner | None = None
+
+    @property
+    def identity(self) -> State:
+        assert self.combiner is not None
+        pairs = zip(self.combiner.identity(self.values[0].dtype), self.values, strict=True)
+        return tuple(cast(each, value.dtype) for each, value in pairs)
+
+    def combine(self, left: State, right: State, in_order: bool = False) -> State:
+        """`in_order` promises that the right side comes after the left, which can be cheaper."""
+        assert self.combiner is not None
+        return (self.combiner.follow if in_order else self.combiner.combine)(left, right)
+
+    @property
+    def is_sum(self) -> bool:
+        return self.combiner is COMBINERS["sum"]
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it is a float sum, whose error grows with the terms that are added in a row."""
+        return self.is_sum and self.values[0].dtype.is_float
+
+    @property
+    def is_ordered(self) -> bool:
+        """A float product taken in another order can overflow where the running one does not."""
+        return self.combiner is COMBINERS["prod"] and self.values[0].dtype.is_float
+
+    @property
+    def stored_value(self) -> Expr:
+        """What a map or a scatter leaves in its target."""
+        return (self.values if self.combiner is None else self.combine(self.targets, self.values))[
+            0
+        ]
 
 
 @record(eq=False)
 class Stage:
     """Points that differ along `axes` are independent; along `serial` they are combined in turn."""
 
-    kind: str  # "map", "reduce", "scan" or "scatter"
+    kind: Kind
     axes: tuple[Expr, ...]
     serial: tuple[Expr, ...]
     parts: tuple[Part, ...]
     sources: tuple[Source, ...] = ()
-    apart: str = ""  # why it should not join the kernel of what it reads, if there is a reason
+    apart: str | None = None  # why it is better out of the kernel of what it reads
+
+    @staticmethod
+    def map(target: Expr, value: Expr, sources: tuple[Source, ...] = ()) -> Stage:
+        """Over the axes that index `target`."""
+        axes = tuple(each for each in target.indices if each is not ZERO)
+        return Stage(Kind.MAP, axes, (), (Part((target,), (value,)),), sources)
 
     @property
     def targets(self) -> list[Expr]:
@@ -62,7 +104,7 @@ class Stage:
 
     @property
     def written(self) -> list[Expr]:
-        return [target.args[0] for target in self.targets]
+        return [target.buffer for target in self.targets]
 
     @property
     def name(self) -> str:
@@ -71,6 +113,15 @@ class Stage:
     @cached_property
     def reads(self) -> list[Expr]:
         return accesses([*self.values, *(arg for t in self.targets for arg in t.args)])
+
+    @property
+    def accesses(self) -> list[Expr]:
+        return [*self.reads, *self.targets]
+
+    @property
+    def streamed(self) -> list[Expr]:
+        """The reads that move along a serial axis."""
+        return [each for each in self.reads if not each.free.isdisjoint(self.serial)]
 
     @cached_property
     def points(self) -> Expr:
@@ -97,63 +148,16 @@ class Stage:
     def substitute(self, values: Mapping[Expr, Expr], **changes: Any) -> Stage:
         return replace(self.transform(lambda roots: substitute_all(roots, values)), **changes)
 
+    def swap(self, replacements: Mapping[Expr, Expr]) -> Stage:
+        """The stage with whole subexpressions replaced."""
+        return self.transform(lambda roots: swap_all(roots, replacements)) if replacements else self
 
-@record
-class Layout:
-    shape: tuple[Expr, ...]
-    strides: tuple[Expr, ...]
-
-    @staticmethod
-    def dense(shape: Sequence[Expr]) -> Layout:
-        strides = [index.product(shape[after:]) for after in range(1, len(shape) + 1)]
-        return Layout(tuple(shape), tuple(strides))
-
-    @property
-    def size(self) -> Expr:
-        return index.product(self.shape)
-
-    def offset(self, indices: Sequence[Expr]) -> Expr:
-        terms = [(1, index.product(pair)) for pair in zip(indices, self.strides, strict=True)]
-        return index.recombine(index.linear(terms))
-
-
-@dataclass
-class Storage:
-    """The buffers of a program, and what each is for."""
-
-    layouts: dict[Expr, Layout] = field(default_factory=dict)
-    arguments: list[Expr] = field(default_factory=list)
-    constants: dict[Expr, np.ndarray[Any, Any]] = field(default_factory=dict)
-    packed: dict[Expr, Panels] = field(default_factory=dict)  # constants to be rearranged
-    results: list[tuple[Expr, tuple[Expr, ...]]] = field(default_factory=list)  # with the shape
-    result_strides: dict[Expr, tuple[Expr, ...]] = field(default_factory=dict)  # if not row-major
-    checks: dict[Expr, Check] = field(default_factory=dict)
-    stored: dict[Expr, TensorSpec] = field(default_factory=dict)  # those that are a device's pages
-    cuts: set[Expr] = field(default_factory=set)  # after which the schedule ends a kernel
-    _names: set[str] = field(default_factory=set)
-
-    def declare(self, dtype: DType, layout: Layout, name: str = "") -> Expr:
-        name = name or f"t{len(self.layouts) - len(self.arguments)}"
-        while name in self._names:
-            name += "_"
-        self._names.add(name)
-        declared = buffer(name, dtype)
-        self.layouts[declared] = layout
-        return declared
-
-    def declare_over(self, dtype: DType, axes: Sequence[Expr]) -> Expr:
-        return self.declare(dtype, Layout.dense([extent(each) for each in axes]))
-
-    def flatten(self, roots: Sequence[Expr]) -> list[Expr]:
-        """Turn reads of these buffers into loads at flat offsets."""
-
-        def rule(expr: Expr) -> Expr:
-            if expr.op != "read" or expr.args[0] not in self.layouts:
-                return expr
-            source, mask, *indices = expr.args
-            return load(source, self.layouts[source].offset(indices), mask)
-
-        return rewrite(roots, rule, lambda expr: not expr.args or expr.op == "axis")
+    def renamed(self, names: Mapping[Expr, Expr]) -> Stage:
+        """With other axes or buffers. An axis that becomes 0 is dropped."""
+        if not names:
+            return self
+        axes = tuple(each for each in substitute_all(self.axes, names) if each is not ZERO)
+        return self.substitute(names, axes=axes, serial=tuple(substitute_all(self.serial, names)))
 
 
 def extent(position: Expr) -> Expr:

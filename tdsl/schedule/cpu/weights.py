@@ -6,10 +6,11 @@ from tdsl.ir.expr.algebra import ceil_divide, read, substitute
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, constant
 from tdsl.ir.expr.index import coefficient
 from tdsl.ir.loops.statements import Panels
-from tdsl.schedule.blocked import panel_width
+from tdsl.ir.stages.stage import Stage, extent
+from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import find_contraction
-from tdsl.schedule.stages import Layout, Stage, Storage, extent
+from tdsl.schedule.cpu.contraction import panel_width
 from tdsl.schedule.vectors import widest_element
 
 
@@ -24,14 +25,10 @@ def _with_packed_operand(stage: Stage, storage: Storage, context: Context) -> St
     if found is None or (len(found.right), len(found.columns), len(stage.serial)) != (1, 1, 1):
         return stage
     (operand,), (column,), (term,) = found.right, found.columns, stage.serial
-    if (
-        operand.op != "read"
-        or operand.args[0] not in storage.constants
-        or operand.args[1] is not TRUE
-    ):
+    if operand.op != "read" or operand.buffer not in storage.constants or operand.mask is not TRUE:
         return stage
-    source, width = operand.args[0], panel_width(context.processor, widest_element(stage.values))
-    offset = storage.layouts[source].offset(operand.args[2:])
+    source, width = operand.buffer, panel_width(context.processor, widest_element(stage.values))
+    offset = storage.layouts[source].offset(operand.indices)
     figures: list[Expr | None] = [substitute(offset, {term: ZERO, column: ZERO})]
     figures += [
         extent(term),
@@ -46,6 +43,4 @@ def _with_packed_operand(stage: Stage, storage: Storage, context: Context) -> St
     packed = storage.declare(source.dtype, layout, f"{source.name}_packed")
     storage.constants[packed] = storage.constants[source]
     storage.packed[packed] = Panels._make([*numbers, width])
-    return found.with_operands(
-        stage, {operand: read(packed, [column // width, term, column % width])}
-    )
+    return stage.swap({operand: read(packed, [column // width, term, column % width])})

@@ -1,0 +1,1 @@
+"""Stages: each tensor that is worth storing, as a scalar expression over named axes."""

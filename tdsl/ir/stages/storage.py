@@ -1,0 +1,88 @@
+"""The buffers that stages read and write."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tdsl.ir.dtypes import DType
+from tdsl.ir.expr import index
+from tdsl.ir.expr.algebra import load, read, rewrite
+from tdsl.ir.expr.expression import TRUE, Expr, buffer
+from tdsl.ir.graph.nodes import Check
+from tdsl.ir.loops.statements import Panels
+from tdsl.ir.records import record
+from tdsl.ir.specs import TensorSpec
+from tdsl.ir.stages.stage import extent
+
+
+@record
+class Layout:
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+
+    @staticmethod
+    def dense(shape: Sequence[Expr]) -> Layout:
+        strides = [index.product(shape[after:]) for after in range(1, len(shape) + 1)]
+        return Layout(tuple(shape), tuple(strides))
+
+    @property
+    def size(self) -> Expr:
+        return index.product(self.shape)
+
+    def offset(self, indices: Sequence[Expr]) -> Expr:
+        terms = [(1, index.product(pair)) for pair in zip(indices, self.strides, strict=True)]
+        return index.recombine(index.linear(terms))
+
+
+@dataclass
+class Storage:
+    """The buffers of a program, and what each is for."""
+
+    layouts: dict[Expr, Layout] = field(default_factory=dict)
+    arguments: list[Expr] = field(default_factory=list)
+    constants: dict[Expr, np.ndarray[Any, Any]] = field(default_factory=dict)
+    packed: dict[Expr, Panels] = field(default_factory=dict)  # constants to be rearranged
+    results: list[tuple[Expr, tuple[Expr, ...]]] = field(default_factory=list)  # with the shape
+    result_strides: dict[Expr, tuple[Expr, ...]] = field(default_factory=dict)  # if not row-major
+    checks: dict[Expr, Check] = field(default_factory=dict)
+    stored: dict[Expr, TensorSpec] = field(default_factory=dict)  # those that are a device's pages
+    cuts: set[Expr] = field(default_factory=set)  # after which the schedule ends a kernel
+    _names: set[str] = field(default_factory=set)
+
+    def copy(self) -> Storage:
+        return Storage(**{name: each.copy() for name, each in vars(self).items()})
+
+    @property
+    def visible(self) -> set[Expr]:
+        """The buffers that exist outside the kernels."""
+        return {*self.arguments, *self.constants, *self.checks, *dict(self.results)}
+
+    def declare(self, dtype: DType, layout: Layout, name: str = "") -> Expr:
+        name = name or f"t{len(self.layouts) - len(self.arguments)}"
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        declared = buffer(name, dtype)
+        self.layouts[declared] = layout
+        return declared
+
+    def declare_over(self, dtype: DType, axes: Sequence[Expr]) -> Expr:
+        return self.declare(dtype, Layout.dense([extent(each) for each in axes]))
+
+    def new_target(self, dtype: DType, axes: Sequence[Expr], mask: Expr = TRUE) -> Expr:
+        """The element at `axes` of a new buffer that they span."""
+        return read(self.declare_over(dtype, axes), axes, mask)
+
+    def flatten(self, roots: Sequence[Expr]) -> list[Expr]:
+        """Turn reads of these buffers into loads at flat offsets."""
+
+        def rule(expr: Expr) -> Expr:
+            if expr.op != "read" or expr.buffer not in self.layouts:
+                return expr
+            return load(expr.buffer, self.layouts[expr.buffer].offset(expr.indices), expr.mask)
+
+        return rewrite(roots, rule, lambda expr: not expr.args or expr.op == "axis")

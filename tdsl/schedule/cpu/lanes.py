@@ -1,0 +1,84 @@
+"""Which axis a CPU's vectors run along, how wide they are, and how their loop ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from tdsl.ir.expr.expression import ZERO, Expr
+from tdsl.ir.expr.index import bounds
+from tdsl.ir.loops.statements import For, If
+from tdsl.ir.stages.stage import Stage, cost, extent
+from tdsl.schedule.axes import stride
+from tdsl.schedule.nest import Site
+from tdsl.schedule.vectors import Lanes, Statements, loop
+
+Body: TypeAlias = Callable[[Lanes], Statements]
+VectorLoop: TypeAlias = Callable[[Expr, int, Body], Statements]
+
+
+def masked_loop(along: Expr, width: int, body: Body) -> Statements:
+    """One copy of the body serves whole vectors and the last, partial one."""
+    return loop(along, body(Lanes.clipped(along, width)), width)
+
+
+def tail(along: Expr, width: int, body: Body) -> Statements:
+    """The partial vector that whole ones leave at the end of an axis."""
+    start = extent(along) // width * width
+    needed = start < extent(along)
+    if needed.is_constant and not needed.value:
+        return []
+    return [If(needed, tuple(body(Lanes.clipped(along, width, start))))]
+
+
+def split_loop(along: Expr, width: int, body: Body) -> Statements:
+    """Whole vectors with no mask, and then the tail."""
+    stop = extent(along) // width * width
+    whole = (
+        []
+        if stop is ZERO
+        else [For(along, stop, tuple(body(Lanes(along, along, width))), step=width)]
+    )
+    return [*whole, *tail(along, width, body)]
+
+
+def usual_loop(site: Site) -> VectorLoop:
+    """With mask registers a mask is nearly free, and saves compiling the body twice."""
+    return masked_loop if site.context.processor.vector_bytes > 32 else split_loop
+
+
+def unrolled_width(site: Site, stage: Stage, along: Expr, vectors: int) -> int:
+    """Lanes for a loop that is unrolled `vectors` times, unless its axis is too short."""
+    lanes = site.lanes(stage)
+    length = site.whole(extent(along))
+    if lanes == 1 or vectors == 1 or (bounds(length)[1] < 6 * lanes and not length.is_constant):
+        return lanes
+    if length.is_constant:
+        while vectors > 1 and length.value % (lanes * vectors) and length.value < 6 * lanes:
+            vectors //= 2
+        return lanes * vectors
+    return lanes if site.matters(length < 6 * lanes) else lanes * vectors
+
+
+def best_axis(site: Site, stage: Stage, candidates: Sequence[Expr]) -> Expr:
+    """The axis along which vectors load and store most cheaply; of equals, the last."""
+    lanes, short_axis = site.lanes(stage), site.context.tuning.short_axis
+    arithmetic = cost(stage.values)
+
+    def price(along: Expr) -> float:
+        total = float(arithmetic)
+        for access in stage.accesses:
+            step = stride(access, along)
+            if step is not None and step.is_constant and abs(step.value) <= short_axis:
+                total += abs(step.value)
+            elif step is not None or along in access.offset.free:
+                total += 2 * lanes
+        length = site.whole(extent(along))
+        used = min(length.value, lanes) if length.is_constant else lanes
+        if along in stage.serial and length.is_constant:
+            total += 16 * lanes / max(length.value, lanes)  # for combining the lanes
+        elif along in stage.serial:
+            total += 0.5
+        return total / used
+
+    return min((each for each in reversed(candidates) if not stage.is_ragged(each)), key=price)

@@ -1,0 +1,74 @@
+"""The host's own cores."""
+
+from __future__ import annotations
+
+from tdsl.ir.device import Device
+from tdsl.ir.expr.expression import Expr
+from tdsl.ir.stages.program import Fused, Group
+from tdsl.ir.stages.stage import Stage
+from tdsl.ir.stages.storage import Storage
+from tdsl.schedule.chunks import split_long_reductions
+from tdsl.schedule.context import Context
+from tdsl.schedule.contraction import find_contraction
+from tdsl.schedule.costs import Cost, roofline
+from tdsl.schedule.cpu import contraction, elementwise, fusion, reduction, scan, tiles
+from tdsl.schedule.cpu.buffers import overwrite_dying_buffers
+from tdsl.schedule.cpu.prefetch import PrefetchingKernel
+from tdsl.schedule.cpu.symmetric import mirror_symmetric
+from tdsl.schedule.cpu.tuning import CpuTuning
+from tdsl.schedule.cpu.weights import pack_constants
+from tdsl.schedule.direct import DirectTarget
+from tdsl.schedule.grid import GridAxis
+from tdsl.schedule.options import Schedule, refuse_options
+from tdsl.schedule.plan import Kernel
+from tdsl.schedule.rewrites import gather_operands, merge_siblings
+
+
+class CpuTarget(DirectTarget):
+    kind = "host"
+    local_memory = "the L2 cache"
+    tuning = CpuTuning()
+    stage_passes = (
+        merge_siblings,
+        gather_operands,
+        mirror_symmetric,
+        pack_constants,
+        split_long_reductions,
+    )
+    objection = staticmethod(fusion.objection)
+    plan_elementwise = staticmethod(elementwise.plan_elementwise)
+    plan_reduction = staticmethod(reduction.plan_reduction)
+    plan_scan = staticmethod(scan.plan_scan)
+    plan_contraction = staticmethod(contraction.plan_contraction)
+    choose_tiles = staticmethod(tiles.choose_tiles)
+
+    def check_schedule(self, schedule: Schedule, device: Device) -> None:
+        remedy = "; tdsl.set_num_threads sets the host's cores"
+        refuse_options(schedule, device, "grid", "depth", "row_wise", remedy=remedy)
+
+    def reuse_buffers(self, fused: Fused, context: Context) -> Fused:
+        return overwrite_dying_buffers(fused)
+
+    def lay_grid(
+        self, shared: list[Expr], stages: list[Stage], group: Group, context: Context
+    ) -> dict[Expr, GridAxis]:
+        if group.local and any(stage.apart for stage in stages):
+            # Columns on several axes run on as one in scratch, if only the first is cut.
+            whole = {a for each in map(find_contraction, stages) if each for a in each.columns[1:]}
+            shared = [each for each in shared if each not in whole]
+        shared = list(super().lay_grid(shared, stages, group, context))
+        first = len(shared) - CpuTuning.of(context).tiled_axes
+        return {each: GridAxis.over(each, slot, slot >= first) for slot, each in enumerate(shared)}
+
+    def plan_kernel(self, name: str, group: Group, storage: Storage, context: Context) -> Kernel:
+        kernel, tuning = super().plan_kernel(name, group, storage, context), CpuTuning.of(context)
+        if any(context.sizes.decide(each.points >= tuning.small_work) for each in group.members):
+            return PrefetchingKernel(**vars(kernel), tuning=tuning)
+        return kernel
+
+    def cost(self, kernel: Kernel, storage: Storage, context: Context) -> Cost:
+        return roofline(kernel, context.sizes.hint(kernel.cycles), storage, context)
+
+    def flops_per_cycle(self, context: Context) -> float:
+        """A core starts two multiply-adds of float32 vectors in a cycle."""
+        return context.processor.vector_bytes

@@ -1,0 +1,66 @@
+"""The figures behind a CPU's plans."""
+
+from __future__ import annotations
+
+from tdsl.ir.records import record
+from tdsl.schedule.context import Tuning
+from tdsl.schedule.nest import Nest
+
+
+@record
+class CpuTuning(Tuning):
+    follows_operand_order: bool = True
+
+    # Fusion
+    strip_columns: int = 64  # the narrowest useful tile across the rows of an array
+    smallest_mirrored: int = 128  # side of a symmetric product of which just half is computed
+
+    # Tiles. A pair is the length that a nest does best with, and the least that it accepts.
+    tiled_axes: int = 3  # along any further ones, a loop inside the tile would gain nothing
+    unit_cycles: int = 1 << 13  # enough to hide what a unit costs to start
+    few_units: int = 16  # a thread; with more, an odd one out costs less than shorter tiles do
+    sweep_tile: tuple[int, int] = (1024, 64)
+    folded_tile: tuple[int, int] = (256, 64)
+    column_tile: tuple[int, int] = (8192, 256)
+    scan_tile: tuple[int, int] = (2048, 256)
+    reused_rows: int = 8  # of a reduction, that stay in the cache while they meet the others
+
+    # Maps
+    heavy_cost: int = 16  # a body this costly hides the price of a mask, and needs the registers
+    most_pieces: int = 4  # of a joined row, that each get a loop
+    transposed_rows: int = 128  # of the block that is turned at a time
+    transposed_columns: int = 256
+    most_transposed: int = 4  # operands
+
+    # Reductions
+    summed_in_a_row: int = 16  # terms of a float sum, before they join a compensated total
+    rows_at_once: int = 8  # as many streams as a hardware prefetcher follows well
+    few_terms: int = 64  # a column this short keeps its total in registers
+
+    # Contractions, in the terms of BLIS. The micro-kernel holds MR x NR results in registers, and
+    # runs over packed blocks of MC x KC and KC x NC. NR follows from the processor.
+    mr: int = 6
+    kc: int = 512  # terms of four bytes; it also bounds the rounding error
+    mc: int = 96  # these rows stay in the L2 cache beside the packed columns
+    most_nc: int = 512
+    kept_mc: int = 1056  # these do not, but are packed once for `kept_blocks` blocks of columns
+    kept_blocks: int = 8
+    product_tile_rows: int = 1024
+    few_rows: int = 8  # with so few, an operand is streamed instead of packed, and these apply:
+    few_rows_mr: int = 4
+    streamed_kc: int = 16
+    streamed_blocks: int = 12
+    fewest_dot_terms: int = 64  # from here on, a thin product is better as dot products
+    most_idle_share: int = 16  # more than one idle lane in this many is worth a narrow kernel
+
+    # Prefetches
+    prefetch_distance: int = 2048  # bytes: about what memory delivers during one request
+    packing_distance: int = 4  # rows
+    page_bytes: int = 4096
+    most_prefetches: int = 32  # in one turn of a loop
+    l1_ways: int = 8
+
+
+@record
+class CpuNest(Nest):
+    tuning: CpuTuning

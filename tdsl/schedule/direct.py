@@ -1,0 +1,179 @@
+"""The planner for targets whose cores address memory directly, as a CPU's and a GPU's do."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tdsl.ir.expr import index
+from tdsl.ir.expr.algebra import ceil_divide, load, rewrite, substitute_all
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis, buffer, symbol
+from tdsl.ir.stages.program import Fused, Group
+from tdsl.ir.stages.stage import Kind, Stage, extent
+from tdsl.ir.stages.storage import Layout, Storage
+from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride
+from tdsl.schedule.context import Context
+from tdsl.schedule.contraction import Contraction, find_contraction
+from tdsl.schedule.grid import GridAxis
+from tdsl.schedule.nest import Nest, Site
+from tdsl.schedule.plan import Kernel, Plan
+from tdsl.schedule.target import Target
+
+
+class DirectTarget(Target):
+    """It lays each kernel's stages on a grid, asks for a nest for each, and then for tile sizes."""
+
+    @abstractmethod
+    def plan_elementwise(self, stage: Stage, site: Site) -> Nest: ...
+
+    @abstractmethod
+    def plan_reduction(self, stage: Stage, site: Site) -> Nest: ...
+
+    @abstractmethod
+    def plan_scan(self, stage: Stage, site: Site) -> Nest: ...
+
+    @abstractmethod
+    def plan_contraction(self, stage: Stage, found: Contraction, site: Site) -> Nest | None:
+        """None for one that is better as an ordinary reduction."""
+
+    @abstractmethod
+    def choose_tiles(
+        self,
+        grid: Sequence[GridAxis],
+        nests: Sequence[Nest],
+        local: dict[Expr, Expr],
+        cycles: Expr,
+        context: Context,
+    ) -> list[Expr]:
+        """A tile's length along each axis, given the elements of each `local` buffer."""
+
+    def lay_grid(
+        self, shared: list[Expr], stages: list[Stage], group: Group, context: Context
+    ) -> dict[Expr, GridAxis]:
+        """The shared axes that are cut into tiles: all but a short last one."""
+        last = extent(shared[-1]) if len(shared) > 1 else None
+        if last is not None and last.is_constant and last.value <= context.tuning.short_axis:
+            shared = shared[:-1]
+        return {each: GridAxis.over(each, slot) for slot, each in enumerate(shared)}
+
+    def plan(self, fused: Fused, context: Context) -> Plan:
+        kernels = [
+            self.plan_kernel(f"kernel{number}", group, fused.storage, context)
+            for number, group in enumerate(fused.groups)
+        ]
+        return Plan(fused.name, kernels, fused.storage)
+
+    def plan_kernel(self, name: str, group: Group, storage: Storage, context: Context) -> Kernel:
+        stages, shared = _onto_grid(group, storage, context)
+        stages, offsets = _lift_offsets(stages)
+        grid_axes = self.lay_grid(shared, stages, group, context)
+        grid = tuple(grid_axes.values())
+        stages, local = _into_tile(stages, grid_axes)
+        untiled: dict[Expr, Expr] = {}
+        for each in grid:
+            untiled |= each.named(each.extent) | {each.start: ZERO}
+        sites = [
+            Site(context, untiled, f"{each.written[0].name}_scratch", each.points, storage.packed)
+            for each in group.members
+        ]
+        nests = tuple(map(self._plan_nest, stages, sites))
+        # Indices are whole numbers, and a point often takes less than a cycle.
+        sixteenths = index.linear(
+            (round(16 * nest.cycles(site.lanes(nest.stage)) + 0.5), site.points)
+            for nest, site in zip(nests, sites, strict=True)
+        )
+        cycles = sixteenths // 16
+        tiles = tuple(self.choose_tiles(grid, nests, local, cycles, context))
+        counts = tuple(map(ceil_divide, (each.extent for each in grid), tiles))
+        return Kernel(name, group, grid, tiles, counts, nests, local, cycles, offsets=offsets)
+
+    def _plan_nest(self, stage: Stage, site: Site) -> Nest:
+        if stage.kind is Kind.REDUCE:
+            stage = collapse_stage(stage)
+            found = find_contraction(stage)
+            if found and (nest := self.plan_contraction(stage, found, site)):
+                return nest
+            serial = order_by_stride(stage.serial, stage.reads, site.hint)
+            axes = order_by_stride(stage.axes, stage.reads, site.hint)
+            stage = collapse_stage(replace(stage, axes=axes, serial=serial))
+            return self.plan_reduction(stage, site)
+        axes = order_by_stride(stage.axes, stage.targets, site.hint)
+        stage = collapse_stage(replace(stage, axes=axes))
+        return (self.plan_scan if stage.kind is Kind.SCAN else self.plan_elementwise)(stage, site)
+
+
+def _onto_grid(group: Group, storage: Storage, context: Context) -> tuple[list[Stage], list[Expr]]:
+    """The stages over one set of shared axes, ordered and collapsed, with global reads flat."""
+    local = {each: buffer(each.name, each.dtype, "local") for each in group.local}
+    stages = [stage.transform(storage.flatten) for stage in group.on_grid(local)]
+    shared = list(group.shared)
+    if not any(map(find_contraction, stages)):
+        loads = [
+            a for stage in stages[::-1] for a in (*stage.targets, *stage.reads) if a.op == "load"
+        ]
+        shared = list(order_by_stride(shared, loads, Site(context, {}, "", ZERO).hint))
+    if len(shared) > 1 and context.schedule.block is None:
+        roots = [
+            each for stage in stages for each in (*stage.expressions, *map(extent, stage.serial))
+        ]
+        merged, values = collapse(shared, index_roots(roots, shared))
+        stages, shared = [stage.renamed(values) for stage in stages], list(merged)
+    return stages, shared
+
+
+def _lift_offsets(stages: list[Stage]) -> tuple[list[Stage], dict[Expr, Expr]]:
+    """Make the start of a slice a parameter, so that the turns of an unrolled loop share code."""
+    starts: dict[Expr, Expr] = {}
+    for access in (each for stage in stages for each in (*stage.targets, *stage.reads)):
+        if access.op == "load" and access.buffer not in starts:
+            terms = index.polynomial(access.offset).items()
+            fixed = {f: scale for f, scale in terms if all(atom.op == "symbol" for atom in f)}
+            starts[access.buffer] = index.from_polynomial(fixed)
+    moved = [each for each, start in starts.items() if start is not ZERO]
+    names = {each: symbol(f"offset{number}") for number, each in enumerate(moved)}
+
+    def rule(expr: Expr) -> Expr:
+        if expr.op != "load" or expr.buffer not in names:
+            return expr
+        return load(expr.buffer, expr.offset - starts[expr.buffer] + names[expr.buffer], expr.mask)
+
+    def lift(roots: list[Expr]) -> list[Expr]:
+        return rewrite(roots, rule, lambda expr: expr.free.isdisjoint(names))
+
+    lifted = [stage.transform(lift) for stage in stages] if names else stages
+    return lifted, {name: starts[each] for each, name in names.items()}
+
+
+def _into_tile(
+    stages: list[Stage], grid: dict[Expr, GridAxis]
+) -> tuple[list[Stage], dict[Expr, Expr]]:
+    """The stages over one tile, and the size of each local buffer."""
+    inside = {
+        each: ZERO if tiled.count is ONE else axis(each.name, tiled.count)
+        for each, tiled in grid.items()
+    }
+    positions = {each: tiled.start + inside[each] for each, tiled in grid.items()}
+    layouts, corners = {}, {}
+    for target in (each for stage in stages for each in stage.targets if each.op == "read"):
+        source, indices = target.buffer, target.indices
+        layouts[source] = Layout.dense([grid[a].tile if a in grid else extent(a) for a in indices])
+        corners[source] = [grid[each].start if each in grid else ZERO for each in indices]
+
+    def rule(expr: Expr) -> Expr:
+        if expr.op != "read":
+            return positions.get(expr, expr)
+        relative = [
+            at - start for at, start in zip(expr.indices, corners[expr.buffer], strict=True)
+        ]
+        return load(expr.buffer, layouts[expr.buffer].offset(relative), expr.mask)
+
+    tiled = [
+        replace(
+            stage.transform(lambda roots: rewrite(roots, rule, lambda expr: not expr.args)),
+            axes=tuple(inside.get(a, a) for a in stage.axes if inside.get(a) is not ZERO),
+            serial=tuple(substitute_all(stage.serial, positions)),
+        )
+        for stage in stages
+    ]
+    return tiled, {source: layout.size for source, layout in layouts.items()}

@@ -1,0 +1,72 @@
+"""A kernel's grid of tiles, and its split over cores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import mul
+
+from tdsl.ir.device import as_grid, whole_number
+from tdsl.ir.dtypes import INDEX, UINT64
+from tdsl.ir.expr.algebra import cast, maximum, minimum
+from tdsl.ir.expr.expression import ONE, Expr, constant, symbol, variable
+from tdsl.ir.records import record
+from tdsl.ir.stages.stage import extent
+
+
+@record
+class GridAxis:
+    """An axis that a kernel's stages share, and the names that its nests know its tiles by."""
+
+    extent: Expr
+    tile: Expr  # the length of a whole tile
+    start: Expr  # where this tile begins
+    count: Expr  # and its length, which is less at the far edge
+
+    @staticmethod
+    def over(along: Expr, slot: int, is_tiled: bool = True) -> GridAxis:
+        """A unit of work takes a single position of an axis that is not tiled."""
+        start = variable(f"start{slot}", INDEX)
+        if not is_tiled:
+            return GridAxis(extent(along), ONE, start, ONE)
+        tile, count = symbol(f"tile{slot}", lowest=1), variable(f"count{slot}", INDEX)
+        return GridAxis(extent(along), tile, start, count)
+
+    def named(self, length: Expr) -> dict[Expr, Expr]:
+        """The substitution that makes the tile this long. One that is always 1 has no names."""
+        return {} if self.tile is ONE else {self.tile: length, self.count: length}
+
+
+def split_work(
+    grid: tuple[int, int], units: int, row_wise: bool = False
+) -> dict[tuple[int, int], range]:
+    """Share `units` evenly among the cores of an x by y grid: {(x, y): range of units}.
+
+    The first cores take one more if they must. Cores are counted down each column, or along each
+    row if `row_wise`; those left without work are not listed.
+    """
+    (across, down), units = as_grid(grid), whole_number(units, "units", least=0)
+    cores = min(units, across * down)
+    work, start = {}, 0
+    for core in range(cores):
+        stop = start + units // cores + (core < units % cores)
+        place = (core % across, core // across) if row_wise else divmod(core, down)
+        work[place], start = range(start, stop), stop
+    return work
+
+
+def unsigned(value: Expr | int) -> Expr:
+    """As an unsigned integer, which divides cheaply and which the index simplifier leaves alone."""
+    return cast(value, UINT64) if isinstance(value, Expr) else constant(value, UINT64)
+
+
+def unsigned_product(factors: Sequence[Expr]) -> Expr:
+    factors = [each for each in factors if each is not unsigned(1)]
+    return reduce(mul, factors) if factors else unsigned(1)
+
+
+def shrink_tiles(tiles: list[Expr], points: Expr, least: Sequence[Expr]) -> None:
+    """Shrink unsigned lengths, from the outermost inwards, until a tile has at most `points`."""
+    for slot in range(len(tiles)):
+        room = points // unsigned_product(tiles[:slot] + tiles[slot + 1 :])
+        tiles[slot] = minimum(tiles[slot], maximum(room, least[slot]))

@@ -1,0 +1,102 @@
+"""Rewrites that come before fusion, and decide what there is to fuse."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tdsl.ir.expr.expression import ONE, ZERO, Expr
+from tdsl.ir.expr.index import product
+from tdsl.ir.graph.nodes import Graph
+from tdsl.ir.stages.stage import Kind, Stage, accesses
+from tdsl.ir.stages.storage import Storage
+from tdsl.schedule.axes import collapse, index_roots
+from tdsl.schedule.context import Context
+from tdsl.schedule.contraction import Contraction, find_contraction
+
+
+def specialize_short_axes(graph: Graph, context: Context) -> None:
+    """In a large program, fix the extents of very short innermost axes, such as colour channels."""
+    sizes, tuning = context.sizes, context.tuning
+    if len(graph.nodes) > tuning.most_nodes_specialized:
+        return
+    volumes = {shape: product(shape) for shape in dict.fromkeys(n.shape for n in graph.nodes)}
+    large = max(volumes.values(), key=sizes.hint, default=ONE) >= tuning.small_work
+    for argument in graph.arguments:
+        lengths = {
+            s: n for s, n in zip(argument.strides, argument.shape, strict=True) if n is not ONE
+        }
+        inner = lengths.get(ONE, ONE)
+        for length in (inner, lengths.get(inner, ONE)):
+            if not sizes.decide((length <= tuning.short_axis) & (large | length.is_constant)):
+                break
+            sizes.specialize(length)
+    # A transposition can make an outer axis of an argument the innermost one.
+    for shape, points in volumes.items():
+        varies = len(shape) > 1 and not sizes.resolve(shape[-1]).is_constant
+        if varies and sizes.decide(
+            (shape[-1] <= tuning.most_channels) & (points >= tuning.small_work)
+        ):
+            sizes.specialize(shape[-1])
+
+
+def merge_siblings(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:
+    """Let independent reductions over the same elements share one pass."""
+    merged: list[Stage] = []
+    written_at: dict[Expr, int] = {}
+    reductions: dict[tuple[tuple[Expr, ...], tuple[Expr, ...], Expr], int] = {}
+    for stage in stages:
+        place = len(merged)
+        if stage.kind is Kind.REDUCE and find_contraction(stage) is None:
+            ready = max((written_at.get(each.buffer, -1) for each in stage.reads), default=-1)
+            whole = [
+                each for each in stage.reads if each.free.issuperset(stage.axes + stage.serial)
+            ]
+            keys = [(stage.axes, stage.serial, each) for each in whole]
+            for earlier in (reductions.get(key, -1) for key in keys):
+                if earlier > ready and len(merged[earlier].parts) < context.tuning.most_siblings:
+                    place = earlier
+            reductions |= dict.fromkeys(keys, place)
+        if place < len(merged):
+            first = merged[place]
+            sources = tuple(dict.fromkeys(first.sources + stage.sources))
+            merged[place] = replace(first, parts=first.parts + stage.parts, sources=sources)
+        else:
+            merged.append(stage)
+        written_at |= dict.fromkeys(stage.written, place)
+    return merged
+
+
+def gather_operands(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:
+    """Give a stage of its own to each operand of a contraction that is not yet a matrix.
+
+    The windows of a convolution are the usual case. Fusion can then make them local to a tile.
+    """
+    result = []
+    for stage in stages:
+        if (found := find_contraction(stage)) is not None:
+            copies = {}
+            for value, inner in _operands_with_axes(stage, found):
+                indices = index_roots(storage.flatten([value]))
+                if all(len(collapse(group, indices)[0]) < 2 for group in inner):
+                    continue
+                ordered = [each for each in stage.axes if each not in inner[0] + inner[1]]
+                axes = [each for each in (*ordered, *inner[0], *inner[1]) if each in value.free]
+                copies[value] = storage.new_target(value.dtype, axes)
+                copy = Stage.map(copies[value], value, stage.sources)
+                # A copy that repeats elements is larger than what it reads.
+                if all(len(set(a.indices) - {ZERO}) < len(axes) for a in accesses([value])):
+                    reason = "it is better placed in the tiles of the contraction that reads it"
+                    copy = replace(copy, apart=reason)
+                result.append(copy)
+            stage = stage.swap(copies)
+        result.append(stage)
+    return result
+
+
+def _operands_with_axes(
+    stage: Stage, found: Contraction
+) -> list[tuple[Expr, tuple[tuple[Expr, ...], tuple[Expr, ...]]]]:
+    return [
+        *((value, (found.rows, stage.serial)) for value in found.left),
+        *((value, (stage.serial, found.columns)) for value in found.right),
+    ]
