@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -16,8 +18,8 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 _LARGEST_SHAPE_TENSOR = 64
 
 
-def open_model(source: Any) -> tuple[onnx.ModelProto, str, str | None]:
-    """The proto, what to call it in messages, and the folder of its external weights."""
+def open_model(source: Any) -> tuple[onnx.ModelProto, str, Path | None]:
+    """The proto, what to call it in messages, and its file if it has one."""
     is_path = isinstance(source, str | os.PathLike)
     path = os.fspath(source) if is_path else getattr(source, "name", None)
     name = path if isinstance(path, str) else "the model"
@@ -37,7 +39,31 @@ def open_model(source: Any) -> tuple[onnx.ModelProto, str, str | None]:
     if not (source.graph.output and source.opset_import):
         missing = "opset" if source.graph.output else "graph with outputs"
         raise ModelError(f"{name} is damaged or is not an ONNX model: it has no {missing}")
-    return source, name, os.path.dirname(os.path.abspath(path)) if name is path else None
+    return source, name, Path(name).absolute() if name is path else None
+
+
+def read_tensor(tensor: onnx.TensorProto, model: Path | None) -> Any:
+    """Its elements, which may be in a file beside the model's.
+
+    onnx follows no symbolic link, lest a model read any file of the user's. One is followed here if
+    it stays in the model's folder, or leads beside the file that the model's own link leads to.
+    """
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        return onnx.numpy_helper.to_array(tensor)
+    if model is None:
+        raise ValueError("it is in another file; load the model by its path")
+    folder, located = model.parent.resolve(), copy.copy(tensor)
+    entries = {entry.key: entry for entry in located.external_data}
+    location = Path(entries["location"].value)
+    target = (folder / location).resolve()
+    if target != folder / location and not location.anchor and ".." not in location.parts:
+        if not (target.is_relative_to(folder) or target.parent == model.resolve().parent):
+            raise ValueError(
+                f"{location} is a symbolic link that leaves the model's folder, for {target}; "
+                "if you trust the model, put a copy of that file in place of the link"
+            )
+        folder, entries["location"].value = target.parent, target.name
+    return onnx.numpy_helper.to_array(located, str(folder))
 
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

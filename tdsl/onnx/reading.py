@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import onnx
 
 from tdsl.ir.dtypes import FROM_NUMPY
 from tdsl.onnx.errors import ModelError, UnsupportedError
-from tdsl.onnx.files import STANDARD_DOMAINS, open_model, with_functions_inlined
+from tdsl.onnx.files import STANDARD_DOMAINS, open_model, read_tensor, with_functions_inlined
 from tdsl.onnx.network import Array, Input, Network, Step
 from tdsl.onnx.operators import OPERATORS
 
@@ -21,10 +23,12 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
 def read_network(source: Any) -> Network:
-    model, name, folder = open_model(source)
-    reader = _Reader(model, folder)
+    model, name, path = open_model(source)
+    reader = _Reader(model, name, path)
     try:
         network = reader.read(model)
+    except ModelError:
+        raise
     except (*_DAMAGE, TypeError, OSError, RuntimeError) as error:
         raise ModelError(f"{name} is damaged or is not a valid model: {error}") from error
     if reader.lacks:
@@ -45,9 +49,9 @@ class _Lack:
 
 
 class _Reader:
-    def __init__(self, model: onnx.ModelProto, folder: str | None) -> None:
+    def __init__(self, model: onnx.ModelProto, name: str, path: Path | None) -> None:
         self.lacks: dict[str, _Lack] = {}
-        self.folder = folder
+        self.name, self.path = name, path
         versions = [o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS]
         self.opset = max(versions, default=OLDEST_OPSET)
         self.checker = onnx.checker.C.CheckerContext()
@@ -75,7 +79,12 @@ class _Reader:
         constants = {t.name: self.array(t, f"weight {t.name!r}") for t in weights.initializer}
         for sparse in weights.sparse_initializer:
             constants[sparse.values.name] = self.dense(sparse, f"weight {sparse.values.name!r}")
-        defined, steps = {"", *outer, *constants, *(each.name for each in graph.input)}, []
+        _require_names([each.name for each in weights.input], "input")
+        _require_names([each.name for each in weights.initializer], "weight")
+        given = {*constants, *(each.name for each in graph.input)}
+        _require_names([*given, *(name for n in graph.node for name in n.output if name)], "value")
+        _require_names({each.name for each in graph.output}, "output")
+        defined, steps = {"", *outer, *given}, []
         for node in graph.node:
             where = f"node {node.name or ', '.join(node.output)!r}"
             _require_defined(node.input, defined, where)
@@ -145,14 +154,11 @@ class _Reader:
         return Input(info.name, dtype, shape if declared.HasField("shape") else None)
 
     def array(self, tensor: onnx.TensorProto, where: str) -> Array:
-        if tensor.data_location == onnx.TensorProto.EXTERNAL and self.folder is None:
-            raise ValueError(f"the data of {where} is in another file; load the model by its path")
         self.dtype(tensor.data_type, where)
         try:
-            array = onnx.numpy_helper.to_array(tensor, self.folder)
-        except (*_DAMAGE, OSError) as error:
-            raise ValueError(f"the data of {where} cannot be read: {error}") from error
-        return _frozen(array)
+            return _frozen(read_tensor(tensor, self.path))
+        except (*_DAMAGE, OSError, RuntimeError) as error:
+            raise ModelError(f"{self.name}: the data of {where} cannot be read: {error}") from error
 
     def dense(self, sparse: onnx.SparseTensorProto, where: str) -> Array:
         values, indices = self.array(sparse.values, where), self.array(sparse.indices, where)
@@ -171,6 +177,12 @@ def _frozen(array: Array) -> Array:
 
 def _version(name: str, opset: int) -> int | None:
     return onnx.defs.get_schema(name, opset).since_version if onnx.defs.has(name, opset) else None
+
+
+def _require_names(names: Iterable[str], kind: str) -> None:
+    for name, uses in Counter(names).items():
+        if not name or uses > 1:
+            raise ValueError(f"{kind} {name!r} {'is defined twice' if name else 'needs a name'}")
 
 
 def _require_defined(names: Sequence[str], defined: set[str], where: str) -> None:

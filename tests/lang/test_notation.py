@@ -112,3 +112,24 @@ def test_refusals(formula, error, message):
 
     with pytest.raises(error, match=f"(?s){message}.*test_notation.py"):
         tdsl.op(function)(A)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.dtype("float32"), "float32"])
+def test_a_dtype_is_not_an_operand(dtype):
+    def formulas(x):
+        k = tdsl.reduce_axis(3)
+        return tdsl.compute(
+            x.shape,
+            lambda i: (
+                x[i] * i.astype(dtype),
+                np.add(i, 1, dtype=dtype),
+                tdsl.asarray(i, dtype) + tdsl.ones_like(x[i], dtype),
+                tdsl.sum(i * k, axis=k, dtype=dtype),
+                x[(i / 2).astype(np.int32)].astype(dtype),
+            ),
+        )
+
+    results = tdsl.op(formulas)(np.int8([4, 5, 6]))
+    assert {each.dtype for each in results} == {np.dtype("float32")}
+    expected = [[0, 5, 12], [1, 2, 3], [1, 2, 3], [0, 3, 6], [4, 4, 5]]
+    assert [each.tolist() for each in results] == expected

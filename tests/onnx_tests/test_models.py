@@ -266,3 +266,69 @@ def test_a_model_exported_by_pytorch(opset):
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(Hybrid(), (torch.randn(2, 3, 8, 8),), file, dynamo=False, **options)
     check(onnx.load_from_string(file.getvalue()), image=sample(3, 3, 13, 18))
+
+
+def model_with_external_weights(folder, location="weights.bin"):
+    folder.mkdir(parents=True)
+    path = folder / "m.onnx"
+    onnx.save(parse(LINEAR, w=W), path, save_as_external_data=True, location="weights.bin")
+    proto = onnx.load(path, load_external_data=False)
+    proto.graph.initializer[0].external_data[0].value = location
+    path.write_bytes(proto.SerializeToString())
+    return path, folder / "weights.bin"
+
+
+def move_behind_a_link(path, target):
+    target.parent.mkdir(exist_ok=True)
+    path.rename(target)
+    try:
+        path.symlink_to(target)
+    except OSError:
+        pytest.skip("this user may not make symbolic links")
+
+
+def test_weights_behind_links_as_in_a_download_cache(tmp_path):
+    path, weights = model_with_external_weights(tmp_path / "snapshots" / "main")
+    move_behind_a_link(path, tmp_path / "blobs" / "1f")
+    move_behind_a_link(weights, tmp_path / "blobs" / "2e")
+    check(parse(LINEAR, w=W), load(path), x=sample(5, 8))
+
+
+def test_weights_behind_a_link_within_the_folder(tmp_path):
+    path, weights = model_with_external_weights(tmp_path / "model")
+    move_behind_a_link(weights, path.parent / "store" / "w")
+    check(parse(LINEAR, w=W), load(path), x=sample(5, 8))
+
+
+def test_weights_outside_the_folder_are_not_read(tmp_path):
+    path, weights = model_with_external_weights(tmp_path / "model")
+    outside = tmp_path / "elsewhere" / "w"
+    move_behind_a_link(weights, outside)
+    with pytest.raises(ModelError, match=r"symbolic link .* put a copy") as caught:
+        load(path)
+    assert "damaged" not in str(caught.value)
+    for number, location in enumerate(["../elsewhere/w", str(outside), "linked/w"]):
+        path, _ = model_with_external_weights(tmp_path / f"model{number}", location)
+        (path.parent / "linked").symlink_to(outside.parent, target_is_directory=True)
+        with pytest.raises(ModelError, match="weight 'w'"):
+            load(path)
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "message"),
+    [
+        ("output", "", "output '' needs a name"),
+        ("input", "", "input '' needs a name"),
+        ("input", "x", "input 'x' is defined twice"),
+        ("initializer", "", "weight '' needs a name"),
+        ("initializer", "w", "weight 'w' is defined twice"),
+        ("initializer", "y", "value 'y' is defined twice"),
+    ],
+)
+def test_every_value_has_a_name_of_its_own(part, name, message):
+    proto = parse("g (float[8, 4] x) => (float[8, 4] y) { y = Add(x, w) }", w=sample(8, 4))
+    entries = getattr(proto.graph, part)
+    entries.append(entries[0])
+    entries[-1].name = name
+    with pytest.raises(ModelError, match=message):
+        load(proto)

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tdsl.onnx
 from tdsl.onnx.operators import OPERATORS
 from tests.onnx_tests import conformance
 from tests.onnx_tests.models import check, one_node, sample
@@ -107,3 +108,19 @@ def test_resize(mode, coordinates, rounding, target):
     x = sample(1, 2, 4, 10)
     attributes = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
     check(one_node("Resize", x, None, *target, mode=mode, **attributes), x=x)
+
+
+@pytest.mark.parametrize(
+    ("operator", "x", "expected"),
+    [
+        ("ReduceL2", np.int32([50_000, 120_000]), 130_000),
+        ("ReduceL2", np.int64([3 << 40, -4 << 40]), 5 << 40),
+        ("ReduceL2", np.uint32([3 << 20, 4 << 20]), 5 << 20),
+        ("ReduceLogSum", np.int64([1 << 62] * 4), 44),
+        ("ReduceLogSumExp", np.int32([2_000_000_000] * 3), 2_000_000_001),
+        ("ReduceMean", np.int32([2_000_000_000] * 3), 2_000_000_000),
+    ],
+)
+def test_an_integer_reduction_whose_sum_would_overflow(operator, x, expected):
+    y = tdsl.onnx.load(one_node(operator, x))(x=x)["y0"]
+    assert (y.dtype, y.tolist()) == (x.dtype, [expected])

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tdsl.ir.dtypes import DType
+from tdsl.ir.dtypes import INT64, DType
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, constant
 from tdsl.ir.graph.nodes import Shape
 from tdsl.ir.records import record
-from tdsl.lang.numpy import views
+from tdsl.lang.nn.operands import pad_or_crop
+from tdsl.lang.numpy import elementwise, views
+from tdsl.lang.numpy.creation import arange
 from tdsl.lang.numpy.einsum import sum_of_products
 from tdsl.lang.numpy.movement import flip
 from tdsl.lang.numpy.padding import pad_with
@@ -190,6 +193,50 @@ def conv(
     return y
 
 
+def spans_of(kernel: Sequence[Any], dilation: Sequence[int]) -> list[Any]:
+    return [(taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation, strict=True)]
+
+
+def spread(
+    x: Tensor, lengths: Sequence[Any], spans: Sequence[Any], stride: Any, before: Sequence[Any]
+) -> Tensor:
+    """Undo striding and padding, so that each window of the result has the elements of `x` whose
+    own windows covered that position of an input with these `lengths`."""
+    for axis, step in enumerate(stride, -len(stride)):
+        if step != 1:
+            gapped = pad_or_crop(views.moveaxis(x, axis, -1)[..., None], [(0, step - 1)])
+            merged = gapped.reshape(*gapped.shape[:-2], x.shape[axis] * step)
+            x = views.moveaxis(merged, -1, axis)
+    axes = zip(x.shape[-len(stride) :], lengths, spans, before, strict=True)
+    return pad_or_crop(x, [(span - 1 - pad, length + pad - n) for n, length, span, pad in axes])
+
+
+def swap_within_groups(x: Tensor, groups: int) -> Tensor:
+    """From `(groups * a, b, ...)` to `(groups * b, a, ...)`."""
+    rows, columns, *rest = x.shape
+    swapped = x.reshape(groups, rows // groups, columns, *rest).swapaxes(1, 2)
+    return swapped.reshape(groups * columns, rows // groups, *rest)
+
+
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    lengths: Sequence[Any],
+    stride: Sequence[int],
+    before: Sequence[Any],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """The gradient of `conv` for an input of these `lengths`, which was padded by `before`.
+
+    It is an ordinary convolution, of `x` spread out with zeros and the kernel reversed.
+    """
+    filled = spread(x, lengths, spans_of(weight.shape[2:], dilation), stride, before)
+    flipped = flip(swap_within_groups(weight, groups), tuple(range(2, weight.ndim)))
+    return conv(filled, flipped, bias, dilation=dilation, groups=groups)
+
+
 def _windows(x: Tensor, slides: Sequence[_Slide], fill: float) -> Tensor:
     """`x` with a position of the window for each spatial axis, and then a position in it."""
     rank = len(slides)
@@ -228,6 +275,16 @@ def max_pool(
     stride = kernel_size if stride is None else stride
     slides = _slides(x, _kernel(x, kernel_size), stride, padding, dilation, ceil_mode)
     return cast(_pool("max", x, slides, arithmetic_dtype(x.element)), x.element)
+
+
+def max_pool_with_indices(x: Tensor, kernel: Sequence[int], *options: Any) -> tuple[Tensor, Tensor]:
+    """`max_pool`, and where each window's first maximum is in the flattened spatial axes."""
+    peaks, slides = max_pool(x, kernel, *options), _slides(x, _kernel(x, kernel), *options)
+    rank = len(slides)
+    size, values = math.prod(x.shape[-rank:]), _windows(x, slides, 0)
+    is_peak = (values == peaks[(..., *[None] * rank)]) | elementwise.isnan(values)
+    positions = _windows(arange(size).reshape(x.shape[-rank:]), slides, INT64.highest)
+    return peaks, elementwise.where(is_peak, positions, size).min(axis=tuple(range(-rank, 0)))
 
 
 @library()

@@ -1,4 +1,4 @@
-"""Softmax and layer normalization. 16-bit floats are widened once and rounded once."""
+"""Softmax and the normalizations. 16-bit floats are widened once and rounded once."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import DTypeError, ShapeError
+from tdsl.lang.nn.operands import per_channel, widened
 from tdsl.lang.numpy import elementwise
 from tdsl.lang.numpy.promotion import result_type
 from tdsl.lang.tracer.library import library
@@ -46,8 +47,33 @@ def softmax(x: ArrayLike, axis: Any = -1, dtype: Any = None) -> Tensor:
 def log_softmax(x: ArrayLike, axis: Any = -1, dtype: Any = None) -> Tensor:
     """`log(softmax(x, axis))`, without overflow or underflow."""
     shifted, element = _below_maximum(x, axis, dtype)
-    total = elementwise.exp(shifted).sum(axis=axis, keepdims=True)
-    return cast(shifted - elementwise.log(total), element)
+    # The largest term of the sum is 1, and is left out so that `log1p` keeps the tiny rest.
+    is_peak = shifted == 0
+    rest = elementwise.where(is_peak, 0, elementwise.exp(shifted)).sum(axis=axis, keepdims=True)
+    ties = is_peak.sum(axis=axis, dtype=shifted.dtype, keepdims=True) - 1
+    return cast(shifted - elementwise.log1p(rest + ties), element)
+
+
+def standardize(
+    x: Tensor, axes: tuple[int, ...], eps: Any, weight: Any = None, bias: Any = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A layer norm over any axes, not rounded yet; the mean; and one over the deviation."""
+    x = widened(x)
+    mean = x.mean(axis=axes, keepdims=True)
+    centered = x - mean
+    scale = elementwise.rsqrt((centered * centered).mean(axis=axes, keepdims=True) + eps)
+    y = centered * scale if weight is None else centered * scale * weight
+    return y if bias is None else y + bias, mean, scale
+
+
+def batch_norm(
+    x: Tensor, mean: Tensor, variance: Tensor, eps: Any, weight: Any, bias: Any
+) -> Tensor:
+    """With given statistics for each channel, and not rounded yet."""
+    scale = elementwise.rsqrt(widened(variance) + eps)
+    scale = scale if weight is None else scale * weight
+    y = (widened(x) - per_channel(mean, x.ndim)) * per_channel(scale, x.ndim)
+    return y if bias is None else y + per_channel(bias, x.ndim)
 
 
 @library()
@@ -74,9 +100,5 @@ def layer_norm(
             raise ShapeError(f"shapes {shapes} must end in the normalized shape {describe(shape)}")
     dtype = _floating(result_type(x, *affine))
     wide, axes = arithmetic_dtype(dtype), tuple(range(-len(shape), 0))
-    x = cast(x, wide)
-    centered = x - x.mean(axis=axes, keepdims=True)
-    variance = (centered * centered).mean(axis=axes, keepdims=True)
-    y = centered * (1 / elementwise.sqrt(variance + as_tensor(eps, wide)))
-    y = y if weight is None else y * as_tensor(weight, wide)
-    return cast(y if bias is None else y + as_tensor(bias, wide), dtype)
+    terms = [None if each is None else as_tensor(each, wide) for each in (eps, weight, bias)]
+    return cast(standardize(cast(x, wide), axes, *terms)[0], dtype)

@@ -166,7 +166,9 @@ def _interpret(call: _Call) -> Any:
 
 def _spread_all(values: Any, variables: Sequence[Expr]) -> Any:
     def spread(leaf: Any) -> Any:
-        return _spread(leaf, variables) if getattr(leaf, "ndim", 0) else leaf
+        # A class such as np.float32 has an attribute `ndim` too.
+        has_axes = not isinstance(leaf, type) and getattr(leaf, "ndim", 0) > 0
+        return _spread(leaf, variables) if has_axes else leaf
 
     return nested.map_leaves(spread, values)
 

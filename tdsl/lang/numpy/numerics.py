@@ -65,10 +65,21 @@ def searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left") -> Tensor:
 
 @library()
 def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Tensor:
-    """The bin of each value. The edges must increase."""
-    edges = _vector(bins, "bins")
-    add_check((edges[1:] < edges[:-1]).any().node, DomainError, "the bins must increase")
-    return searchsorted(edges, x, "left" if right else "right")
+    """The bin of each value. The edges must increase or decrease."""
+    edges, side = _vector(bins, "bins"), "left" if right else "right"
+    if edges.shape[0] < 2:
+        return searchsorted(edges, x, side)
+    # As in NumPy, the first edge that differs tells the direction, and a NaN there means down.
+    values = cast(edges, FLOAT64)
+    turn = ufuncs.maximum((values != values[0]).argmax(), 1)
+    descends = ~(values[0] <= _nearest(values, turn))
+    edges, values = (ufuncs.where(descends, each[::-1], each) for each in (edges, values))
+    # Past a NaN among the numbers, the answer would depend on the order of the search.
+    is_gap = ufuncs.isnan(values[1:-1]) & ~ufuncs.isnan(values[2:])
+    failed = (values[1:] < values[:-1]).any() | is_gap.any()
+    add_check(failed.node, DomainError, "the bins must increase or decrease, with no NaN between")
+    places = searchsorted(edges, x, side)
+    return ufuncs.where(descends, edges.shape[0] - places, places)
 
 
 @library()

@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 import tdsl
 from tdsl import Tensor
+from tdsl.lang.nn.operands import widened
 from tdsl.onnx.errors import UnsupportedError
 from tdsl.onnx.extents import literal_in
-from tdsl.onnx.operators.table import Numbers, Value, is_float, operator, widened
+from tdsl.onnx.operators.table import Numbers, Value, is_float, operator
 
 _UNARY = {
     "Abs": tdsl.abs,

@@ -4,25 +4,18 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-import numpy as np
-
 import tdsl
 from tdsl import Tensor
+from tdsl.lang.nn.operands import along, coordinates, per_channel, scattered
 from tdsl.lang.tracer.shapes import normalize_axis
 from tdsl.onnx.extents import literal_in
-from tdsl.onnx.operators.table import Numbers, along, is_float, operator, per_channel
-
-_COMBINERS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+from tdsl.onnx.operators.table import Numbers, is_float, operator
 
 
 @operator("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Any:
     known = None if indices.ndim else literal_in(indices)
-    return x[along(normalize_axis(axis, x.ndim), indices if known is None else known)]
-
-
-def _grid(shape: tuple[Any, ...]) -> list[Tensor]:
-    return [per_channel(tdsl.arange(n), len(shape), axis) for axis, n in enumerate(shape)]
+    return x[along(x, axis, indices if known is None else known)]
 
 
 @operator("GatherElements")
@@ -35,20 +28,15 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @operator("GatherND")
 def gather_tuples(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Any:
-    return x[(*_grid(indices.shape[:-1])[:batch_dims], *tdsl.unstack(indices, axis=-1))]
+    return x[(*coordinates(indices.shape[:-1])[:batch_dims], *tdsl.unstack(indices, axis=-1))]
 
 
 def _scatter(x: Tensor, key: tuple[Any, ...], updates: Tensor, reduction: str) -> Any:
-    y = x.copy()
-    if reduction == "none":
-        y[key] = updates
-    elif reduction == "mean":
-        counts = _scatter(tdsl.ones_like(x), key, tdsl.ones_like(updates), "add")
-        total = _scatter(x, key, updates, "add")
-        y = total / counts if is_float(x) else total // counts
-    else:
-        _COMBINERS[reduction].at(y, key, updates)
-    return y
+    if reduction != "mean":
+        return scattered(x, key, updates, reduction)
+    counts = scattered(tdsl.ones_like(x), key, tdsl.ones_like(updates), "add")
+    total = scattered(x, key, updates, "add")
+    return total / counts if is_float(x) else total // counts
 
 
 @operator("ScatterElements")
@@ -60,7 +48,7 @@ def scatter_elements(
     axis: int = 0,
     reduction: Literal["none", "add", "mul", "max", "min", "mean"] = "none",
 ) -> Any:
-    key = _grid(indices.shape)
+    key = coordinates(indices.shape)
     key[normalize_axis(axis, x.ndim)] = indices
     return _scatter(x, tuple(key), updates, reduction)
 

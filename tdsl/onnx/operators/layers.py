@@ -7,8 +7,11 @@ from typing import Any, Literal
 
 import tdsl
 from tdsl import Tensor
+from tdsl.lang.nn import normalization
+from tdsl.lang.nn.normalization import standardize
+from tdsl.lang.nn.operands import per_channel, widened
 from tdsl.lang.tracer.shapes import normalize_axis
-from tdsl.onnx.operators.table import operator, per_channel, widened
+from tdsl.onnx.operators.table import operator
 
 
 @operator("MatMul")
@@ -52,27 +55,8 @@ def _softmax(function: Callable[..., Any]) -> Callable[..., Any]:
     return softmax
 
 
-def _log_softmax(x: Tensor, axis: Any) -> Any:
-    """The largest term of the sum is 1, and is left out so that `log1p` keeps the tiny rest."""
-    if not x.size:
-        return x
-    shifted = widened(x) - x.max(axis, keepdims=True)
-    is_peak = shifted == 0
-    rest = tdsl.where(is_peak, 0, tdsl.exp(shifted)).sum(axis, keepdims=True)
-    ties = is_peak.sum(axis, dtype=shifted.dtype, keepdims=True) - 1
-    return (shifted - tdsl.log1p(rest + ties)).astype(x.dtype)
-
-
 operator("Softmax")(_softmax(tdsl.softmax))
-operator("LogSoftmax")(_softmax(_log_softmax))
-
-
-def _standardize(x: Tensor, axes: tuple[int, ...], epsilon: float) -> tuple[Any, Any, Any]:
-    """Also the mean, and the reciprocal of the standard deviation."""
-    mean = widened(x).mean(axes, keepdims=True)
-    centered = widened(x) - mean
-    scale = tdsl.rsqrt((centered * centered).mean(axes, keepdims=True) + epsilon)
-    return centered * scale, mean, scale
+operator("LogSoftmax")(_softmax(tdsl.log_softmax))
 
 
 @operator("LayerNormalization")
@@ -85,8 +69,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: Literal[1] = 1,
 ) -> Any:
-    y, *statistics = _standardize(x, _trailing(x, axis), epsilon)
-    y = y * scale if bias is None else y * scale + bias
+    y, *statistics = standardize(x, _trailing(x, axis), epsilon, scale, bias)
     return y.astype(x.dtype), *[each.astype(tdsl.float32) for each in statistics]
 
 
@@ -101,8 +84,8 @@ def rms_norm(
 
 @operator("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Any:
-    y = _standardize(x, _trailing(x, 2), epsilon)[0]
-    return (y * per_channel(scale, x.ndim) + per_channel(bias, x.ndim)).astype(x.dtype)
+    scale, bias = per_channel(scale, x.ndim), per_channel(bias, x.ndim)
+    return standardize(x, _trailing(x, 2), epsilon, scale, bias)[0].astype(x.dtype)
 
 
 @operator("GroupNormalization")
@@ -116,10 +99,11 @@ def group_norm(
     stash_type: int = 1,
 ) -> Any:
     groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
-    y = _standardize(groups, _trailing(groups, 2), epsilon)[0]
     # There is a scale for each channel, or before opset 21, for each group.
     shape = (num_groups, -1, *[1] * (x.ndim - 2))
-    return (y * scale.reshape(shape) + bias.reshape(shape)).reshape(x.shape).astype(x.dtype)
+    scale, bias = scale.reshape(shape), bias.reshape(shape)
+    y = standardize(groups, _trailing(groups, 2), epsilon, scale, bias)[0]
+    return y.reshape(x.shape).astype(x.dtype)
 
 
 @operator("BatchNormalization")
@@ -141,9 +125,8 @@ def batch_norm(
         used = [wide.mean(others), wide.var(others)]
         for old, new in zip((mean, variance), used, strict=True):
             running.append((widened(old) * momentum + new * (1 - momentum)).astype(old.dtype))
-    factor = widened(scale) * tdsl.rsqrt(widened(used[1]) + epsilon)
-    center, factor, bias = (per_channel(each, x.ndim) for each in (used[0], factor, bias))
-    return ((wide - center) * factor + bias).astype(x.dtype), *running, *used
+    y = normalization.batch_norm(x, used[0], used[1], epsilon, scale, bias)
+    return y.astype(x.dtype), *running, *used
 
 
 @operator("LpNormalization")

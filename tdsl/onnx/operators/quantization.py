@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 import tdsl
 from tdsl import Tensor
-from tdsl.onnx.operators.table import along, operator, per_channel, widened
+from tdsl.lang.nn.operands import along, per_channel, widened
+from tdsl.onnx.operators.table import operator
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Any:
     """One number, one for each position along `axis`, or one for each block along it."""
     if block_size:
-        return tdsl.repeat(values, block_size, axis)[along(axis, slice(x.shape[axis]))]
+        return tdsl.repeat(values, block_size, axis)[along(x, axis, slice(x.shape[axis]))]
     if values.ndim > 1:
         return values
     return values.reshape(()) if values.size == 1 else per_channel(values, x.ndim, axis)

@@ -7,14 +7,21 @@ from typing import Any
 
 import tdsl
 from tdsl import Tensor
-from tdsl.onnx.operators.table import Numbers, along, operator, widened
+from tdsl.lang.nn.operands import along, widened
+from tdsl.onnx.operators.table import Numbers, is_float, operator
+
+
+def _real(x: Tensor) -> Tensor:
+    """The root or logarithm of an integer sum may fit where the sum does not."""
+    return x if is_float(x) else x.astype(tdsl.float64)
+
 
 # Each takes a tensor, and `axis` and `keepdims` by keyword.
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "ReduceL1": lambda x, **over: abs(x).sum(**over),
-    "ReduceL2": lambda x, **over: tdsl.sqrt((x * x).sum(**over)),
-    "ReduceLogSum": lambda x, **over: tdsl.log(x.sum(**over)),
-    "ReduceLogSumExp": tdsl.logsumexp,
+    "ReduceL2": lambda x, **over: tdsl.sqrt(tdsl.square(_real(x)).sum(**over)),
+    "ReduceLogSum": lambda x, **over: tdsl.log(_real(x).sum(**over)),
+    "ReduceLogSumExp": lambda x, **over: tdsl.logsumexp(_real(x), **over),
     "ReduceMax": lambda x, **over: x.max(initial=None if x.size else x.element.lowest, **over),
     "ReduceMean": tdsl.mean,
     "ReduceMin": lambda x, **over: x.min(initial=None if x.size else x.element.highest, **over),
@@ -47,7 +54,7 @@ def _running(function: Callable[..., Any]) -> Callable[..., Any]:
         (chosen,) = map(int, axis)
         x = tdsl.flip(x, chosen) if reverse else x
         y = function(x, axis=chosen, dtype=x.dtype, include_initial=bool(exclusive))
-        y = y[along(chosen, slice(-1))] if exclusive else y
+        y = y[along(y, chosen, slice(-1))] if exclusive else y
         return tdsl.flip(y, chosen) if reverse else y
 
     return scan

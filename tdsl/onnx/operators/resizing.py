@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 import tdsl
 from tdsl import Tensor
+from tdsl.lang.nn.operands import per_channel, widened
 from tdsl.lang.tracer.shapes import normalize_axis
-from tdsl.onnx.operators.table import Numbers, Value, is_float, operator, per_channel, widened
+from tdsl.onnx.operators.table import Numbers, Value, is_float, operator
 
 # Where output position `k` of `m` lies among the `n` inputs.
 _COORDINATES: dict[str, Callable[..., Any]] = {

@@ -11,17 +11,10 @@ import numpy as np
 
 import tdsl
 from tdsl import Tensor
+from tdsl.lang.nn.operands import pad_or_crop, widened
 from tdsl.lang.tracer.shapes import normalize_axis
 from tdsl.onnx.extents import as_vector, assume_at_most, literal_in, numbers_in
-from tdsl.onnx.operators.table import (
-    Deciding,
-    Numbers,
-    Value,
-    is_float,
-    operator,
-    split_margins,
-    widened,
-)
+from tdsl.onnx.operators.table import Deciding, Numbers, Value, is_float, operator
 
 
 @operator("Constant")
@@ -170,13 +163,10 @@ def pad(
         axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True
     ):
         widths[axis] = pair
-    added, kept = split_margins(widths)
-    if mode != "constant":
-        return tdsl.pad(x[kept], added, mode)
-    if value is None or not value.size:
-        return tdsl.pad(x, added)[kept]
+    if mode != "constant" or value is None or not value.size:
+        return pad_or_crop(x, widths, mode=mode)
     known = literal_in(value)
-    return tdsl.pad(x, added, constant_values=value.reshape(()) if known is None else known)[kept]
+    return pad_or_crop(x, widths, value.reshape(()) if known is None else known)
 
 
 @operator("Trilu")

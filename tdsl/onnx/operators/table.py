@@ -73,24 +73,3 @@ def operator(*names: str, inputs_read: int | None = None) -> Callable[[Function]
 
 def is_float(x: Tensor) -> bool:
     return x.dtype.kind not in "biu"
-
-
-def widened(x: Tensor) -> Tensor:
-    """An operator of several steps rounds a 16-bit float once, at its end."""
-    return x.astype(tdsl.float32) if is_float(x) and x.itemsize == 2 else x
-
-
-def along(axis: int, key: Any) -> tuple[Any, ...]:
-    """The index that applies `key` to one axis."""
-    return (*[slice(None)] * axis, key) if axis >= 0 else (..., key, *[slice(None)] * (-1 - axis))
-
-
-def split_margins(widths: Sequence[tuple[Any, Any]]) -> tuple[list[Any], tuple[slice, ...]]:
-    """Margins of either sign, as the widths to pad by and the index of what to keep."""
-    added = [(max(before, 0), max(after, 0)) for before, after in widths]
-    return added, tuple(slice(max(-a, 0), b if b < 0 else None) for a, b in widths)
-
-
-def per_channel(values: Tensor, rank: int, axis: int = 1) -> Tensor:
-    """A vector, shaped to broadcast along one axis of a tensor."""
-    return tdsl.reshape(values, (-1, *[1] * (rank - 1 - axis % rank)))

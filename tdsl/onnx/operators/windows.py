@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import tdsl
 from tdsl import Tensor
-from tdsl.onnx.operators.table import operator, split_margins
+from tdsl.lang.nn import convolution
+from tdsl.onnx.operators.table import operator
 
 
 def _spans(kernel: Sequence[Any], dilations: Sequence[int] | None) -> list[Any]:
-    gaps = dilations or [1] * len(kernel)
-    return [(taps - 1) * gap + 1 for taps, gap in zip(kernel, gaps, strict=True)]
+    return convolution.spans_of(kernel, dilations or [1] * len(kernel))
 
 
 def _halves(total: Any, auto_pad: str) -> tuple[Any, Any]:
@@ -64,25 +64,20 @@ def conv_transpose(
     pads: Any = None,
     strides: Any = None,
 ) -> Tensor:
-    """An ordinary convolution, of the input spread out with zeros and the kernel reversed."""
     spans, rank = _spans(weight.shape[2:], dilations), x.ndim - 2
     strides, extras = strides or [1] * rank, output_padding or [0] * rank
     trims = _padding(x, spans, None, pads, "VALID" if auto_pad == "VALID" else "")
-    filled = [(n - 1) * step + 1 for n, step in zip(x.shape[2:], strides, strict=True)]
-    spread = tdsl.zeros((*x.shape[:2], *filled), x.dtype)
-    spread[(..., *[slice(None, None, step) for step in strides])] = x
-    margins = []
+    lengths, starts = [], []
     for k, (span, (before, after)) in enumerate(zip(spans, trims, strict=True)):
+        whole = (x.shape[2 + k] - 1) * strides[k] + span + extras[k]
         if output_shape or auto_pad.startswith("SAME"):
             wanted = output_shape[k - rank] if output_shape else x.shape[2 + k] * strides[k]
-            excess = filled[k] + span - 1 + extras[k] - wanted
+            excess = whole - wanted
             before, after = _halves(excess, auto_pad) if excess > 0 else (0, excess)
-        margins.append((span - 1 - before, span - 1 - after + extras[k]))
-    padding, kept = split_margins(margins)
-    channels, width, *kernel = weight.shape
-    filters = weight.reshape(group, channels // group, width, *kernel).swapaxes(1, 2)
-    filters = tdsl.flip(filters.reshape(group * width, -1, *kernel), tuple(range(2, x.ndim)))
-    return tdsl.conv(spread[(..., *kept)], filters, bias, 1, padding, dilations or 1, group)
+        lengths.append(whole - before - after)
+        starts.append(before)
+    dilations = dilations or [1] * rank
+    return convolution.conv_transpose(x, weight, bias, lengths, strides, starts, dilations, group)
 
 
 @operator("AveragePool")
@@ -115,29 +110,19 @@ def max_pool(
     strides: Any = None,
     outputs: int,
 ) -> Any:
-    spans, rank = _spans(kernel_shape, dilations), len(kernel_shape)
-    padding = _padding(x, spans, strides, pads, auto_pad)
-    strides, dilations = strides or [1] * rank, dilations or [1] * rank
-    y = tdsl.max_pool(x, kernel_shape, strides, padding, dilations, bool(ceil_mode))
+    padding = _padding(x, _spans(kernel_shape, dilations), strides, pads, auto_pad)
+    options = strides or 1, padding, dilations or 1, bool(ceil_mode)
     if outputs == 1:
-        return y
-
-    def windows(values: Tensor, fill: Any) -> Any:
-        widths = [(a, b + step) for (a, b), step in zip(padding, strides, strict=True)]
-        padded = tdsl.pad(values, [(0, 0), (0, 0), *widths], constant_values=fill)
-        steps = [slice(0, n * step, step) for n, step in zip(y.shape[2:], strides, strict=True)]
-        taps = [slice(None, None, gap) for gap in dilations]
-        return tdsl.sliding_window_view(padded, spans, range(2, x.ndim))[(..., *steps, *taps)]
-
-    values, positions = windows(x, 0), windows(tdsl.arange(x.size).reshape(x.shape), x.size)
-    is_peak = (values == y[(..., *[None] * rank)]) | tdsl.isnan(values)
-    first = tdsl.where(is_peak, positions, x.size).min(tuple(range(-rank, 0)))
-    return y, _column_major(first, x.shape[2:]) if storage_order else first
+        return tdsl.max_pool(x, kernel_shape, *options)
+    y, positions = convolution.max_pool_with_indices(x, kernel_shape, *options)
+    plane = x.shape[2:]
+    starts = tdsl.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(plane))
+    positions = _column_major(positions, plane) if storage_order else positions
+    return y, starts * math.prod(plane) + positions
 
 
 def _column_major(positions: Any, extents: Sequence[Any]) -> Any:
-    result = positions - positions % math.prod(extents)
-    for axis, n in enumerate(extents):
-        coordinate = positions // math.prod(extents[axis + 1 :]) % n
-        result = result + coordinate * math.prod(extents[:axis])
-    return result
+    return sum(
+        positions // math.prod(extents[axis + 1 :]) % n * math.prod(extents[:axis])
+        for axis, n in enumerate(extents)
+    )

@@ -6,7 +6,8 @@ from typing import Any
 
 import tdsl
 from tdsl import Tensor
-from tdsl.pytorch.lowerings.table import lowers, widened
+from tdsl.lang.nn.operands import widened
+from tdsl.pytorch.lowerings.table import lowers
 
 _SAME_NAME = """
     abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_or

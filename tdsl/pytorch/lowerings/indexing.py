@@ -5,22 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 import tdsl
 from tdsl import Tensor
-from tdsl.pytorch.lowerings.table import along, lowers, widened
-
-_COMBINERS = {
-    "add": np.add,
-    "sum": np.add,
-    "mean": np.add,
-    "multiply": np.multiply,
-    "prod": np.multiply,
-    "amax": np.maximum,
-    "amin": np.minimum,
-}
+from tdsl.lang.nn.operands import along, coordinates, per_channel, scattered, widened
+from tdsl.pytorch.lowerings.table import lowers
 
 
 def _unwrapped(index: Tensor, length: int) -> Tensor:
@@ -34,18 +24,9 @@ def _subscript(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
 
 def _positions(x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, ...]:
     """The subscript that is `index` along one axis, and its own position along the others."""
-    key = [tdsl.arange(n)[(..., *[None] * (index.ndim - 1 - k))] for k, n in enumerate(index.shape)]
+    key = coordinates(index.shape)
     key[dim] = _unwrapped(index, x.shape[dim])
     return tuple(key)
-
-
-def _replaced(x: Tensor, key: Any, values: Any, combiner: Any = None) -> Tensor:
-    x = x.copy()
-    if combiner is None:
-        x[key] = values
-    else:
-        combiner.at(x, key, values)
-    return x
 
 
 def _has_no_masks(x: Any, indices: Sequence[Any], *_: Any) -> bool:
@@ -70,7 +51,7 @@ def index_put(
     if indices[0] is not None and indices[0].dtype == tdsl.bool:
         mask = indices[0][(..., *[None] * (x.ndim - indices[0].ndim))]
         return tdsl.where(mask, x + values if accumulate else values, x)
-    return _replaced(x, _subscript(indices), values, np.add if accumulate else None)
+    return scattered(x, _subscript(indices), values, "add" if accumulate else "none")
 
 
 @lowers("embedding")
@@ -94,7 +75,7 @@ def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> 
 
 
 @lowers("scatter")
-def scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str = "") -> Tensor:
+def scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str = "none") -> Tensor:
     if index.size == 0:
         return x
     base, index = tdsl.atleast_1d(x), tdsl.atleast_1d(index)
@@ -102,7 +83,7 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str = ""
     if source.ndim:
         source = source[tuple(map(slice, index.shape))]
     key = _positions(base, dim, index)
-    return _replaced(base, key, source, _COMBINERS.get(reduce)).reshape(x.shape)
+    return scattered(base, key, source, reduce).reshape(x.shape)
 
 
 @lowers("scatter_add")
@@ -118,7 +99,7 @@ def scatter_reduce(
     if not include_self:
         # Any one of the values will do as the start of a maximum or minimum.
         x = scatter(x, dim, index, {"sum": 0, "mean": 0, "prod": 1}.get(reduce, source))
-    combined = scatter(x, dim, index, source, reduce=reduce)
+    combined = scatter(x, dim, index, source, reduce="sum" if reduce == "mean" else reduce)
     if reduce != "mean":
         return combined
     counts = scatter(tdsl.full(x.shape, int(include_self)), dim, index, 1, reduce="sum")
@@ -132,7 +113,7 @@ def index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, *args: Any, **options: Any
 ) -> Tensor:
     source = tdsl.atleast_1d(source)
-    index = index.reshape(-1, *[1] * (source.ndim - 1 - dim % source.ndim))
+    index = per_channel(index, source.ndim, dim)
     return scatter_reduce(x, dim, tdsl.broadcast_to(index, source.shape), source, *args, **options)
 
 
@@ -140,12 +121,12 @@ def index_reduce(
 def slice_scatter(
     x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
-    return _replaced(x, along(x, dim, slice(start, end, step)), source)
+    return scattered(x, along(x, dim, slice(start, end, step)), source)
 
 
 @lowers("select_scatter")
 def select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
-    return _replaced(x, along(x, dim, index), source)
+    return scattered(x, along(x, dim, index), source)
 
 
 @lowers("diagonal_scatter")
@@ -154,7 +135,7 @@ def diagonal_scatter(
 ) -> Tensor:
     steps = tdsl.arange(source.shape[-1])
     key = (..., steps + max(-offset, 0), steps + max(offset, 0))
-    moved = _replaced(tdsl.moveaxis(x, (dim1, dim2), (-2, -1)), key, source)
+    moved = scattered(tdsl.moveaxis(x, (dim1, dim2), (-2, -1)), key, source)
     return tdsl.moveaxis(moved, (-2, -1), (dim1, dim2))
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 import tdsl
 from tdsl import Tensor
+from tdsl.lang.nn import normalization
+from tdsl.lang.nn.operands import widened
 from tdsl.pytorch.lowerings.reductions import safe_exponentials
-from tdsl.pytorch.lowerings.table import by_channel, lowers, widened
+from tdsl.pytorch.lowerings.table import lowers
 
 _KEY_PADDING_MASK = 1  # the `mask_type` of a mask with a row for each batch
 
@@ -18,12 +20,7 @@ _KEY_PADDING_MASK = 1  # the `mask_type` of a mask with a row for each batch
 def layer_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, ...]:
-    x, axes = widened(x), tuple(range(-len(shape), 0))
-    mean = x.mean(axis=axes, keepdims=True)
-    centered = x - mean
-    scale = tdsl.rsqrt((centered * centered).mean(axis=axes, keepdims=True) + eps)
-    y = centered * scale if weight is None else centered * scale * weight
-    return y if bias is None else y + bias, mean, scale
+    return normalization.standardize(x, tuple(range(-len(shape), 0)), eps, weight, bias)
 
 
 @lowers("_native_batch_norm_legit_no_training")
@@ -36,11 +33,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> tuple[Tensor, ...]:
-    """With fixed statistics: one scale and one shift for each channel."""
-    scale = tdsl.rsqrt(widened(variance) + eps)
-    scale = scale if weight is None else scale * weight
-    shift = -mean * scale if bias is None else bias - mean * scale
-    y = widened(x) * by_channel(scale, x.ndim) + by_channel(shift, x.ndim)
+    y = normalization.batch_norm(x, mean, variance, eps, weight, bias)
     return y, tdsl.zeros(0), tdsl.zeros(0)
 
 

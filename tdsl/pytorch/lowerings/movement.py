@@ -9,7 +9,8 @@ from typing import Any
 
 import tdsl
 from tdsl import Tensor
-from tdsl.pytorch.lowerings.table import along, lowers
+from tdsl.lang.nn.operands import along, pad_or_crop
+from tdsl.pytorch.lowerings.table import lowers
 
 lowers("view.default _unsafe_view")(tdsl.reshape)
 lowers("permute prims.transpose")(tdsl.permute_dims)
@@ -123,13 +124,6 @@ def concatenate(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 @lowers("constant_pad_nd")
 def constant_pad(x: Tensor, pad: Sequence[int], value: Any = 0) -> Tensor:
     return pad_or_crop(x, list(zip(pad[::2], pad[1::2], strict=True))[::-1], value)
-
-
-def pad_or_crop(x: Tensor, widths: Sequence[tuple[int, int]], value: Any = 0) -> Tensor:
-    """Pad the last axes. A negative width removes elements."""
-    widths = [(0, 0)] * (x.ndim - len(widths)) + list(widths)
-    x = tdsl.pad(x, [(max(a, 0), max(b, 0)) for a, b in widths], constant_values=value)
-    return x[tuple(slice(max(-a, 0), b if b < 0 else None) for a, b in widths)]
 
 
 @lowers("unfold")

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 import tdsl
 from tdsl import Tensor
-from tdsl.pytorch.lowerings.table import lowers, widened
+from tdsl.lang.nn.operands import widened
+from tdsl.pytorch.lowerings.table import lowers
 
 Dims: TypeAlias = int | Sequence[int] | None
 

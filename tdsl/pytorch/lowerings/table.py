@@ -11,8 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import tdsl
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -41,18 +39,3 @@ def lowers(names: str, when: Callable[..., bool] | None = None) -> Callable[[Fun
 def lowering_of(operator: Any) -> Lowering | None:
     name = str(operator)
     return LOWERINGS.get(name) or LOWERINGS.get(name.rpartition(".")[0])
-
-
-def widened(x: tdsl.Tensor) -> tdsl.Tensor:
-    """PyTorch rounds to 16-bit floats once for each operator, however many steps that has."""
-    return x.astype(tdsl.float32) if x.dtype in (tdsl.float16, tdsl.bfloat16) else x
-
-
-def along(x: tdsl.Tensor, dim: int, key: Any) -> tuple[Any, ...]:
-    """The subscript that applies `key` to one axis."""
-    return (*[slice(None)] * (dim % x.ndim), key)
-
-
-def by_channel(values: tdsl.Tensor, rank: int) -> tdsl.Tensor:
-    """A vector, shaped to broadcast along the second of `rank` axes."""
-    return values[(..., *[None] * (rank - 2))]

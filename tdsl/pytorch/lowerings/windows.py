@@ -8,52 +8,22 @@ from typing import Any, TypeAlias
 
 import tdsl
 from tdsl import Tensor
+from tdsl.lang.nn.convolution import (
+    conv_transpose,
+    max_pool_with_indices,
+    spans_of,
+    spread,
+    swap_within_groups,
+)
+from tdsl.lang.nn.operands import widened
 from tdsl.pytorch.lowerings.indexing import scatter_add
-from tdsl.pytorch.lowerings.movement import pad_or_crop
-from tdsl.pytorch.lowerings.table import by_channel, lowers, widened
+from tdsl.pytorch.lowerings.table import lowers
 
 Ints: TypeAlias = Sequence[int]
 
 
 def _for_each_axis(rank: int, *options: Ints) -> list[list[int]]:
     return [list(each) * (rank // len(each)) for each in options]
-
-
-def _spans(kernel: Ints, dilation: Ints) -> list[int]:
-    return [(taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation, strict=True)]
-
-
-def _spread(x: Tensor, lengths: Ints, spans: Ints, stride: Ints, padding: Ints) -> Tensor:
-    """Undo striding and padding, so that each window of the result has the elements of `x` whose
-    own windows covered that position of an input with these `lengths`."""
-    for axis, step in enumerate(stride, -len(stride)):
-        if step != 1:
-            gapped = pad_or_crop(tdsl.moveaxis(x, axis, -1)[..., None], [(0, step - 1)])
-            merged = gapped.reshape(*gapped.shape[:-2], x.shape[axis] * step)
-            x = tdsl.moveaxis(merged, -1, axis)
-    axes = zip(x.shape[-len(stride) :], lengths, spans, padding, strict=True)
-    return pad_or_crop(x, [(span - 1 - pad, length + pad - n) for n, length, span, pad in axes])
-
-
-def _swap_within_groups(x: Tensor, groups: int) -> Tensor:
-    """From `(groups * a, b, ...)` to `(groups * b, a, ...)`."""
-    rows, columns, *rest = x.shape
-    swapped = x.reshape(groups, rows // groups, columns, *rest).swapaxes(1, 2)
-    return swapped.reshape(groups * columns, rows // groups, *rest)
-
-
-def _transposed_convolution(
-    x: Tensor,
-    weight: Tensor,
-    lengths: Ints,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    groups: int,
-) -> Tensor:
-    spread = _spread(widened(x), lengths, _spans(weight.shape[2:], dilation), stride, padding)
-    flipped = tdsl.flip(_swap_within_groups(weight, groups), tuple(range(2, weight.ndim)))
-    return tdsl.conv(spread, flipped, dilation=dilation, groups=groups)
 
 
 @lowers("convolution")
@@ -73,10 +43,10 @@ def convolution(
     stride, padding, dilation, extra = _for_each_axis(
         x.ndim - 2, stride, padding, dilation, output_padding
     )
-    axes = zip(x.shape[2:], stride, padding, _spans(weight.shape[2:], dilation), extra, strict=True)
+    spans = spans_of(weight.shape[2:], dilation)
+    axes = zip(x.shape[2:], stride, padding, spans, extra, strict=True)
     lengths = [(n - 1) * step - 2 * pad + span + more for n, step, pad, span, more in axes]
-    y = _transposed_convolution(x, weight, lengths, stride, padding, dilation, groups)
-    return y if bias is None else y + by_channel(bias, y.ndim)
+    return conv_transpose(x, weight, bias, lengths, stride, padding, dilation, groups)
 
 
 @lowers("convolution_backward")
@@ -98,12 +68,11 @@ def convolution_backward(
     if transposed:
         of_x = tdsl.conv(gradient, weight, None, stride, padding, dilation, groups)
     else:
-        of_x = _transposed_convolution(
-            gradient, weight, x.shape[2:], stride, padding, dilation, groups
-        )
+        lengths = x.shape[2:]
+        of_x = conv_transpose(gradient, weight, None, lengths, stride, padding, dilation, groups)
     # The batch is what the weight's gradient sums over, and stride and dilation change places.
     image, response = (gradient, x) if transposed else (x, gradient)
-    image = _swap_within_groups(image.swapaxes(0, 1), groups).swapaxes(0, 1)
+    image = swap_within_groups(image.swapaxes(0, 1), groups).swapaxes(0, 1)
     of_weight = tdsl.conv(image, response.swapaxes(0, 1), None, dilation, padding, stride, groups)
     return (
         of_x[tuple(map(slice, x.shape))],
@@ -121,23 +90,8 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         dilation: Ints = (1,),
         ceil_mode: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        kernel, stride, padding, dilation = _for_each_axis(
-            rank, kernel, stride or kernel, padding, dilation
-        )
-        peaks = tdsl.max_pool(x, kernel, stride, padding, dilation, ceil_mode)
-        axes, plane = tuple(range(-rank, 0)), x.shape[-rank:]
-
-        def windows(values: Tensor, fill: int) -> Tensor:
-            widths = [(pad, pad + step - 1) for pad, step in zip(padding, stride, strict=True)]
-            padded = pad_or_crop(values, widths, fill)
-            every = tdsl.sliding_window_view(padded, _spans(kernel, dilation), axis=axes)
-            taken = [slice(0, n * k, k) for n, k in zip(peaks.shape[-rank:], stride, strict=True)]
-            return every[(..., *taken, *[slice(None, None, gap) for gap in dilation])]
-
-        size, values = math.prod(plane), windows(x, 0)
-        is_peak = (values == peaks[(..., *[None] * rank)]) | tdsl.isnan(values)
-        positions = windows(tdsl.arange(size).reshape(plane), size)
-        return peaks, tdsl.where(is_peak, positions, size).min(axis=axes)
+        kernel, stride = _for_each_axis(rank, kernel, stride or kernel)
+        return max_pool_with_indices(x, kernel, stride, padding, dilation, ceil_mode)
 
     return lowering
 
@@ -170,8 +124,8 @@ def _average_pool_backward(rank: int) -> Callable[..., Tensor]:
         ones = tdsl.ones(plane, dtype=gradient.dtype)
         means = tdsl.avg_pool(ones, kernel, stride, padding, *options)
         sums = tdsl.avg_pool(ones, kernel, stride, padding, options[0], divisor_override=1)
-        spread = _spread(gradient * (means / sums), plane, kernel, stride, padding)
-        return tdsl.avg_pool(spread, kernel, stride=1, divisor_override=1)
+        shares = spread(gradient * (means / sums), plane, kernel, stride, padding)
+        return tdsl.avg_pool(shares, kernel, stride=1, divisor_override=1)
 
     return lowering
 
