@@ -25,6 +25,7 @@ class Tuning:
     # Staging
     recompute_cost: int = 5  # a value that costs more is stored instead of being computed again
     largest_expression: int = 160  # LLVM's time grows faster than the size of a block
+    most_held: int = 4  # temporaries that one inlined value may keep alive
     unrolled_terms: int = 4  # a reduction this short is written out, and fuses like arithmetic
     follows_operand_order: bool = False  # whether a result lies in memory as its operands do
 

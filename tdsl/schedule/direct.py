@@ -16,6 +16,7 @@ from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_s
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import Contraction, find_contraction
 from tdsl.schedule.grid import GridAxis
+from tdsl.schedule.liveness import share_memory
 from tdsl.schedule.nest import Nest, Site
 from tdsl.schedule.plan import Kernel, Plan
 from tdsl.schedule.target import Target
@@ -70,6 +71,7 @@ class DirectTarget(Target):
         grid_axes = self.lay_grid(shared, stages, group, context)
         grid = tuple(grid_axes.values())
         stages, local = _into_tile(stages, grid_axes)
+        local, heirs = _share_scratch(stages, local)
         untiled: dict[Expr, Expr] = {}
         for each in grid:
             untiled |= each.named(each.extent) | {each.start: ZERO}
@@ -86,7 +88,9 @@ class DirectTarget(Target):
         cycles = sixteenths // 16
         tiles = tuple(self.choose_tiles(grid, nests, local, cycles, context))
         counts = tuple(map(ceil_divide, (each.extent for each in grid), tiles))
-        return Kernel(name, group, grid, tiles, counts, nests, local, cycles, offsets=offsets)
+        return Kernel(
+            name, group, grid, tiles, counts, nests, local, cycles, offsets=offsets, heirs=heirs
+        )
 
     def _plan_nest(self, stage: Stage, site: Site) -> Nest:
         if stage.kind is Kind.REDUCE:
@@ -177,3 +181,17 @@ def _into_tile(
         for stage in stages
     ]
     return tiled, {source: layout.size for source, layout in layouts.items()}
+
+
+def _share_scratch(
+    stages: list[Stage], local: dict[Expr, Expr]
+) -> tuple[dict[Expr, Expr], dict[Expr, Expr]]:
+    """The local buffers that need memory of their own, and whose memory each other one takes."""
+    owners, heirs = {}, {}
+    for dtype in dict.fromkeys(each.dtype for each in local):
+        alike = {each for each in local if each.dtype is dtype}
+        uses = [[a.buffer for a in stage.accesses if a.buffer in alike] for stage in stages]
+        for (first, *later), size in share_memory(uses, local).items():
+            owners[first] = size
+            heirs |= dict.fromkeys(later, first)
+    return {each: owners[each] for each in local if each in owners}, heirs

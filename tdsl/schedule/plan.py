@@ -32,6 +32,8 @@ class Kernel:
     local: dict[Expr, Expr]  # elements of each buffer that passes from one nest to the next
     cycles: Expr  # an estimate, for all the tiles
     offsets: dict[Expr, Expr] = field(default_factory=dict, kw_only=True)  # by their symbols
+    # Further local buffers, each with the one in `local` that is dead by then and leaves it room.
+    heirs: dict[Expr, Expr] = field(default_factory=dict, kw_only=True)
 
     @property
     def units(self) -> Expr:
@@ -75,6 +77,7 @@ class Kernel:
             return start
 
         shared = place(self.local, ZERO)
+        offsets |= {each: offsets[owner] for each, owner in self.heirs.items()}
         return offsets, [place(nest.scratch, shared) for nest in self.nests]
 
 

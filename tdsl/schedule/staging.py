@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from tdsl.ir.dtypes import INDEX, INT32
 from tdsl.ir.expr import index
@@ -18,7 +18,7 @@ from tdsl.ir.expr.algebra import (
     where,
 )
 from tdsl.ir.expr.combiners import COMBINERS, Combiner
-from tdsl.ir.expr.expression import FALSE, ONE, TRUE, ZERO, Expr, constant, make, postorder
+from tdsl.ir.expr.expression import FALSE, ONE, TRUE, ZERO, Expr, constant, make
 from tdsl.ir.expr.scalar_ops import ScalarFunction
 from tdsl.ir.graph.nodes import (
     Argument,
@@ -37,20 +37,17 @@ from tdsl.ir.graph.nodes import (
     operand,
 )
 from tdsl.ir.stages.program import Staged
-from tdsl.ir.stages.stage import Kind, Part, Stage, accesses, cost, extent
+from tdsl.ir.stages.stage import Kind, Part, Stage, accesses, extent, live_axes
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.axes import order_by_stride, positions_in, split_divided, stride
 from tdsl.schedule.context import Context
+from tdsl.schedule.inlining import Inlining
 from tdsl.schedule.options import cut_nodes
 
 
 def build_stages(graph: Graph, context: Context) -> Staged:
     builder = _Builder(graph, context, cut_nodes(graph, context.schedule))
     return Staged(graph.name, builder.stages, builder.storage)
-
-
-def _live_axes(node: Node) -> list[Expr]:
-    return [each for each in axes_of(node.shape) if each is not ZERO]
 
 
 def _ancestors(roots: Iterable[Node]) -> set[Node]:
@@ -62,26 +59,12 @@ def _ancestors(roots: Iterable[Node]) -> set[Node]:
     return found
 
 
-def _used_in_several_places(nodes: Sequence[Node], stored: set[Node]) -> set[Node]:
-    """Nodes that, if inlined, would be computed by several stages or at several positions."""
-    places: dict[Node, set[Hashable]] = {node: set() for node in nodes}
-    several = set()
-    for node in reversed(nodes):
-        if len(places[node]) > 1:
-            several.add(node)
-        inlined = isinstance(node, Map) and len(places[node]) == 1 and node not in stored
-        for each in node.inputs:
-            places[each] |= places[node] if inlined else {node}
-    return several
-
-
 class _Builder:
     def __init__(self, graph: Graph, context: Context, cuts: Collection[Node]) -> None:
         self.storage, self.context, self.tuning = Storage(), context, context.tuning
         self.stages: list[Stage] = []
         self.values: dict[Node, Expr] = {}  # each over the node's own axes
         self.sources: dict[Node, dict[Source, None]] = {}
-        self.size_bounds: dict[Node, int] = {}
         self.owners: set[Node] = set()  # nodes whose value is a whole buffer of their own
 
         # Checks come first, so that a call that fails one has written nothing.
@@ -98,7 +81,7 @@ class _Builder:
 
         stored = {*graph.results, *(update.value for update in copied_back)}
         flags = {check.failed: check for check in reversed(graph.checks)}
-        several = _used_in_several_places(nodes, stored)
+        inlining = Inlining(nodes, stored, self.storage, context)
         self.uses = dict.fromkeys(nodes, 0)
         for used in [*stored, *(each for node in nodes for each in node.inputs)]:
             self.uses[used] += 1
@@ -112,7 +95,7 @@ class _Builder:
                 if node not in self.owners:
                     self._store(node)
                 self.storage.checks[self.values[node].buffer] = flags[node]
-            elif self._worth_storing(node, node in stored, several):
+            elif node not in self.owners and inlining.should_store(node, self.values[node]):
                 self._store(node, any_order=node not in row_major)
             if node in cuts and ZERO not in node.shape:
                 if self.values[node].op != "read":
@@ -128,7 +111,7 @@ class _Builder:
             part = Part((homes[update.argument],), (self.values[update.value],))
             if ZERO not in update.value.shape:
                 self.stages.append(
-                    Stage(Kind.SCATTER, tuple(_live_axes(update.value)), (), (part,))
+                    Stage(Kind.SCATTER, tuple(live_axes(update.value.shape)), (), (part,))
                 )
 
     def _release(self, node: Node) -> None:
@@ -137,11 +120,8 @@ class _Builder:
             del self.values[node], self.sources[node]
 
     def _add(self, node: Node) -> None:
-        if isinstance(node, Reindex) and self._worth_storing_before(node):
-            self._store(node.inputs[0])
         sources = {source: None for each in node.inputs for source in self.sources[each]}
         self.sources[node] = sources | ({node.source: None} if node.source else {})
-        self.size_bounds[node] = 1 + sum(self.size_bounds[each] for each in node.inputs)
         inputs = [self.values[each] for each in node.inputs]
         if isinstance(node, Argument):
             source = self.storage.declare(node.dtype, Layout(node.shape, node.strides), node.name)
@@ -170,43 +150,13 @@ class _Builder:
                 self.values[node] = inputs[0]
             else:
                 combiner = COMBINERS[node.combiner]
-                self._add_stage(node, Kind.SCAN, inputs, _live_axes(node), [scanned], combiner)
+                self._add_stage(node, Kind.SCAN, inputs, live_axes(node.shape), [scanned], combiner)
         else:
             assert isinstance(node, Scatter), f"{type(node).__name__} was not expanded"
             self._add_scatter(node)
 
-    def _worth_storing(self, node: Node, is_result: bool, several: set[Node]) -> bool:
-        if ZERO in node.shape or node in self.owners or not isinstance(node, Map | Reduce):
-            return False
-        if is_result or (isinstance(node, Map) and isinstance(node.op, ScalarFunction)):
-            return True
-        value, axes = self.values[node], _live_axes(node)
-        if self.size_bounds[node] > self.tuning.largest_expression:
-            self.size_bounds[node] = sum(1 for _ in postorder([value]))
-            if self.size_bounds[node] > self.tuning.largest_expression:
-                return True
-        return (
-            node in several and bool(axes) and cost([value], axes[-1]) > self.tuning.recompute_cost
-        )
-
-    def _worth_storing_before(self, node: Reindex) -> bool:
-        """Whether a reindex would compute each element of a costly input many times."""
-        source, axes = node.inputs[0], _live_axes(node)
-        if not axes or ZERO in node.shape or self.values[source].op == "read":
-            return False
-        used = [any(each in position.free for position in node.indices) for each in axes]
-        overlapping = sum(used) > len(_live_axes(source)) and (
-            index.product(node.shape) is not index.product(source.shape)
-        )
-        # Repeats along the last axes alone are free: the value is hoisted out of those loops.
-        if len(node.inputs) == 1 and used == sorted(used, reverse=True) and not overlapping:
-            return False
-        inner = _live_axes(source)
-        flat = self.storage.flatten([self.values[source]])
-        return bool(inner) and len(node.inputs) == 1 and cost(flat) > self.tuning.recompute_cost
-
     def _store(self, node: Node, any_order: bool = False) -> None:
-        value, axes = self.values[node], _live_axes(node)
+        value, axes = self.values[node], live_axes(node.shape)
         order = self._operand_order(value, axes) if any_order else None
         self._add_stage(node, Kind.MAP, [value], axes, order=order)
 
@@ -240,10 +190,10 @@ class _Builder:
         part = Part((read(target, kept),), tuple(values), combiner)
         parallel = tuple(each for each in kept if each not in combined)
         self.stages.append(Stage(kind, parallel, combined, (part,), tuple(self.sources[node])))
-        own = dict(zip(axes, _live_axes(node), strict=True))
+        own = dict(zip(axes, live_axes(node.shape), strict=True))
         indices = [at for each in order or axes for at in positions_in(own[each], pieces[each])]
         self.values[node] = read(target, indices)
-        self.sources[node], self.size_bounds[node] = {}, 1
+        self.sources[node] = {}
         self.owners.add(node)
 
     def _add_reduction(self, node: Reduce, inputs: list[Expr]) -> None:
@@ -258,13 +208,12 @@ class _Builder:
             self._add_stage(node, Kind.REDUCE, inputs, kept, serial, combiner)
             return
         state = combiner.identity(inputs[0].dtype)
-        renamed = dict(zip(kept, _live_axes(node), strict=True))
+        renamed = dict(zip(kept, live_axes(node.shape), strict=True))
         lengths = [extent(each).value for each in serial] if terms.value else [0]
         for point in itertools.product(*map(range, lengths)):
             positions = renamed | dict(zip(serial, map(constant, point), strict=True))
             state = combiner.combine(state, tuple(substitute_all(inputs, positions)))
         self.values[node] = state[-1]
-        self.size_bounds[node] *= terms.value
 
     def _add_scatter(self, node: Scatter) -> None:
         """Write into the base's own buffer if nothing else needs it: only the update costs."""
@@ -295,7 +244,7 @@ class _Builder:
             target, value = self._scatter_target(node), self.values[update]
         if target.op != "read":
             return  # its mask never holds
-        axes = _live_axes(update)
+        axes = live_axes(update.shape)
         if not repeats:
             (target, value), pieces = split_divided([target, value], axes)
             axes = [piece for each in axes for piece in pieces[each]]
@@ -305,7 +254,7 @@ class _Builder:
         part = Part((target,), (value,), COMBINERS[node.combiner] if node.combiner else None)
         sources = tuple({**self.sources[node], **({node.source: None} if node.source else {})})
         self.stages.append(Stage(Kind.SCATTER, tuple(parallel), tuple(serial), (part,), sources))
-        self.sources[node], self.size_bounds[node] = {}, 1
+        self.sources[node] = {}
 
     def _scatter_target(self, node: Scatter) -> Expr:
         tensors = [self.values[each] for each in node.inputs[2:]]
@@ -334,7 +283,7 @@ class _Builder:
         offset = layout.offset(value.indices)
         if offset is dense.offset(axes):
             return dense.strides
-        if any_order and set(value.indices) == set(_live_axes(node)):
+        if any_order and set(value.indices) == set(live_axes(node.shape)):
             steps = dict(zip(value.indices, layout.strides, strict=True))
             return tuple(steps.get(each, ONE) for each in axes)
         return None

@@ -110,10 +110,12 @@ class Sizes:
                 return True
             raise _undecided(left.equals(right))
         candidates = _solutions(left, right)
-        # Drop a made-up extent before a real one, and otherwise the one declared last.
+        # Drop a made-up extent before a real one, a number of unknown sign before an extent, and
+        # otherwise the one declared last.
         order = list(self.hints) if len(candidates) > 1 else None
         if order:
-            candidates.sort(key=lambda pair: (pair[0] in self.assumed, order.index(pair[0])))
+            candidates.sort(key=lambda pair: (-index.bounds(pair[0])[0], order.index(pair[0])))
+            candidates.sort(key=lambda pair: pair[0] in self.assumed)
         if candidates and candidates[-1][0] in self.assumed:
             self.hints[candidates[-1][0]] = self.hint(candidates[-1][1])
         if self.hint(left) != self.hint(right):

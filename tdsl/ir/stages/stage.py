@@ -14,7 +14,7 @@ from tdsl.ir.expr.algebra import cast, substitute_all, swap_all
 from tdsl.ir.expr.combiners import COMBINERS, Combiner, State
 from tdsl.ir.expr.expression import ACCESSES, ONE, ZERO, Expr, postorder
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
-from tdsl.ir.graph.nodes import Source
+from tdsl.ir.graph.nodes import Source, axes_of
 from tdsl.ir.records import record
 
 _CALL_COST = 100
@@ -158,6 +158,11 @@ class Stage:
             return self
         axes = tuple(each for each in substitute_all(self.axes, names) if each is not ZERO)
         return self.substitute(names, axes=axes, serial=tuple(substitute_all(self.serial, names)))
+
+
+def live_axes(shape: Sequence[Expr]) -> list[Expr]:
+    """Those that are longer than 1."""
+    return [each for each in axes_of(shape) if each is not ZERO]
 
 
 def extent(position: Expr) -> Expr:

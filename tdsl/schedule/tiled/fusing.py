@@ -11,7 +11,7 @@ from tdsl.ir.expr.algebra import read
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis, constant
 from tdsl.ir.graph.nodes import Graph, axes_of
 from tdsl.ir.specs import BlockFloat, tiles_in
-from tdsl.ir.stages.stage import Kind, Stage
+from tdsl.ir.stages.stage import Kind, Stage, live_axes
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.axes import positions_in
 from tdsl.schedule.chunks import in_chunks, reduce_in_chunks
@@ -49,7 +49,7 @@ def store_pages(stages: list[Stage], storage: Storage, context: Context) -> list
         # Block floats are rounded as they are written, which later stages must not see.
         is_lossy = isinstance(spec.dtype, BlockFloat) and (is_used or is_scattered)
         if ZERO not in shape and (layout.shape != live or seen != dense or is_lossy):
-            axes = tuple(each for each in axes_of(shape) if each is not ZERO)
+            axes = live_axes(shape)
             flat = seen.offset(axes_of(shape))
             value = read(result, positions_in(flat, axes_of(layout.shape)) if layout.shape else ())
             result = storage.declare_over(result.dtype, axes)
