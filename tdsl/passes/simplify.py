@@ -84,6 +84,7 @@ def _expand(node: Matmul) -> Node:
         combiner=combiner,
         axes=(len(node.shape),),
         compute=dtype,
+        is_product=True,
         inputs=(products,),
         shape=node.shape,
         dtype=dtype,

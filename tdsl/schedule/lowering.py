@@ -81,7 +81,7 @@ def _signature(kernel: Kernel) -> tuple[list[Expr], tuple[object, ...]]:
             nest.stage.kind,
             nest.stage.axes,
             nest.stage.serial,
-            *(p.combiner for p in nest.stage.parts),
+            *((p.combiner, p.is_product) for p in nest.stage.parts),
         )
         for nest in kernel.nests
     ]

@@ -187,7 +187,8 @@ class _Builder:
         kept = [piece for each in order or axes for piece in pieces[each]]
         combined = tuple(piece for each in serial for piece in pieces[each])
         target = self.storage.declare_over(node.dtype, kept)
-        part = Part((read(target, kept),), tuple(values), combiner)
+        is_product = isinstance(node, Reduce) and node.is_product
+        part = Part((read(target, kept),), tuple(values), combiner, is_product)
         parallel = tuple(each for each in kept if each not in combined)
         self.stages.append(Stage(kind, parallel, combined, (part,), tuple(self.sources[node])))
         own = dict(zip(axes, live_axes(node.shape), strict=True))

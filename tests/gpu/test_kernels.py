@@ -259,3 +259,9 @@ def test_a_scalar_function_gets_its_math_from_the_compiler():
     gamma = tdsl.scalar(lambda x: math.gamma(x))
     with pytest.raises(tdsl.Error, match="gamma"):
         run(lambda x: gamma(x), x)
+
+
+def test_sums_over_all_pairs_do_not_drift():
+    a, b = np.full((9, 1500), 0.1, "float32"), np.zeros((10, 1500), "float32")
+    got = run(lambda a, b: np.abs(a[:, None] - b).sum(-1), a, b, plan="in each thread's registers")
+    assert np.abs(got / (float(a[0, 0]) * 1500) - 1).max() <= 2 * np.finfo("float32").eps

@@ -91,6 +91,22 @@ def test_sums_do_not_drift(shape, order, dtype):
     assert error <= 2 * np.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("device", ["cpu", "wormhole_n150"])
+@pytest.mark.parametrize("term", [lambda a, b: np.abs(a - b), lambda a, b: a * (b + 1)])
+@pytest.mark.parametrize(("rows", "terms"), [(67, 8192), (9, 300_001), (200, 19)])
+def test_sums_over_all_pairs_do_not_drift(rows, terms, term, device):
+    a, b = np.full((rows, terms), 0.1, "float32"), np.zeros((rows, terms), "float32")
+    got = tdsl.op(lambda a, b: term(a[:, None], b).sum(-1), device=device)(a, b)
+    assert np.abs(got / (float(a[0, 0]) * terms) - 1).max() <= 3 * np.finfo("float32").eps
+
+
+@pytest.mark.parametrize("shape", [(101, 700, 77), (3, 1000, 531), (7, 5, 9)])
+def test_a_compensated_contraction_adds_every_term(shape):
+    a, b = integers(shape[:2]), integers(shape[1:], seed=1)
+    a[0, -1] = np.inf
+    check(lambda a, b: np.abs(a[:, :, None] - b).sum(axis=1), a, b)
+
+
 def test_sums_keep_infinities():
     x = np.ones((3, 5000), "float32")
     x[0, 7], x[1, 4000], x[2, 9], x[2, 3000] = np.inf, -np.inf, np.inf, -np.inf

@@ -115,6 +115,7 @@ class Reduce(Node):
     combiner: str
     axes: tuple[int, ...]
     compute: DType
+    is_product: bool = False  # of matrices, which like BLAS's need not match a pairwise sum
 
 
 @record(eq=False, kw_only=True)

@@ -39,6 +39,7 @@ class Part:
     targets: tuple[Expr, ...]
     values: tuple[Expr, ...]
     combiner: Combiner | None = None
+    is_product: bool = False  # as in Reduce
 
     @property
     def identity(self) -> State:
@@ -59,6 +60,11 @@ class Part:
     def rounds(self) -> bool:
         """Whether it is a float sum, whose error grows with the terms that are added in a row."""
         return self.is_sum and self.values[0].dtype.is_float
+
+    @property
+    def is_compensated(self) -> bool:
+        """Whether even the nest for contractions has to carry its rounding errors along."""
+        return self.rounds and not self.is_product
 
     @property
     def is_ordered(self) -> bool:
@@ -140,6 +146,7 @@ class Stage:
                 tuple(next(targets) for _ in part.targets),
                 tuple(next(values) for _ in part.values),
                 part.combiner,
+                part.is_product,
             )
             for part in self.parts
         ]

@@ -50,7 +50,9 @@ def sum_of_products(factors: Sequence[Tensor], summed: int) -> Tensor:
     if len(factors) > 1:
         product = apply("bitwise_and" if dtype is BOOL else "multiply", factors, [dtype] * 2, dtype)
     axes = range(product.ndim - summed, product.ndim)
-    return reduce("max" if dtype is BOOL else "sum", [product], axes, dtype, dtype)
+    return reduce(
+        "max" if dtype is BOOL else "sum", [product], axes, dtype, dtype, len(factors) > 1
+    )
 
 
 def contract(terms: Sequence[Term], output: Labels, dtype: DType | None = None) -> Tensor:

@@ -213,7 +213,12 @@ def broadcast(x: Tensor, shape: Shape) -> Tensor:
 
 
 def reduce(
-    combiner: str, inputs: Sequence[Tensor], axes: Sequence[int], compute: DType, dtype: DType
+    combiner: str,
+    inputs: Sequence[Tensor],
+    axes: Sequence[int],
+    compute: DType,
+    dtype: DType,
+    is_product: bool = False,
 ) -> Tensor:
     """Combine along `axes`, which leave the shape."""
     if not axes:
@@ -226,6 +231,7 @@ def reduce(
         combiner=combiner,
         axes=tuple(sorted(axes)),
         compute=compute,
+        is_product=is_product,
     )
     return Tensor(node)
 

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from tdsl.ir.device import Processor
 from tdsl.ir.expr.algebra import ceil_divide, load, minimum, substitute, swap, where
+from tdsl.ir.expr.combiners import State
 from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, lane, variable
 from tdsl.ir.loops.statements import Assign, For, If, Store
 from tdsl.ir.records import record
-from tdsl.ir.stages.stage import Stage, accesses, cost, extent
-from tdsl.schedule.accumulators import accumulate
+from tdsl.ir.stages.stage import Stage, accesses, cost, extent, volume
+from tdsl.schedule.accumulators import (
+    accumulate,
+    add_block,
+    assign_states,
+    empty_total,
+    state_variables,
+    store_state,
+)
 from tdsl.schedule.axes import is_contiguous
 from tdsl.schedule.contraction import Contraction
 from tdsl.schedule.cpu.prefetch import prefetch
@@ -16,7 +24,7 @@ from tdsl.schedule.cpu.transposing import TRANSPOSE_BLOCK, transposing_copy
 from tdsl.schedule.cpu.tuning import CpuNest, CpuTuning
 from tdsl.schedule.grid import unsigned
 from tdsl.schedule.nest import Nest, Site, Wish
-from tdsl.schedule.vectors import Lanes, Statements, at, loop, loops, store
+from tdsl.schedule.vectors import Lanes, Statements, at, loop, loops
 
 
 def _runs_along(value: Expr, along: Expr) -> bool:
@@ -36,7 +44,7 @@ def panel_width(processor: Processor, element_bytes: int) -> int:
 def plan_contraction(stage: Stage, found: Contraction, site: Site) -> Nest | None:
     if not is_contiguous(stage.targets[0], found.columns[-1]):
         return None
-    tuning = CpuTuning.of(site.context)
+    tuning, (part,) = CpuTuning.of(site.context), stage.parts
     row, column, term = found.rows[-1], found.columns[-1], stage.serial[-1]
     few_rows = site.matters(extent(row) <= tuning.few_rows)
     streamed = few_rows and all(_is_contiguous_load(each, column) for each in found.right)
@@ -51,7 +59,11 @@ def plan_contraction(stage: Stage, found: Contraction, site: Site) -> Nest | Non
     while vectors > 1 and length.is_constant and length.value <= lanes * vectors // 2:
         vectors //= 2
     mr, nr = tuning.few_rows_mr if few_rows else tuning.mr, lanes * vectors
-    kc = tuning.kc // 2 if stage.values[0].dtype.bytes > 4 else tuning.kc
+    kc = tuning.kc // 2 if part.values[0].dtype.bytes > 4 else tuning.kc
+    run = tuning.summed_in_a_row
+    is_short = volume(stage.serial) <= run
+    compensates = part.is_compensated and is_short is not TRUE and not site.matters(is_short)
+    kc = min(kc, run * run) if compensates else kc
     # The packed columns share the second-level cache with the next ones, and with the rows.
     column_bytes = kc * sum(each.dtype.bytes for each in found.right)
     fitting = min(processor.l2_cache_bytes // 3 // column_bytes, tuning.most_nc)
@@ -73,8 +85,11 @@ def plan_contraction(stage: Stage, found: Contraction, site: Site) -> Nest | Non
     # If whole vectors of the last panel would be idle, it goes one vector at a time.
     idle_lanes = -length % nr // lanes * lanes
     ragged = vectors > 1 and site.matters(idle_lanes * tuning.most_idle_share > length)
-    sizes = mr, nr, mc, nc, kc, lanes
-    return Blocked(stage, tuning, found, *sizes, ragged, keeps_left, packed, ready, scratch=scratch)
+    errors = None
+    if compensates:
+        errors = site.declare(scratch, part.values[0].dtype, extent(row) * extent(column))
+    choices = mr, nr, mc, nc, kc, lanes, ragged, keeps_left
+    return Blocked(stage, tuning, found, *choices, packed, ready, errors, scratch=scratch)
 
 
 def _pitch(kc: int, lanes: int) -> int:
@@ -97,6 +112,7 @@ class Blocked(CpuNest):
     keeps_left: bool
     packed: dict[Expr, Expr]  # the scratch for each operand that is packed
     ready: tuple[Expr, ...]  # operands that were packed before the call
+    errors: Expr | None  # the scratch for what rounding has so far left out of each result
 
     @property
     def wishes(self) -> list[Wish]:
@@ -135,7 +151,11 @@ class Blocked(CpuNest):
             slow: where(goes_on, slow, slow + extent(inner[slow])),
         }
         following = {each: ahead[each] for each in (terms, columns)}
-        block = _Block(self, inner.get(rows, rows), inner[columns], inner[terms], following)
+        errors = (
+            [load(self.errors, rows * extent(columns) + columns)] if self.errors is not None else []
+        )
+        inner_axes = inner.get(rows, rows), inner[columns], inner[terms]
+        block = _Block(self, *inner_axes, following, at(errors, inside))
 
         # The operands as the registers see them, and the loops that pack them.
         operands: dict[Expr, Expr] = {}
@@ -183,6 +203,7 @@ class _Block:
     column: Expr
     term: Expr
     following: dict[Expr, Expr]  # where the next block starts
+    errors: list[Expr]  # the place of a result's rounding error, if that is kept
 
     def _fetch_following(self) -> Statements:
         """Ask for a piece of the next block, so that memory works while the registers do."""
@@ -266,24 +287,38 @@ class _Block:
         }
         vectors = tuple(load(each.buffer, each.offset + lane(width)) for each in panels)
         unmasked = load(target.buffer, target.offset)
-        sums, places = [], []
-        steps: list[Expr] = []
-        joined: list[Expr] = []
+        sums, steps, places = [], [], []
         for k in range(nest.mr):
             # Rows past the end repeat the last one: they give the same values to the same place.
             real = minimum(row + k, extent(row) - 1) if k else row
-            place, term = lanes.of([unmasked, swap(value, panels)], {row: real})
-            total = variable(f"{nest.stage.name}_row{k}", value.dtype, width)
-            sums.append(total)
-            places.append(place)
-            steps += accumulate(part, (total,), [term])
-            joined += part.combine((place,), (total,))
+            term, *own = lanes.of([swap(value, panels), unmasked, *self.errors], {row: real})
+            sums.append((variable(f"{nest.stage.name}_row{k}", value.dtype, width),))
+            steps.append(accumulate(part, sums[-1], [term]))
+            places.append(tuple(own))
         fetch = [Assign(tuple(panels.values()), vectors)] if panels else []
-        body = [
-            Assign(tuple(sums), part.identity * nest.mr),
-            *(each for a in places for each in prefetch(a.buffer, a.offset - lane(width), width)),
-            *loop(self.term, [*fetch, *self._fetch_following(), Assign(tuple(sums), tuple(steps))]),
-            If(later, (Assign(tuple(sums), tuple(joined)),)),
-            *(each for pair in zip(places, sums, strict=True) for each in store(*pair)),
-        ]
+        step = [*fetch, *self._fetch_following(), *assign_states(sums, steps)]
+        body = assign_states(sums, [part.identity] * nest.mr)
+        for result, *_ in places:
+            body += prefetch(result.buffer, result.offset - lane(width), width)
+        if self.errors:
+            totals = state_variables(f"{nest.stage.name}_total", places, width)
+            body += self._in_runs(sums, totals, step)
+            pairs = zip(places, totals, strict=True)
+            joined = [
+                add_block(part, (old, new[1]), (new[0] + error,)) for (old, error), new in pairs
+            ]
+        else:
+            body, totals = body + loop(self.term, step), sums
+            joined = list(map(part.combine, places, sums))
+        body.append(If(later, tuple(assign_states(totals, joined))))
+        body += [each for pair in zip(places, totals, strict=True) for each in store_state(*pair)]
         return _if_needed(target, {self.column: self.column + width - 1}, body)
+
+    def _in_runs(self, sums: list[State], totals: list[State], step: Statements) -> Statements:
+        """Add short runs of terms in `sums`, and then the runs in `totals`."""
+        (part,), run = self.nest.stage.parts, self.nest.tuning.summed_in_a_row
+        first, heads = axis("run", extent(self.term)), [each[:1] for each in totals]
+        terms = For(self.term, minimum(first + run, extent(first)), tuple(step), start=first)
+        added = [*map(part.combine, heads, sums), *[part.identity] * len(sums)]
+        start = assign_states(totals, [empty_total(part)] * len(totals))
+        return start + loop(first, [terms, *assign_states(heads + sums, added)], run)

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 
 from tdsl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INDEX
 from tdsl.ir.expr.algebra import ceil_divide, load, minimum, shuffle, substitute, swap, where
-from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, lane, variable
+from tdsl.ir.expr.expression import FALSE, TRUE, ZERO, Expr, axis, lane, variable
 from tdsl.ir.loops.statements import (
     BLOCK,
     THREAD,
@@ -24,7 +24,14 @@ from tdsl.ir.loops.statements import (
 )
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Stage, accesses, cost, extent, volume
-from tdsl.schedule.accumulators import accumulate
+from tdsl.schedule.accumulators import (
+    accumulate,
+    add_block,
+    assign_states,
+    empty_total,
+    state_variables,
+    total_result,
+)
 from tdsl.schedule.axes import is_contiguous
 from tdsl.schedule.contraction import Contraction
 from tdsl.schedule.gpu.threads import ACCESS_BYTES, Item, Items
@@ -70,7 +77,11 @@ def plan_contraction(stage: Stage, found: Contraction, site: Site) -> Nest | Non
     plenty = volume(stage.axes) >= LARGE_SQUARE**2 * site.context.device.cores
     fits = operand_bytes <= 8 and stage.values[0].dtype.bytes <= 4
     fits &= cost(stage.values) - cost([*found.left, *found.right]) <= 2
-    large = fits and site.matters(plenty & (shortest > SMALL_SQUARE))
+    large = (
+        fits
+        and not stage.parts[0].is_compensated
+        and site.matters(plenty & (shortest > SMALL_SQUARE))
+    )
     square = LARGE_SQUARE if large else SMALL_SQUARE
 
     kind = TensorCores if _multiplies_halves(stage, found) else OuterProducts
@@ -122,7 +133,7 @@ class _Squares(Nest):
         raise NotImplementedError
 
     def lower(self) -> Statements:
-        stage, cells = self.stage, self.cells()
+        stage, (part,), cells = self.stage, self.stage.parts, self.cells()
         lengths = {each: extent(each) for each in stage.serial}
         slabs = Items(lengths | {self.terms: ceil_divide(lengths[self.terms], self.depth)})
         number = slabs.counter("slab")
@@ -133,7 +144,7 @@ class _Squares(Nest):
             return Item({**slab.positions, self.terms: first}, slab.exists)
 
         totals = tuple(cell.total for cell in cells)
-        reset = Assign(totals, stage.parts[0].identity * len(cells))
+        reset = Assign(totals, part.identity * len(cells))
         fetch_first, keep = self._copy(start_of(ZERO))
         group = self.run // self.depth
         step = (
@@ -145,9 +156,17 @@ class _Squares(Nest):
         )
         first = slabs.counter("first")
         run = For(number, minimum(first + group, extent(number)), step, first)
-        body = fetch_first + loop(
-            first, [reset, run, *self._add_to_target(cells, first > 0)], group
-        )
+        if part.is_compensated:  # each slab is a block of TwoSum
+            sums, empty = [(each,) for each in totals], [empty_total(part)] * len(cells)
+            kept = state_variables(f"{stage.name}_total", empty, totals[0].width)
+            added = [add_block(part, *pair) for pair in zip(kept, sums, strict=True)]
+            body = assign_states(kept, empty)
+            body += loop(number, [reset, *step, *assign_states(kept, added)])
+            body = [reset, *body, *assign_states(sums, [total_result(part, a) for a in kept])]
+            body += self._add_to_target(cells, FALSE)
+        else:
+            body = loop(first, [reset, run, *self._add_to_target(cells, first > 0)], group)
+        body = fetch_first + body
         body = loop(self.rows, loop(self.columns, body, self.square), self.square)
         return loops([a for a in stage.axes if a is not self.rows and a is not self.columns], body)
 

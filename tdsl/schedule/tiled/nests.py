@@ -256,7 +256,7 @@ class _Loops:
                 for part, total, state in zip(stage.parts, sums, states, strict=True)
             ]
             flat = sum(sums, ())
-            order = [run, *others] if compensates else [*others, run]
+            order = [*others, run] if step.geometry.contraction else [run, *others]
             return [
                 Assign(flat, tuple(kept)),
                 *loops(order, [*combine, Assign(flat, sum(merged, ()))]),

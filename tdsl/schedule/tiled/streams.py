@@ -8,7 +8,7 @@ from functools import cached_property
 from tdsl.ir.expr.expression import Expr, buffer
 from tdsl.ir.records import record
 from tdsl.ir.specs import TILE, BlockFloat, TensorSpec, tiles_in
-from tdsl.ir.stages.stage import Kind, Stage
+from tdsl.ir.stages.stage import Kind, Stage, volume
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.accumulators import empty_total
 from tdsl.schedule.tiled.geometry import (
@@ -56,9 +56,11 @@ class Step:
             for access in accesses:
                 if access.buffer not in local:
                     self._add_transfer(access, is_write, number)
-        # A contraction adds straight into its result if that is in L1.
-        self.in_place = self.geometry.contraction is not None and stage.written[0] in local
-        self.compensates = stage.kind is Kind.REDUCE and self.geometry.contraction is None
+        is_long_sum = stage.parts[0].is_compensated and volume(stage.serial).value > TILE
+        is_product = self.geometry.contraction is not None and not is_long_sum
+        self.compensates = stage.kind is Kind.REDUCE and not is_product
+        # A product adds straight into its result if that is in L1.
+        self.in_place = is_product and stage.written[0] in local
         self.totals: list[list[Expr]] = []
         for part in (
             stage.parts if stage.kind in (Kind.REDUCE, Kind.SCAN) and not self.in_place else ()
