@@ -12,7 +12,9 @@ from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Graph
 from tdsl.ir.graph.text import format_graph
 from tdsl.ir.graph.verify import verify
+from tdsl.ir.loops.statements import LoopProgram
 from tdsl.ir.loops.text import format_loops
+from tdsl.ir.loops.verify import verify_loops
 from tdsl.ir.records import record
 from tdsl.ir.stages.program import Fused, Staged
 from tdsl.ir.stages.text import format_fused, format_staged
@@ -40,12 +42,12 @@ STAGES = (
 
 @record
 class Pass:
-    """`run` and `format` take the IR and the Context; `verify` takes the IR and the name."""
+    """`run` and `format` take the IR and the Context; `verify` also takes the name."""
 
     name: str
     run: Callable[[Any, Context], Any]
     format: Callable[[Any, Context], str] = lambda text, context: text
-    verify: Callable[[Any, str], None] = lambda ir, name: None
+    verify: Callable[[Any, Context, str], None] = lambda ir, context, name: None
 
 
 @cache
@@ -68,12 +70,12 @@ def passes_for(target: Target) -> dict[str, Pass]:
         _graph_pass("legalized", legalize_broadcasts, simplify_graph, insert_conversions),
         Pass("specialized", specialize, _format_graph),
         Pass("expanded", lambda g, context: expand_composites(g, context.sizes), _format_graph),
-        Pass("staged", build_stages, _format_staged, verify_stages),
+        Pass("staged", build_stages, _format_staged, _verify_stages),
         *map(_stage_pass, target.stage_passes),
-        Pass("grouped", group, _format_fused, verify_stages),
-        Pass("fused", target.reuse_buffers, _format_fused, verify_stages),
+        Pass("grouped", group, _format_fused, _verify_stages),
+        Pass("fused", target.reuse_buffers, _format_fused, _verify_stages),
         Pass("scheduled", target.plan, target.format_plan),
-        Pass("loops", lower, lambda loops, context: format_loops(loops)),
+        Pass("loops", lower, lambda loops, context: format_loops(loops), _verify_loops),
         Pass("llvm", target.emit),
         Pass("asm", lambda text, context: assembly(text, context.processor)),
     )
@@ -86,7 +88,7 @@ def _graph_pass(name: str, *rewrites: Callable[[Graph, Sizes], Graph]) -> Pass:
             graph = rewrite(graph, context.sizes)
         return graph
 
-    return Pass(name, run, _format_graph, verify)
+    return Pass(name, run, _format_graph, lambda graph, _, name: verify(graph, name))
 
 
 def _stage_pass(rewrite: StagePass) -> Pass:
@@ -94,7 +96,7 @@ def _stage_pass(rewrite: StagePass) -> Pass:
         storage = staged.storage.copy()
         return replace(staged, stages=rewrite(staged.stages, storage, context), storage=storage)
 
-    return Pass(rewrite.__name__, run, _format_staged, verify_stages)
+    return Pass(rewrite.__name__, run, _format_staged, _verify_stages)
 
 
 def _format_graph(graph: Graph, context: Context) -> str:
@@ -107,6 +109,14 @@ def _format_staged(staged: Staged, context: Context) -> str:
 
 def _format_fused(fused: Fused, context: Context) -> str:
     return format_fused(fused, context.sizes)
+
+
+def _verify_stages(staged: Any, context: Context, name: str) -> None:
+    verify_stages(staged, name)
+
+
+def _verify_loops(loops: LoopProgram, context: Context, name: str) -> None:
+    verify_loops(loops, [each for each in context.sizes.hints if not each.is_dynamic])
 
 
 class Compilation:
@@ -134,7 +144,7 @@ class Compilation:
             context = replace(context, sizes=context.sizes.copy())
             ir = each.run(ir, context)
             if verify_passes:
-                each.verify(ir, each.name)
+                each.verify(ir, context, each.name)
             self._reached[each.name] = ir, context
         return self._reached[name]
 

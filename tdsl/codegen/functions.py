@@ -35,11 +35,14 @@ from tdsl.ir.loops.walk import changed_by
 
 def emit_functions(functions: Iterable[Function], processor: Processor) -> str:
     """LLVM text that defines each function under the `linker_name` of its name."""
-    module, functions = Module(processor), list(functions)
-    numbers = numbered(function.body for function in functions)
+    return function_module(list(functions), processor).text()
+
+
+def function_module(functions: Sequence[Function], processor: Processor) -> Module:
+    module, numbers = Module(processor), numbered(function.body for function in functions)
     for function in functions:
         _emit_function(module, function, numbers)
-    return module.text()
+    return module
 
 
 def _emit_function(module: Module, function: Function, numbers: Mapping[Fail | Call, int]) -> None:

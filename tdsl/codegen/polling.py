@@ -11,10 +11,11 @@ from dataclasses import replace
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr.algebra import maximum, minimum
 from tdsl.ir.expr.expression import ONE, Expr, constant, symbol, variable
-from tdsl.ir.loops.statements import Assign, Break, For, If, Poll, Statement, While, walk
+from tdsl.ir.loops.statements import Assign, Break, For, If, Launch, Poll, Statement, While, walk
 
 FUEL = variable("fuel.left", INDEX)
 _ITERATIONS = constant(1 << 16)  # between polls
+_ITERATIONS_A_LAUNCH = 64  # a small one; the runtime polls at the others
 
 
 def with_polls(body: Sequence[Statement]) -> Sequence[Statement]:
@@ -44,12 +45,14 @@ def _counted(body: Sequence[Statement], is_inside: bool) -> tuple[Statement, ...
             if is_inside:
                 result.append(Assign((FUEL,), (FUEL - abs(each.stop - each.start),)))
             each = replace(each, body=_counted(each.body, is_inside))
+        elif isinstance(each, Launch) and is_inside:
+            result.append(Assign((FUEL,), (FUEL - _ITERATIONS_A_LAUNCH,)))
         result.append(each)
     return tuple(result)
 
 
 def _is_innermost(loop: For) -> bool:
-    return not any(isinstance(each, For | While | Break) for each in walk(loop.body))
+    return not any(isinstance(each, For | While | Break | Launch) for each in walk(loop.body))
 
 
 def _in_strips(loop: For) -> tuple[Statement, Statement]:

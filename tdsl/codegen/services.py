@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tdsl.codegen.builder import Builder, Value
-from tdsl.codegen.memory import advance
 from tdsl.ir.loops.statements import Call, Fail, Statement, walk
 
 # The first words of the record, which the runtime may follow with its own.
@@ -19,14 +18,17 @@ RUN_FIELDS = (
 # Each takes the record, then these words, and returns a word.
 SERVICES = {
     "reserve": ("bytes", "scratch_bytes", "work"),  # gives the memory of the temporaries
-    "launch": ("block",),
+    "launch": ("block", "number"),  # launches are numbered as they are written
     "allocate": ("slot", "bytes", "keeps"),
     "poll": ("unit",),  # gives whether to stop
     "fail": ("unit", "number", "first", "second", "third"),
     "call": ("number", "words"),
-    "read": ("address", "bytes"),  # these two only where the driver cannot reach the memory
+    "read": ("address", "bytes", "word"),  # these two only where the driver cannot reach the memory
     "write": ("address", "bytes", "word"),
 }
+# What the runtime may pass on to Python.
+REQUESTS = (*SERVICES, "no_memory", "mark_time")
+LARGEST_BLOCK = 1 << 56
 # The words of a launch's block. The arguments follow, so a kernel finds the record before them.
 BLOCK_FIELDS = ("function", "units", "work", "scratch_bytes", "run")
 
@@ -38,7 +40,8 @@ def numbered(bodies: Iterable[Iterable[Statement]]) -> dict[Fail | Call, int]:
 
 
 def word_at(builder: Builder, pointer: Value, slot: int, element: str = "i64") -> Value:
-    address = advance(builder, pointer, "i64", slot)
+    """The address is written beside its use, where LLVM's quick mode folds it into the load."""
+    address = builder.instruction("ptr", 1, f"getelementptr i64, {pointer}, i64 {slot}")
     return builder.instruction(element, 1, f"load {element}, {address}")
 
 

@@ -18,17 +18,21 @@ class _TimedStream(Stream):
     def __init__(self, card: Gpu) -> None:
         super().__init__(card, cuda_driver.DEFAULT_STREAM)
         self.events: list[Any] = []  # before and after each launch
+        self.numbers: list[int] = []
 
-    def launch(self, *args: Any, **kwargs: Any) -> None:
+    def launch(self, number: int, *args: Any) -> None:
+        self.numbers.append(number)
         self.events += [checked("cuEventCreate", 0) for _ in range(2)]
         checked("cuEventRecord", self.events[-2], self._handle)
-        super().launch(*args, **kwargs)
+        super().launch(number, *args)
         checked("cuEventRecord", self.events[-1], self._handle)
 
-    def seconds(self) -> list[float]:
+    def seconds(self, launches: int) -> list[float]:
         self.wait()
-        pairs = zip(self.events[::2], self.events[1::2], strict=True)
-        return [checked("cuEventElapsedTime", *pair) / 1000 for pair in pairs]
+        seconds = [0.0] * launches
+        for number, *pair in zip(self.numbers, self.events[::2], self.events[1::2], strict=True):
+            seconds[number] += checked("cuEventElapsedTime", *pair) / 1000
+        return seconds
 
     def release(self) -> None:
         while self.events:
@@ -41,28 +45,29 @@ class _TimedStream(Stream):
         start = self.allocate(high - low)
         if not isinstance(array, Outline):
             self.upload(start, low, high - low)
-        elif array.size:
-            checked("cuMemcpyDtoDAsync", start, low, high - low, self._handle)
+        else:
+            self.copy(start, low, high - low)
         return outline(start + address_of(array) - low, array.dtype, array.shape, array.strides)
 
 
-def timed_gpu_runs(variant: CudaVariant, leaves: Sequence[Any]) -> Iterator[list[float]]:
+def timed_gpu_runs(
+    variant: CudaVariant, leaves: Sequence[Any], launches: int
+) -> Iterator[list[float]]:
     """The seconds of each kernel, for one call after another, each on copies of the arrays."""
     card = cuda_driver.gpu(cuda_driver.current_ordinal())
-    frame = variant.frame_for(leaves)
-    units = [frame[step[2]] for step in variant.binary.layout.steps if isinstance(step[0], str)]
     while True:
         with card.current():
             checked("cuCtxSynchronize")  # whichever streams are still making the arguments
             stream = _TimedStream(card)
             try:
+                frame = variant.frame_for(leaves)
                 copies = [stream.copy_of(x) if isinstance(x, np.ndarray) else x for x in leaves]
                 results = [
                     outline(stream.allocate(each.nbytes), each.dtype, each.shape, each.strides)
                     for each in variant.results(frame)
                 ]
                 variant.launch(stream, frame, copies, results)
-                seconds = iter(stream.seconds())
+                seconds = stream.seconds(launches)
             finally:
                 stream.release()
-        yield [next(seconds) if count > 0 else 0.0 for count in units]
+        yield seconds

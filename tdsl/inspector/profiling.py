@@ -93,7 +93,7 @@ class Profile(Timing):
 def profile(summary: Summary, variant: Any, leaves: Sequence[Any]) -> Profile:
     """Time the kernels of the variant that `summary` describes."""
     on_gpu = target_for(summary.device).executor == "cuda"
-    runs = (timed_gpu_runs if on_gpu else timed_runs)(variant, leaves)
+    runs = (timed_gpu_runs if on_gpu else timed_runs)(variant, leaves, len(summary.kernels))
     next(runs)  # pays for fresh pages and sleeping threads
     samples: list[list[float]] = []
     stop = time.perf_counter() + _SECONDS

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from tdsl.ir.errors import TraceError, WriteError
 from tdsl.ir.specs import TensorSpec
 from tdsl.passes.formats import result_formats
 from tdsl.pipeline import Compilation
-from tdsl.runtime.cache.binary import Binary
+from tdsl.runtime.cache.binary import Binary, build
 from tdsl.runtime.cache.variants import Cache, Variant
 from tdsl.runtime.calls import arguments
 from tdsl.runtime.calls.recording import Recorder, Recording
@@ -27,6 +28,8 @@ from tdsl.schedule.targets import target_for
 
 class Executor(ABC):
     """Runs one op on one target. All that lasts between calls is in the recorder and the cache."""
+
+    is_remote = False  # whether its memory is out of the host's reach
 
     def __init__(self, recorder: Recorder, cache: Cache) -> None:
         self.recorder, self.cache, self.name = recorder, cache, recorder.name
@@ -78,7 +81,8 @@ class Executor(ABC):
 
     def variant_for(self, recording: Recording, context: Context) -> Variant:
         """The caller holds the compile lock."""
-        return self.cache.variant_for(recording, context, self.kernels, self.load)
+        make = partial(build, kernels=self.kernels, is_remote=self.is_remote)
+        return self.cache.variant_for(recording, context, make, self.load)
 
     def missed(self, leaves: Sequence[Any]) -> Variant:
         """The variant for a call that found none. The caller holds the compile lock."""

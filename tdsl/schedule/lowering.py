@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from functools import reduce
 
-from tdsl.ir.expr.algebra import maximum, substitute, substitute_all
+from tdsl.ir.expr.algebra import load, maximum, substitute, substitute_all
 from tdsl.ir.expr.expression import ZERO, Expr, axis, buffer, postorder, symbol
 from tdsl.ir.loops.statements import (
-    Abort,
-    Assign,
     Comment,
-    For,
+    Fail,
     Function,
     If,
     Launch,
     Local,
     LoopProgram,
-    Prefetch,
     Result,
     Statement,
-    Store,
     Temporary,
 )
+from tdsl.ir.loops.walk import expressions
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.context import Context
 from tdsl.schedule.plan import Kernel, Plan, tile_count
@@ -30,7 +26,7 @@ from tdsl.schedule.plan import Kernel, Plan, tile_count
 
 def lower(plan: Plan, context: Context) -> LoopProgram:
     storage, resolve = plan.storage, context.sizes.resolve
-    steps: list[Launch | Abort] = []
+    steps: list[Statement] = []
     functions: dict[tuple[object, ...], tuple[Function, list[Expr]]] = {}
     for kernel in plan.kernels:
         buffers, key = _signature(kernel)
@@ -43,7 +39,7 @@ def lower(plan: Plan, context: Context) -> LoopProgram:
         steps.append(Launch(function, arguments, *sizes))
         for flag in (each for stage in kernel.group.members for each in stage.written):
             if check := storage.checks.get(flag):
-                steps.append(Abort(flag, check.error, check.message))
+                steps.append(If(load(flag, ZERO), (Fail(check.error, check.message),)))
     return LoopProgram(
         plan.name,
         tuple(storage.arguments),
@@ -95,7 +91,7 @@ def _lower_kernel(kernel: Kernel) -> Function:
     for nest in kernel.nests:
         body += [Comment(f"{nest.stage.name}: {nest.describe()}"), *kernel.lower_nest(nest)]
     local = tuple(Local(*pair) for pair in kernel.scratch_offsets()[0].items())
-    roots = [*_expressions(body), *(each.offset for each in local)]
+    roots = [*expressions(body), *(each.offset for each in local)]
     parameters = [
         expr
         for expr in postorder(roots, lambda expr: expr is unit)
@@ -105,33 +101,17 @@ def _lower_kernel(kernel: Kernel) -> Function:
     return Function(kernel.name, tuple(parameters), unit, local, tuple(body))
 
 
-def _expressions(body: Iterable[Statement]) -> Iterator[Expr]:
-    for statement in body:
-        match statement:
-            case For(_, stop, inner, start):
-                yield from (start, stop, *_expressions(inner))
-            case If(condition, inner):
-                yield from (condition, *_expressions(inner))
-            case Assign(_, values):
-                yield from values
-            case Store(target, offset, value, mask):
-                yield from (target, offset, value, mask)
-            case Prefetch(source, offset):
-                yield from (source, offset)
-
-
 def _share_temporaries(
-    steps: list[Launch | Abort], storage: Storage, context: Context
+    steps: list[Statement], storage: Storage, context: Context
 ) -> tuple[Temporary, ...]:
     """Let a buffer take over the memory of one that is dead, of the same size if there is one."""
     permanent = {*storage.arguments, *storage.constants, *dict(storage.results)}
+    names = (
+        dict.fromkeys(postorder(e for e in expressions([s]) if e.op in ("buffer", "load")))
+        for s in steps
+    )
     uses = [
-        [
-            a
-            for a in (step.arguments if isinstance(step, Launch) else [step.flag])
-            if a.op == "buffer" and a not in permanent
-        ]
-        for step in steps
+        [each for each in used if each.op == "buffer" and each not in permanent] for used in names
     ]
     last_use = {each: number for number, used in enumerate(uses) for each in used}
     blocks: list[dict[Expr, Expr]] = []  # the bytes of each buffer that takes a turn in it

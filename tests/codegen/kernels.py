@@ -12,6 +12,7 @@ from tdsl.codegen.machine import compile_object, load_object
 from tdsl.ir.dtypes import FROM_NUMPY
 from tdsl.ir.expr.expression import axis, buffer
 from tdsl.ir.loops.statements import Function
+from tdsl.ir.loops.verify import verify_function
 
 UNIT = axis("unit", 1)
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
@@ -40,6 +41,7 @@ def function_of(parameters, body, locals=(), name="kernel"):
 
 def build(processor, parameters, body, locals=()):
     """A callable that takes an array for each buffer and a number for each symbol."""
+    verify_function(function_of(parameters, body, locals))
     text = emit_functions([function_of(parameters, body, locals)], processor)
     loaded = load_object(compile_object(text, processor))
 

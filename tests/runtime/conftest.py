@@ -2,11 +2,15 @@ import os
 import subprocess
 import sys
 import textwrap
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 import tdsl
+from tests.gpu.conftest import emulated_driver
+from tests.runtime.drivers import Drivers
+from tests.trust.fences import no_disk_cache
 
 
 @pytest.fixture(autouse=True)
@@ -44,3 +48,15 @@ def run_script(tmp_path):
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    with no_disk_cache():
+        yield Drivers("cpu", monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def drivers(request, monkeypatch):
+    with no_disk_cache(), emulated_driver() if request.param == "cuda" else nullcontext():
+        yield Drivers(request.param, monkeypatch)

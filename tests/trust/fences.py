@@ -7,12 +7,14 @@ from functools import cache
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from tdsl.runtime.cpu import host
 from tdsl.runtime.cpu.native import interfaces
 
 _FENCE = 1 << 20  # wide, because a stray access is often whole rows away
 _MARGIN, _POISON = 256, 0xA5
+needs_fences = pytest.mark.skipif(not hasattr(mmap, "MAP_PRIVATE"), reason="no mprotect here")
 
 
 def between_fences(size):
@@ -86,10 +88,15 @@ class _Allocator:
 
 
 @cache
+def allocator():
+    made = _Allocator()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))  # results may outlive this module
+    return made
+
+
+@cache
 def _fenced_runtime():
-    allocator = _Allocator()
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(allocator))  # results may outlive this module
-    symbols = interfaces.symbols() | {"tdsl_default_allocator": ctypes.addressof(allocator.table)}
+    symbols = interfaces.symbols() | {"tdsl_default_allocator": ctypes.addressof(allocator().table)}
     with (
         mock.patch.object(interfaces, "symbols", lambda: symbols),
         mock.patch("tdsl.runtime.cpu.native.memory.KEPT_BLOCKS", 0),

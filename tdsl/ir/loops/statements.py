@@ -189,15 +189,6 @@ class Launch:
 
 
 @record
-class Abort:
-    """Stop the call and raise `error(message)` if the one bool in `flag` is set."""
-
-    flag: Expr
-    error: type[Exception]
-    message: str
-
-
-@record
 class Allocate:
     """Give a buffer at least `bytes`, aligned to 64, until it is allocated again or the call ends.
 
@@ -220,7 +211,7 @@ class View:
         return self.buffer, *self.shape, *self.strides
 
 
-@record
+@record(eq=False)
 class Call:
     """Call Python with a number or a new array for each argument, and store what it returns."""
 
@@ -232,7 +223,7 @@ class Call:
 Statement: TypeAlias = (
     (For | While | Break | If | Fail | Poll | Assign | Store | Prefetch | Comment)
     | (Barrier | Exchange | MultiplyTiles)
-    | (Launch | Allocate | Call | Abort)
+    | (Launch | Allocate | Call)
 )
 
 
@@ -289,3 +280,8 @@ class LoopProgram:
         """Each once; identical kernels share one."""
         launched = (step.function for step in walk(self.steps) if isinstance(step, Launch))
         return tuple({function.name: function for function in launched}.values())
+
+    @property
+    def bodies(self) -> list[tuple[Statement, ...]]:
+        """Of the functions, and then of the driver."""
+        return [*(function.body for function in self.functions), self.steps]

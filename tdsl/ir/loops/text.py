@@ -10,7 +10,6 @@ from tdsl.ir.dtypes import BOOL, INDEX
 from tdsl.ir.expr.expression import NAMES, TRUE, ZERO, Expr, postorder
 from tdsl.ir.expr.text import format_expr
 from tdsl.ir.loops.statements import (
-    Abort,
     Allocate,
     Assign,
     Break,
@@ -186,8 +185,6 @@ class _Printer:
             case Fail(error, message):
                 filled = f".format({', '.join(texts)})" if texts else ""
                 return [f"raise {error.__name__}({message!r}{filled})"]
-            case Abort(flag, error, message):
-                return [f"if {flag.name}[0]:", f"{_INDENT}raise {error.__name__}({message!r})"]
             case Launch(function, scratch_bytes=scratch):
                 sizes = f"units={texts[0]}" + ("" if scratch is ZERO else f", scratch={texts[1]}")
                 return [f"launch({function.name}, {sizes})({', '.join(texts[2:])})"]

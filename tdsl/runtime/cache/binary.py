@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.codegen.functions import emit_functions
 from tdsl.codegen.host import host_processor
 from tdsl.codegen.machine import compile_object
 from tdsl.ir.expr.expression import Expr, postorder
@@ -31,12 +30,12 @@ _MOST_ELEMENTS = 1 << 50
 class Binary:
     layout: Layout
     hints: dict[str, Any]  # the sizes that it was planned for, from which its IR can be made again
-    sizes_code: bytes
+    host_code: bytes  # the guards and the driver
     kernels_code: bytes
 
     def to_bytes(self) -> bytes:
-        header = json.dumps([vars(self.layout), self.hints, len(self.sizes_code)])
-        return b"".join([header.encode(), b"\n", self.sizes_code, self.kernels_code])
+        header = json.dumps([vars(self.layout), self.hints, len(self.host_code)])
+        return b"".join([header.encode(), b"\n", self.host_code, self.kernels_code])
 
     @staticmethod
     def from_bytes(contents: bytes) -> Binary:
@@ -46,16 +45,18 @@ class Binary:
 
 
 def build(
-    leaves: Sequence[Leaf], compilation: Compilation, kernels: Callable[[Compilation], bytes]
+    leaves: Sequence[Leaf],
+    compilation: Compilation,
+    kernels: Callable[[Compilation], bytes],
+    is_remote: bool,
 ) -> Binary:
     _check_sizes(*compilation.after("traced"))
     loops, context = compilation.after("loops")
-    layout, sizes_function = lay_out(leaves, compilation.graph, loops, context.sizes)
-    processor = host_processor()  # the guards run here, whatever runs the kernels
+    layout, text = lay_out(leaves, compilation.graph, loops, context.sizes, is_remote)
     return Binary(
         layout,
         {name.name: hint for name, hint in compilation.after("traced")[1].sizes.hints.items()},
-        compile_object(emit_functions([sizes_function], processor), processor, optimize=False),
+        compile_object(text, host_processor(), optimize=False),
         kernels(compilation),
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ from tdsl.ir.expr.algebra import evaluate
 from tdsl.pipeline import Compilation
 from tdsl.runtime.cache import binary, progress
 from tdsl.runtime.calls.recording import Recording
+from tdsl.runtime.calls.signature import Leaf
 from tdsl.runtime.calls.writes import Writes
 from tdsl.runtime.cpu.variant import Guards
 from tdsl.schedule.context import Context
@@ -34,7 +35,7 @@ class Variant(Protocol):
     def writes(self) -> Writes: ...
 
 
-Build = Callable[[Compilation], bytes]
+Build = Callable[[Sequence[Leaf], Compilation], binary.Binary]
 Load = Callable[[Recording, Compilation, binary.Binary, Guards], Variant]
 
 
@@ -101,7 +102,7 @@ class Cache:
             number += 1
         compilation = Compilation(recording.traced.graph, context)
         with progress.shown(compilation):
-            built = binary.build(leaves, compilation, build)
+            built = build(leaves, compilation)
         self._compiles += 1
         binary.store(key, built, number)
         return compilation, built, Guards(built, key), "compiled"

@@ -5,17 +5,15 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Iterable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdsl.codegen.builder import linker_name
-from tdsl.codegen.machine import LoadedObject, load_object
+from tdsl.codegen.driver import DRIVER
+from tdsl.codegen.machine import load_object
 from tdsl.ir.dtypes import INDEX, numpy_dtype
 from tdsl.ir.expr.expression import ONE, ZERO
 from tdsl.ir.expr.sizes import Sizes
-from tdsl.ir.graph.nodes import Check
 from tdsl.ir.loops.statements import Panels
 from tdsl.lang.tracer.tracing import Slot
 from tdsl.pipeline import Compilation
@@ -24,21 +22,23 @@ from tdsl.runtime.calls.recording import Recording
 from tdsl.runtime.calls.signature import ArrayLeaf, Leaf, NumberLeaf
 from tdsl.runtime.calls.watches import Watch
 from tdsl.runtime.calls.writes import Writes
-from tdsl.runtime.cpu.frame import SIZES_FUNCTION, Layout, captured_arrays, leaf_slots
+from tdsl.runtime.cpu import host
+from tdsl.runtime.cpu.frame import SIZES_FUNCTION, captured_arrays, leaf_slots
 from tdsl.runtime.cpu.native import tables
 from tdsl.runtime.cpu.native.interfaces import dtype_code
 from tdsl.runtime.cpu.packing import packed
+from tdsl.runtime.services import Handler
 
 _KERNEL = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 
 
 class Guards:
-    """The generated function that checks a binary's guards, loaded apart from its kernels."""
+    """The function that checks a binary's guards, loaded with its driver but not its kernels."""
 
     def __init__(self, binary: Binary, key: str) -> None:
         self.key = key  # in the disk cache
-        self._code, self._words = load_object(binary.sizes_code), binary.layout.words
-        self.address = self._code.address(SIZES_FUNCTION)
+        self._code, self._words = load_object(binary.host_code), binary.layout.words
+        self.address, self.driver = map(self._code.address, (SIZES_FUNCTION, DRIVER))
 
     def accept(self, leaves: Sequence[Leaf], sizes: Sizes) -> bool:
         """Whether the hints pass, which needs no arrays."""
@@ -81,34 +81,39 @@ def load_variant(
     keep = _Referents([hits])
     code = keep.hold(load_object(binary.kernels_code))
     captured = [node.array for node in captured_arrays(graph)]
-    constants = [(slot, captured[number]) for slot, number in layout.constants]
-    for slot, number, panels in layout.packed:
-        constants.append((slot, keep.hold(packed(captured[number], Panels(*panels)))))
-    checks = {n: graph.checks[s[0]] for n, s in enumerate(layout.steps) if isinstance(s[0], int)}
+    bindings = [code.address(name) for name, _, _ in layout.kernels]
+    for number, panels in layout.constants:
+        array = captured[number]
+        bindings.append(keep.hold(packed(array, Panels(*panels)) if panels else array).ctypes.data)
+    driver = tables.Driver.pack(
+        function=guards.driver,
+        services=ctypes.addressof(host.runtime().local_services),
+        bindings=keep.words(bindings),
+        handler=id(keep.hold(Handler(compilation))),
+        first_owned=layout.owned[0],
+        stop_owned=layout.owned[1],
+    )
+    has_late_results = any(is_late for *_, is_late in layout.results)
     parts: dict[tuple[str, str], Sequence[Any]] = {
         ("leaves", "leaf_count"): _leaves(recording.signature.leaves, writes.written),
         ("watches", "watch_count"): [_watch(watch) for watch in recording.watches],
         ("results", "result_count"): [_result(*result) for result in layout.results],
-        ("regions", "region_count"): layout.regions,
-        ("steps", "step_count"): _steps(layout, code, keep),
-        ("constants", "constant_count"): [(slot, array.ctypes.data) for slot, array in constants],
     }
     table = tables.Table.pack(
         **{name: keep.words(records) for (name, _), records in parts.items()},
         **{count: len(records) for (_, count), records in parts.items()},
         sizes=guards.address,
-        staging_slot=layout.words,
-        frame_words=layout.words + max((len(step[1]) for step in layout.steps), default=0),
+        frame_words=layout.words,
+        has_late_results=has_late_results,
+        driver=keep.words(driver),
         hits=ctypes.addressof(hits),
         writes_arguments=bool(writes.written),
-        may_write_out=not checks,
+        may_write_out=not (layout.may_fail or has_late_results),
         returns_array=isinstance(bare, Slot),
         returns_tuple=type(bare) is tuple and all(isinstance(each, Slot) for each in bare),
         check_updates=id(keep.hold(writes.check_updates)),
         check_out=id(keep.hold(writes.check_out)),
         package=id(keep.hold(writes.package)),
-        abort=id(keep.hold(partial(_abort, checks))),
-        no_memory=id(keep.hold(partial(_no_memory, graph.name))),
     )
     return CpuVariant(np.array(table, np.uint64), recording, compilation, guards, writes, keep)
 
@@ -156,28 +161,8 @@ def _watch(watch: Watch) -> list[int]:
     return tables.Watch.pack(holder=id(watch.holder), key=key, expected=id(watch.expected))
 
 
-def _result(slot: int, name: str, rank: int) -> list[int]:
+def _result(slot: int, name: str, rank: int, is_late: bool) -> list[int]:
     dtype = numpy_dtype(name)  # one of NumPy's singletons, which are never freed
-    return tables.Result.pack(slot=slot, dtype=id(dtype), **_element_fields(dtype, rank))
-
-
-def _steps(layout: Layout, code: LoadedObject, keep: _Referents) -> list[list[int]]:
-    return [
-        tables.Step.pack(
-            function=code.address(linker_name(name)) if isinstance(name, str) else 0,
-            argument_slots=keep.words(arguments),
-            argument_count=len(arguments),
-            units_slot=units,
-            work_slot=work,
-            scratch_bytes_slot=scratch,
-        )
-        for name, arguments, units, work, scratch in layout.steps
-    ]
-
-
-def _abort(checks: dict[int, Check], step: int) -> NoReturn:
-    raise checks[step].error(checks[step].message)
-
-
-def _no_memory(name: str, size: int) -> NoReturn:
-    raise MemoryError(f"{name} could not allocate {size / 2**30:,.1f} GiB for its temporaries")
+    return tables.Result.pack(
+        slot=slot, dtype=id(dtype), is_late=is_late, **_element_fields(dtype, rank)
+    )

@@ -136,6 +136,14 @@ class Stream:
         self._blocks.append(int(block))
         return int(block)
 
+    def free(self, block: int) -> None:
+        self._blocks.remove(block)
+        checked("cuMemFreeAsync", block, self._handle)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        if size:
+            checked("cuMemcpyDtoDAsync", target, source, size, self._handle)
+
     def release(self) -> None:
         while self._blocks:
             checked("cuMemFreeAsync", self._blocks.pop(), self._handle)
@@ -150,8 +158,10 @@ class Stream:
             checked("cuMemcpyDtoHAsync", target, source, size, self._handle)
             self.wait()
 
-    def launch(self, kernel: Any, blocks: int, shared_bytes: int, slots: Sequence[int]) -> None:
-        """`slots` has the address of each argument's value."""
+    def launch(
+        self, number: int, kernel: Any, blocks: int, shared_bytes: int, slots: Sequence[int]
+    ) -> None:
+        """`number` is the launch's; `slots` has the address of each argument's value."""
         if blocks >= 1 << 31:
             raise DeviceError(f"a kernel needs {blocks:,} blocks, which is more than a GPU can run")
         pointers = (ctypes.c_void_p * len(slots))(*slots)

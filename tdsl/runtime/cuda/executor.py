@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from tdsl.codegen.nvptx import gpu_processor
 from tdsl.ir.device import Processor
@@ -25,7 +24,6 @@ from tdsl.runtime.cpu.variant import Guards
 from tdsl.runtime.cuda import driver as cuda_driver
 from tdsl.runtime.cuda.arrays import (
     Outline,
-    address_of,
     borrow,
     empty_like,
     library_of,
@@ -34,6 +32,7 @@ from tdsl.runtime.cuda.arrays import (
     stream_of,
 )
 from tdsl.runtime.cuda.driver import Stream
+from tdsl.runtime.cuda.transfers import copy_in, copy_out, lie_alike
 from tdsl.runtime.cuda.variant import CudaVariant
 from tdsl.runtime.executor import Executor
 from tdsl.runtime.tiled.device_tensor import is_stored
@@ -41,6 +40,8 @@ from tdsl.runtime.tiled.device_tensor import is_stored
 
 class CudaExecutor(Executor):
     """The host's launcher is never connected, so every call comes to `call`."""
+
+    is_remote = True
 
     def processor(self) -> Processor:
         return gpu_processor(cuda_driver.common_architecture())
@@ -90,21 +91,22 @@ class CudaExecutor(Executor):
             return arrays, leaves, *self.find(leaves)
 
         arrays, leaves, variant, frame = self.recorder.retrying(given, prepare)
-        writes, results = variant.writes, variant.results(frame)
+        writes, values = variant.writes, list[Any]()
         self.check_updates(writes, given, arrays)
-        if out is not None:
-            values = writes.given(out)
-            outlines = nested.map_leaves(borrowed, out)
+
+        def place(results: Sequence[Outline]) -> list[Any]:
+            """The arrays that the results go to."""
+            if out is None:
+                values[:] = [empty_like(each, library, ordinal) for each in results]
+                return list(map(borrowed, values))
+            values[:], outlines = writes.given(out), nested.map_leaves(borrowed, out)
             writes.check_out(outlines, results)
-            targets = [self.as_array(each, f"{self.name}: out") for each in writes.given(outlines)]
-        else:
-            values = [empty_like(each, library, ordinal) for each in results]
-            targets = list(map(borrowed, values))
+            return [self.as_array(each, f"{self.name}: out") for each in writes.given(outlines)]
 
         with card.current():
             stream = Stream(card, handle)
             try:
-                _run(variant, stream, frame, arrays, leaves, targets, is_fresh=out is None)
+                _run(variant, stream, frame, arrays, leaves, place, is_fresh=out is None)
                 # Only the library whose stream this is will wait before it reuses its memory.
                 hosted = any(type(each) is np.ndarray for each in leaves)
                 if hosted or any(not library or library_of(each) != library for each in resident):
@@ -139,51 +141,33 @@ def _run(
     frame: Any,
     arrays: Sequence[Any],
     leaves: Sequence[Any],
-    targets: Sequence[Any],
+    place: Callable[[Sequence[Outline]], list[Any]],
     is_fresh: bool,
 ) -> None:
     """`arrays` are the caller's own memory, and `leaves` what the kernels can read of it."""
-    staged = [_copy_in(stream, each) if type(each) is np.ndarray else each for each in leaves]
+    layout, likes = variant.binary.layout, variant.results(frame)
+    is_late = any(is_late for *_, is_late in layout.results)
+    targets: list[Any] = [None] * len(likes) if is_late else place(likes)
+    staged = [copy_in(stream, each) if type(each) is np.ndarray else each for each in leaves]
     resident = [each for each in leaves if isinstance(each, Outline)]
     # A call that a check refuses must leave out= as it was.
-    may_write = is_fresh or not variant.recording.traced.graph.checks
-    results = []
-    for like, target in zip(variant.results(frame), targets, strict=True):
-        is_direct = may_write and isinstance(target, Outline) and _lie_alike(target, like)
+    may_write = is_fresh or not layout.may_fail
+    results: list[Any] = []
+    for like, target in zip(likes, targets, strict=True):
+        is_direct = may_write and isinstance(target, Outline) and lie_alike(target, like)
         if is_direct and (is_fresh or not any(np.may_share_memory(target, a) for a in resident)):
             results.append(target)
         else:
             address = stream.allocate(like.nbytes)
             results.append(outline(address, like.dtype, like.shape, like.strides))
     variant.launch(stream, frame, staged, results)
+    if is_late:
+        results = variant.results(frame)
+        targets = place(results)
     updated = [(staged[position], arrays[position]) for position in variant.writes.written]
     for source, target in (*updated, *zip(results, targets, strict=True)):
         if source is not target and target.size:
-            (_copy_on_gpu if isinstance(target, Outline) else _copy_out)(stream, source, target)
-
-
-def _lie_alike(first: np.ndarray[Any, Any], second: np.ndarray[Any, Any]) -> bool:
-    steps = zip(first.shape, first.strides, second.strides, strict=True)
-    return first.dtype == second.dtype and all(n < 2 or a == b for n, a, b in steps)
-
-
-def _copy_in(stream: Stream, array: np.ndarray[Any, Any]) -> Outline:
-    """The bytes that the array spans go as they are, so the copy has the same strides."""
-    low, high = byte_bounds(array) if array.size else (address_of(array),) * 2
-    start = stream.allocate(high - low)
-    stream.upload(start, low, high - low)
-    return outline(start + address_of(array) - low, array.dtype, array.shape, array.strides)
-
-
-def _copy_out(stream: Stream, source: Outline, target: np.ndarray[Any, Any]) -> None:
-    low, high = byte_bounds(source)
-    offset = address_of(source) - low
-    if high - low == target.nbytes and _lie_alike(source, target):
-        stream.download(address_of(target) - offset, low, high - low)
-        return
-    span = np.empty(high - low, np.uint8)  # the gaps between the target's elements are not ours
-    stream.download(address_of(span), low, high - low)
-    np.copyto(target, np.ndarray(source.shape, source.dtype, span, offset, source.strides))
+            (_copy_on_gpu if isinstance(target, Outline) else copy_out)(stream, source, target)
 
 
 def _assign(target: Any, source: Any) -> None:

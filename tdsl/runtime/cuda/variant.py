@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.codegen.builder import linker_name
 from tdsl.ir.dtypes import INDEX, numpy_dtype
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.expr.expression import ONE, ZERO
@@ -18,11 +17,13 @@ from tdsl.runtime.cache.binary import Binary
 from tdsl.runtime.calls.recording import Recording
 from tdsl.runtime.calls.signature import ArrayLeaf, FixedLeaf, Leaf, NumberLeaf
 from tdsl.runtime.calls.writes import Writes
+from tdsl.runtime.cpu import host
 from tdsl.runtime.cpu.frame import captured_arrays, leaf_slots
 from tdsl.runtime.cpu.native import tables
 from tdsl.runtime.cpu.variant import Guards
 from tdsl.runtime.cuda.arrays import Outline, address_of, outline
 from tdsl.runtime.cuda.driver import Gpu, LoadedModule, Stream
+from tdsl.runtime.cuda.services import CudaHandler
 
 
 @dataclass(eq=False)
@@ -34,7 +35,7 @@ class CudaVariant:
     binary: Binary
     guards: Guards
     writes: Writes
-    _loaded: dict[Gpu, tuple[LoadedModule, dict[int, int]]] = field(default_factory=dict)
+    _loaded: dict[Gpu, tuple[LoadedModule, list[int]]] = field(default_factory=dict)
 
     def frame_for(self, values: Sequence[Any]) -> Any:
         """The frame with all its sizes and no addresses, or None if the call does not fit."""
@@ -49,12 +50,12 @@ class CudaVariant:
         return self.guards.frame_for(words)
 
     def results(self, frame: Any) -> list[Outline]:
-        """Their shapes and strides; they have no memory yet."""
+        """Their shapes and strides, and their addresses once the program has run."""
         found = []
-        for slot, name, rank in self.binary.layout.results:
+        for slot, name, rank, _ in self.binary.layout.results:
             sizes = frame[slot + 2 : slot + 2 + 2 * rank]
             try:
-                found.append(outline(0, numpy_dtype(name), sizes[:rank], sizes[rank:]))
+                found.append(outline(frame[slot], numpy_dtype(name), sizes[:rank], sizes[rank:]))
             except ValueError:
                 raise ShapeError(f"a result of shape {tuple(sizes[:rank])} is too big") from None
         return found
@@ -69,36 +70,28 @@ class CudaVariant:
             if isinstance(leaf, ArrayLeaf):
                 frame[slot] = address_of(value)
             slot += len(leaf_slots(leaf))
-        for (slot, _, _), result in zip(layout.results, results, strict=True):
+        for (slot, *_), result in zip(layout.results, results, strict=True):
             frame[slot] = address_of(result)
-        for slot, size in layout.regions:
-            frame[slot] = stream.allocate(frame[size])
-        for slot, address in constants.items():
-            frame[slot] = address
-        for step, slots, units, _, scratch in layout.steps:
-            if isinstance(step, int):
-                failed, check = ctypes.c_bool(), self.recording.traced.graph.checks[step]
-                stream.download(ctypes.addressof(failed), frame[slots[0]], 1)
-                if failed.value:
-                    raise check.error(check.message)
-            elif frame[units] > 0:
-                pointers = [ctypes.addressof(frame) + 8 * each for each in slots]
-                kernel = module.kernels[linker_name(step)]
-                stream.launch(kernel, frame[units], frame[scratch], pointers)
+        # A kernel is bound to its own number, which the handler looks up.
+        bindings = np.array([*range(len(layout.kernels)), *constants], np.uint64)
+        handler = CudaHandler(self.compilation, stream, module, layout.kernels)
+        driver = tables.Driver.pack(
+            function=self.guards.driver,
+            services=ctypes.addressof(host.runtime().remote_services),
+            bindings=bindings.ctypes.data,
+            handler=id(handler),
+        )
+        host.runtime().run_driver(driver, frame)
 
-    def _on(self, stream: Stream) -> tuple[LoadedModule, dict[int, int]]:
-        """The kernels on the stream's GPU, and the address of the captured array for each slot."""
+    def _on(self, stream: Stream) -> tuple[LoadedModule, list[int]]:
+        """The kernels on the stream's GPU, and the address of each constant."""
         if stream.card not in self._loaded:
             layout, captured = self.binary.layout, captured_arrays(self.recording.traced.graph)
-            names = {linker_name(step[0]) for step in layout.steps if isinstance(step[0], str)}
-            module, constants = (
-                LoadedModule(stream.card, self.binary.kernels_code, sorted(names)),
-                {},
-            )
-            for slot, number in layout.constants:
-                array = captured[number].array
-                constants[slot] = module.allocate(array.nbytes)
-                stream.upload(constants[slot], address_of(array), array.nbytes)
+            names = [name for name, _, _ in layout.kernels]
+            module, constants = LoadedModule(stream.card, self.binary.kernels_code, names), []
+            for array in (captured[number].array for number, _ in layout.constants):
+                constants.append(module.allocate(array.nbytes))
+                stream.upload(constants[-1], address_of(array), array.nbytes)
             if constants:
                 stream.wait()  # the next call may be on another stream
             self._loaded[stream.card] = module, constants

@@ -18,6 +18,7 @@ from tdsl.runtime.calls import arguments
 from tdsl.runtime.calls.signature import Placement
 from tdsl.runtime.calls.writes import Writes
 from tdsl.runtime.tiled import paging
+from tdsl.schedule.targets import target_for
 
 
 class DeviceTensor:
@@ -85,7 +86,7 @@ def to_device(
     padding of tile layout, which no op reads.
     """
     device = Device.named(device)
-    if device.kind == "gpu":
+    if target_for(device).executor == "cuda":
         raise ScheduleError(f"{device.name} takes arrays as they are, through DLPack")
     if isinstance(array, DeviceTensor) and dtype is None:
         dtype = array.dtype
@@ -104,7 +105,7 @@ def _check_room(spec: TensorSpec, device: Device) -> None:
             f"to_device: {spec} needs {needed} bytes of a core's L1, and {device.name} has {room}; "
             "shard it over more cores, or keep it in DRAM with memory=tdsl.Memory()"
         )
-    if device.kind == "tiled" and spec.nbytes > device.dram_bytes:
+    if target_for(device).is_modeled and spec.nbytes > device.dram_bytes:
         raise ScheduleError(
             f"to_device: {spec} is {spec.nbytes} bytes, and the DRAM of {device.name} holds "
             f"{device.dram_bytes}; use a narrower dtype"
@@ -124,7 +125,7 @@ def unwrap(given: Sequence[Any], owners: Sequence[str], chosen: Device | str) ->
     if not any(stored):
         return given
     device = Device.named(chosen)
-    if device.kind == "host":
+    if _is_host(device):
         device = next((x.device for x in given if isinstance(x, DeviceTensor)), device)
     leaves = list(given)
     specs: list[TensorSpec | None] = [None] * len(given)
@@ -136,8 +137,12 @@ def unwrap(given: Sequence[Any], owners: Sequence[str], chosen: Device | str) ->
     return [Placement(given[0], device, tuple(specs)), *leaves[1:]]
 
 
+def _is_host(device: Device) -> bool:
+    return target_for(device).executor == "cpu"
+
+
 def _check_device(tensor: DeviceTensor, device: Device, owner: str) -> None:
-    if tensor.device != device and not tensor.device.kind == device.kind == "host":
+    if tensor.device != device and not (_is_host(tensor.device) and _is_host(device)):
         raise ScheduleError(
             f"{owner} is on {tensor.device.name}, but the op runs on {device.name}; "
             "move it with tdsl.to_device"

@@ -220,6 +220,21 @@ class _Frame:
         sources, dtype = sources if isinstance(sources, tuple) else (sources,), TYPES[parts[-1]]
         self._move(parts, address, dtype, len(sources), [self.get(each, dtype) for each in sources])
 
+    def _do_atom(self, parts, target, address, old, new):
+        """Only a compare and swap, with every thread at one address. The first goes first."""
+        assert "cas" in parts
+        (where,), expected, values = (
+            set(self._address(address)),
+            self.get(old, U64),
+            self.get(new, U64),
+        )
+        word, seen = self.batch.memory.span(int(where), 8).view(U64), np.empty(self.size, U64)
+        for thread in range(self.size):
+            seen[thread] = word[0]
+            if word[0] == expected[thread]:
+                word[0] = values[thread]
+        self.set(target, seen)
+
     def _do_call(self, parts, results, name, arguments):
         given = [self.parameters[each][self.active] for each in arguments]
         value = _Frame(

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tdsl.codegen.host import host_processor
 from tdsl.codegen.machine import compile_object, load_object
 from tdsl.ir.errors import DeviceError
 from tdsl.runtime.cache import disk
-from tdsl.runtime.cpu.native import interfaces, launcher, memory, pool
+from tdsl.runtime.cpu.native import interfaces, launcher, memory, pool, runs, services
 from tdsl.runtime.cpu.native.words import Native, module_text
 
 _METH_FASTCALL = 0x80
@@ -31,6 +31,7 @@ def _machine_code() -> bytes:
     code = disk.read(key)
     if code is None:
         roots = [launcher.run, launcher.find, *memory.HANDLER_FUNCTIONS]
+        roots += dict.fromkeys([*services.LOCAL, *services.REMOTE])
         code = compile_object(module_text(roots, processor.triple), processor, optimize=False)
         disk.write(key, code)
     return code
@@ -55,8 +56,18 @@ class Runtime:
         self.run, self.find = self._builtin(launcher.run), self._builtin(launcher.find)
         self._pool_address = self._code.address("tdsl_pool")
         self._install_memory_handler()
+        self.local_services, self.remote_services = (
+            _words(*[self._code.address(each.name) for each in table])
+            for table in (services.LOCAL, services.REMOTE)
+        )
         # Workers and arrays use this code until the process ends, well after modules are cleared.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def run_driver(self, driver: Sequence[int], frame: Any) -> None:
+        """For a target whose own Python holds the memory. `driver` is a `tables.Driver`."""
+        run = ctypes.create_string_buffer(runs.Run.SIZE)
+        prototype = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)
+        prototype(self._code.address(services.run_driver.name))(_words(*driver), frame, run)
 
     def set_threads(self, threads: int) -> None:
         _store(self._pool_address + pool.Pool.offset("threads"), threads)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import time
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ hold, drop = _Function("Py_IncRef"), _Function("Py_DecRef")  # both accept null
 call_object = _Function("PyObject_Vectorcall")
 compare = _Function("PyObject_RichCompareBool", "i32")
 clear_error = _Function("PyErr_Clear")
+fetch_error, restore_error = _Function("PyErr_Fetch"), _Function("PyErr_Restore")
 check_signals = _Function("PyErr_CheckSignals", "i32")
 no_memory = _Function("PyErr_NoMemory")
 dict_item = _Function("PyDict_GetItem")
@@ -42,17 +44,23 @@ malloc, free = _Function("PyMem_Malloc"), _Function("PyMem_Free")
 release_gil, acquire_gil = _Function("PyEval_SaveThread"), _Function("PyEval_RestoreThread")
 start_thread = _Function("PyThread_start_new_thread", "i32")  # a C long, so compare the low half
 new_lock = _Function("PyThread_allocate_lock")
-lock, unlock = _Function("PyThread_acquire_lock", "i32"), _Function("PyThread_release_lock")
+lock = _Function("PyThread_acquire_lock_timed", "i32")  # (lock, microseconds or -1, 0)
+unlock = _Function("PyThread_release_lock")
+thread_id = _Function("PyThread_get_thread_ident", "i32" if sys.platform == "win32" else "i64")
 new_array, scalar_if_0d = _Function("PyArray_NewFromDescr"), _Function("PyArray_Return")
 set_memory_handler = _Function("PyDataMem_SetHandler")
 EQUAL = 2  # Py_EQ
 
 
+def stacked(*words: Value) -> Word:
+    vector = stack_words(len(words))
+    for position, word in enumerate(words):
+        vector[position] = word
+    return vector
+
+
 def call_python(function: Word, *arguments: Value) -> Word:
-    vector = stack_words(len(arguments))
-    for position, argument in enumerate(arguments):
-        vector[position] = argument
-    return call_object(function, vector, len(arguments), 0)
+    return call_object(function, stacked(*arguments), len(arguments), 0)
 
 
 def python_object(name: str) -> Word:
@@ -69,10 +77,25 @@ def yield_core() -> None:
     outside_call("tdsl_yield", (), "i32")
 
 
-def _yield_function() -> Any:
+def copy(target: Word, source: Word, size: Word) -> None:
+    outside_call("tdsl_copy", (target, source, size), "i64")
+
+
+def milliseconds() -> Word:
+    """By a clock that never goes back."""
     if sys.platform == "win32":
-        return ctypes.windll.kernel32.SwitchToThread
-    return ctypes.CDLL(None).sched_yield
+        return outside_call("tdsl_clock", (), "i64")
+    now = stack_words(2)
+    outside_call("tdsl_clock", (time.CLOCK_MONOTONIC, now), "i32")
+    return now[0] * 1000 + (now[1] >> 20)
+
+
+def _system_functions() -> dict[str, Any]:
+    if sys.platform == "win32":
+        system = ctypes.windll.kernel32
+        return {"yield": system.SwitchToThread, "clock": system.GetTickCount64}
+    system = ctypes.CDLL(None)
+    return {"yield": system.sched_yield, "clock": system.clock_gettime}
 
 
 def type_of(value: Word) -> Word:
@@ -126,7 +149,8 @@ def symbols() -> dict[str, int]:
         **{n: ctypes.cast(ctypes.pythonapi[n], pointer).value for n in _PYTHON_FUNCTIONS},
         **{n: table[position] for n, position in _NUMPY_FUNCTIONS.items()},
         **{n: id(value) for n, value in _OBJECTS.items()},
-        "yield": ctypes.cast(_yield_function(), pointer).value,
+        **{n: ctypes.cast(f, pointer).value for n, f in _system_functions().items()},
+        "copy": ctypes.cast(ctypes.memmove, pointer).value,
         "default_allocator": unwrap(handler, b"mem_handler") + 128,  # past its name and version
     }
     return {f"tdsl_{n}": address for n, address in addresses.items()}

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from tdsl.runtime.cpu.native import interfaces as c
 from tdsl.runtime.cpu.native import memory, pool, tables
-from tdsl.runtime.cpu.native.steps import run_steps
+from tdsl.runtime.cpu.native.runs import Run
+from tdsl.runtime.cpu.native.services import release_run, run_driver
 from tdsl.runtime.cpu.native.tables import Leaf, Result, Table, Watch
 from tdsl.runtime.cpu.native.words import (
     Value,
@@ -20,6 +21,7 @@ from tdsl.runtime.cpu.native.words import (
     return_,
     return_if,
     select,
+    stack_words,
     when,
 )
 
@@ -149,7 +151,7 @@ def can_write_directly(record: Word, leaves: Word, frame: Word, outs: Word) -> W
             earlier_shift = Result(table.results, earlier).item_shift
             return_if(may_overlap(value, result.item_shift, outs[earlier], earlier_shift))
         frame[result.slot] = array.data
-    return table.may_write_out
+    return Word("1")
 
 
 @native
@@ -173,18 +175,38 @@ def new_result(record: Word, frame: Word) -> Word:
 
 
 @native
+def run_program(record: Word, frame: Word, items: Word) -> Word:
+    """Run the driver, and then make the results that it has sized. On failure, gives 0."""
+    table, run = Table(record), stack_words(Run.SIZE // 8)
+    is_done = Variable(run_driver(table.driver, frame, run))
+    for n in count(table.result_count * table.has_late_results):
+        result = Result(table.results, n)
+        with when(is_done.value & result.is_late):
+            source = frame[result.slot]
+            items[n] = new_result(result.address, frame)
+            is_done.value = items[n] != 0
+            c.copy(frame[result.slot], source, frame[result.slot + 1] * is_done.value)
+    release_run(table.driver, frame, run)
+    return is_done.value
+
+
+@native
 def fill_results(record: Word, out: Word, frame: Word, results: Word) -> Word:
     """Allocate into the tuple `results`, run, and give what the call returns."""
     table, items = Table(record), c.tuple_items(results)
     for n in count(table.result_count):
-        items[n] = new_result(Result(table.results, n).address, frame)
-        return_if(items[n] == 0)
+        with when(Result(table.results, n).is_late == 0):
+            items[n] = new_result(Result(table.results, n).address, frame)
+            return_if(items[n] == 0)
     has_out = out != c.python_object("None")
+    with when(table.has_late_results):
+        return_if(run_program(record, frame, items) == 0)
     with when(has_out):
         returned = c.call_python(table.check_out, out, results)
         c.drop(returned)
         return_if(returned == 0)
-    return_if(run_steps(record, frame) == 0)
+    with when(table.has_late_results == 0):
+        return_if(run_program(record, frame, items) == 0)
     with when(has_out | ((table.returns_array | table.returns_tuple) == 0)):
         return_(c.call_python(table.package, out, results))
     for n in count(table.result_count):
@@ -205,8 +227,11 @@ def run_variant(record: Word, arguments: Word, frame: Word) -> Word:
     is_tuple = table.returns_tuple & (c.type_of(out) == c.python_object("tuple"))
     with when(is_tuple), when(c.first_field(out) == table.result_count):
         outs.value = c.tuple_items(out)
-    with when(outs.value), when(can_write_directly(record, leaves, frame, outs.value)):
-        return_if(run_steps(record, frame) == 0)
+    with (
+        when((outs.value != 0) & table.may_write_out),
+        when(can_write_directly(record, leaves, frame, outs.value)),
+    ):
+        return_if(run_program(record, frame, 0) == 0)
         c.hold(out)
         return_(out)
     results = c.new_tuple(table.result_count)

@@ -7,6 +7,7 @@ NumPy's own cache, the GIL protects all of this.
 
 from __future__ import annotations
 
+from tdsl.codegen.services import LARGEST_BLOCK
 from tdsl.runtime.cpu.native import interfaces as c
 from tdsl.runtime.cpu.native.words import (
     Record,
@@ -23,7 +24,6 @@ from tdsl.runtime.cpu.native.words import (
 )
 
 KEPT_BLOCKS, KEPT_BYTES = 16, 256 << 20
-LARGEST_BLOCK = 1 << 56
 
 
 class Allocator(Record):
@@ -54,6 +54,10 @@ def _kept_blocks() -> Word:
 # The two words before a block hold its size and the address that it was cut from.
 _SIZE, _ORIGIN = -1, -2
 _MARGIN = 16 + 64 + 8  # for those, for alignment, and to end on a whole word
+
+
+def size_of(block: Word) -> Word:
+    return block[_SIZE]
 
 
 @native
@@ -124,10 +128,9 @@ def take_zeros(context: Word, number: Word, item_bytes: Word) -> Word:
 
 @native
 def resize(context: Word, block: Word, size: Word) -> Word:
-    resized = take(context, size + 7)
+    resized = take(context, size)
     with when((resized != 0) & (block != 0)):
-        for position in count((least(size, block[_SIZE]) + 7) >> 3):
-            resized[position] = block[position]
+        c.copy(resized, block, least(size, block[_SIZE]))
         give_back(context, block, 0)
     return resized
 

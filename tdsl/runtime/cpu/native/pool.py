@@ -10,12 +10,14 @@ The pool serves one launch at a time. A caller that finds it busy runs its launc
 from __future__ import annotations
 
 from tdsl.runtime.cpu.native import interfaces as c
+from tdsl.runtime.cpu.native.runs import Run, poll
 from tdsl.runtime.cpu.native.words import (
     Record,
     Value,
     Variable,
     Word,
     count,
+    float_mode,
     greatest,
     least,
     native,
@@ -24,6 +26,7 @@ from tdsl.runtime.cpu.native.words import (
     return_,
     return_if,
     select,
+    set_float_mode,
     static_bytes,
     when,
 )
@@ -31,6 +34,8 @@ from tdsl.runtime.cpu.native.words import (
 MOST_THREADS = 1024
 CYCLES_PER_THREAD = 8_000  # less than this is done before another thread could help
 _CYCLES_PER_CLAIM = 4_000  # a claim may miss the cache, so it has to be worth that
+_MOST_CYCLES_PER_CLAIM = 30_000_000  # Ctrl-C is noticed between claims
+_MICROSECONDS_ASLEEP = 50_000  # and by a caller that waits for the workers
 _SPINS = 8_192  # 0.1 to 0.4 ms, which bridges the Python between two calls
 _SPINS_PER_YIELD = 256
 _OPEN, _ONE_INSIDE = 1, 2
@@ -50,6 +55,9 @@ class Job(Record):
     scratch_bytes: Word
     threads: Word
     least_claim: Word
+    most_claim: Word
+    float_mode: Word  # the caller's
+    run: Word
 
 
 class Seat(Record, size=128):  # cache lines of its own
@@ -89,7 +97,9 @@ def wait_for_change(number: Word, address: Word, old: Word) -> None:
     with when(address.load_atomic() != old):
         # Whoever clears the flag decides: if a waker did, its unlock has to be used up.
         return_if(seat.address_of("is_asleep").atomic("xchg", 0))
-    c.lock(seat.lock, 1)
+    with repeat() as leave_if:
+        leave_if(c.lock(seat.lock, select(number, -1, _MICROSECONDS_ASLEEP), 0))
+        poll(_job().run, 0)
 
 
 @native
@@ -114,10 +124,12 @@ def take_part(number: Word) -> None:
         with repeat() as leave_if:
             left = stop - next_unit.load_atomic()
             leave_if(left <= 0)
-            claim = greatest(left >> 2, job.least_claim)
+            claim = least(greatest(left >> 2, job.least_claim), job.most_claim)
             first = next_unit.atomic("add", claim)
-            leave_if(first >= stop)
+            leave_if((first >= stop) | (first > Run(job.run).last_unit))
             job.function(job.arguments, first, least(first + claim, stop), scratch)
+            with when(claim == job.most_claim):
+                poll(job.run, 0)
 
 
 @native
@@ -131,6 +143,8 @@ def worker(number: Word) -> None:
             entered = door.replace_atomic(state, state + _ONE_INSIDE)
             with when(entered):
                 with when(number < _job().threads):
+                    with when(float_mode() != _job().float_mode):
+                        set_float_mode(_job().float_mode)
                     take_part(number)
                 with when(door.atomic("sub", _ONE_INSIDE) == _ONE_INSIDE):
                     wake(0)  # the last one out after the door closed
@@ -146,7 +160,7 @@ def prepare_seats(threads: Word) -> None:
         seat = _seat(number)
         seat.address_of("is_asleep")[0], seat.lock = 0, c.new_lock()
         return_if(seat.lock == 0)
-        c.lock(seat.lock, 0)
+        c.lock(seat.lock, 0, 0)
         with when(number), when(c.start_thread(worker.address, number) == -1):
             state.threads = number
             return_()
@@ -154,29 +168,36 @@ def prepare_seats(threads: Word) -> None:
 
 
 @native
-def launch(
+def share_out(
+    run: Word,
     function: Word,
     arguments: Word,
     units: Word,
     work: Word,
     most_threads: Word,
-    scratch: Word,
     scratch_bytes: Word,
 ) -> None:
-    """Run the units of one kernel. `scratch` has `scratch_bytes` for each of `most_threads`."""
-    return_if(units <= 0)
-    state, job = pool(), _job()
-    seats = least(most_threads, state.address_of("seats").load_atomic())
-    threads = least(least(seats, units), work // CYCLES_PER_THREAD)
-    is_alone = Variable(1)
+    """Run the units of one kernel. The run has `scratch_bytes` for each of `most_threads`."""
+    state, job, scratch = pool(), _job(), Run(run).scratch
+    threads = least(least(most_threads, state.address_of("seats").load_atomic()), units)
+    is_alone, most_claim = Variable(1), Variable(units)
+    with when(work > _MOST_CYCLES_PER_CLAIM):
+        most_claim.value = greatest(units // (work // _MOST_CYCLES_PER_CLAIM), 1)
     with when(threads > 1):
         is_alone.value = state.address_of("busy").atomic("xchg", 1)
     with when(is_alone.value):
-        return_(function(arguments, 0, units, scratch))
+        done = Variable(0)
+        with repeat():
+            stop = least(done.value + most_claim.value, units)
+            function(arguments, done.value, stop, scratch)
+            return_if(stop == units)
+            return_if(poll(run, stop))
+            done.value = stop
 
     job.function, job.arguments, job.threads = function, arguments, threads
-    job.scratch, job.scratch_bytes = scratch, scratch_bytes
+    job.scratch, job.scratch_bytes, job.run = scratch, scratch_bytes, run
     job.least_claim = greatest(units // (work // _CYCLES_PER_CLAIM), 1)
+    job.most_claim, job.float_mode = most_claim.value, float_mode()
     share = units // threads
     extra = units - share * threads
     for number in count(threads):

@@ -1,7 +1,8 @@
 """The tables that describe one compiled variant to the launcher.
 
 A call works in a frame of words, and a field named `slot` is a position in it. The arguments fill
-the first slots, and the variant's own `sizes` function checks the guards and fills the rest.
+the first slots, and the variant's own `sizes` function checks the guards and sizes the results.
+The rest are the driver's.
 """
 
 from __future__ import annotations
@@ -41,30 +42,24 @@ class Result(Record):
     dtype_code: Word
     item_shift: Word
     rank: Word
+    is_late: Word  # its shape is known only once the driver has run
 
 
-class Region(Record):
-    """Part of the call's block of memory."""
-
-    slot: Word
-    bytes_slot: Word
-
-
-class Step(Record):
-    """With no function, the call stops here if the bool at `arguments[0]` is set."""
+class Driver(Record):
+    """A variant's driver, and what it runs with."""
 
     function: Word
-    argument_slots: Word
-    argument_count: Word
-    units_slot: Word
-    work_slot: Word
-    scratch_bytes_slot: Word
+    services: Word
+    bindings: Word
+    handler: Word
+    is_timed: Word  # whether the handler marks the time after each launch
+    first_owned: Word  # the slots that hold memory which it has allocated
+    stop_owned: Word
 
 
 class Table(Record):
     sizes: Word
     frame_words: Word
-    staging_slot: Word  # where the arguments of a step are gathered
     hits: Word  # the address of the op's counter
     leaves: Word
     leaf_count: Word
@@ -72,12 +67,8 @@ class Table(Record):
     watch_count: Word
     results: Word
     result_count: Word
-    regions: Word
-    region_count: Word
-    steps: Word
-    step_count: Word
-    constants: Word  # pairs of a slot and an address
-    constant_count: Word
+    has_late_results: Word
+    driver: Word
     writes_arguments: Word
     may_write_out: Word  # nothing can stop the call once a result is being written
     returns_array: Word
@@ -86,5 +77,3 @@ class Table(Record):
     check_updates: Word  # (*leaves)
     check_out: Word  # (out, results)
     package: Word  # (out, results) -> what the call returns
-    abort: Word  # (the number of the step), which raises
-    no_memory: Word  # (the bytes that were wanted), which raises

@@ -82,11 +82,14 @@ class Word:
     def _pointer(self) -> str:
         return _writer.value(f"inttoptr i64 {self} to ptr")
 
+    def _at(self, index: Value) -> str:
+        return _writer.value(f"getelementptr i64, ptr {self._pointer()}, i64 {index}")
+
     def __getitem__(self, index: Value) -> Word:
-        return Word(_writer.value(f"load i64, ptr {(self + index * 8)._pointer()}"))
+        return Word(_writer.value(f"load i64, ptr {self._at(index)}"))
 
     def __setitem__(self, index: Value, value: Value) -> None:
-        _writer.lines.append(f"store i64 {value}, ptr {(self + index * 8)._pointer()}")
+        _writer.lines.append(f"store i64 {value}, ptr {self._at(index)}")
 
     def load_narrow(self, bits: int) -> Word:
         narrow = _writer.value(f"load i{bits}, ptr {self._pointer()}")
@@ -126,7 +129,8 @@ class Record:
         cls.SIZE = size or 8 * len(cls._offsets)
 
     def __init__(self, address: Word, index: Value = 0) -> None:
-        self.__dict__["address"] = address + index * self.SIZE
+        is_first = isinstance(index, int) and not index
+        self.__dict__["address"] = address if is_first else address + index * self.SIZE
 
     @classmethod
     def pack(cls, **values: int) -> list[int]:
@@ -138,14 +142,22 @@ class Record:
     def offset(cls, field: str) -> int:
         return cls._offsets[field]
 
+    @classmethod
+    def index(cls, field: str) -> int:
+        return cls._offsets[field] // 8
+
     def address_of(self, field: str) -> Word:
         return self.address + self._offsets[field]
 
     def __getattr__(self, field: str) -> Word:
-        return self.address_of(field)[0]
+        return self.address[self.index(field)]
+
+    def set(self, **values: Value) -> None:
+        for field, value in values.items():
+            setattr(self, field, value)
 
     def __setattr__(self, field: str, value: Value) -> None:
-        self.address_of(field)[0] = value
+        self.address[self.index(field)] = value
 
 
 class Variable:
@@ -248,11 +260,27 @@ def return_(value: Value = 0) -> None:
 def pause() -> None:
     """Tell the processor that this loop is waiting for another thread."""
     if _writer.triple.startswith("x86"):
-        _writer.declarations["declare void @llvm.x86.sse2.pause()"] = None
         _writer.lines.append("call void @llvm.x86.sse2.pause()")
     else:
-        _writer.declarations["declare void @llvm.aarch64.isb(i32)"] = None
         _writer.lines.append("call void @llvm.aarch64.isb(i32 15)")
+
+
+def float_mode() -> Word:
+    """The thread's rounding mode, and whether it flushes denormals."""
+    if not _writer.triple.startswith("x86"):
+        return Word(_writer.value("call i64 @llvm.aarch64.get.fpcr()"))
+    register = stack_words(1)
+    _writer.lines.append(f"call void @llvm.x86.sse.stmxcsr(ptr {register._pointer()})")
+    return register.load_narrow(32) & ~0x3F  # without the flags of what has happened
+
+
+def set_float_mode(mode: Word) -> None:
+    if _writer.triple.startswith("x86"):
+        _writer.lines.append(
+            f"call void @llvm.x86.sse.ldmxcsr(ptr {Variable(mode).address._pointer()})"
+        )
+    else:
+        _writer.lines.append(f"call void @llvm.aarch64.set.fpcr(i64 {mode})")
 
 
 class Native:
