@@ -257,7 +257,7 @@ def test_the_driver_prints_like_python(on_cpu):
         ([Store(Y, STEP, number(N))], "step is used where"),
         ([Store(A, ZERO, number(N))], "a is used where"),
         ([assign(STEP, N), assign(STEP, N)], "cannot be set again"),
-        ([assign(VALUE, N)], "another type"),
+        ([assign(VALUE, N > 0)], "another type"),
         ([While(N, ())], "needs one bool"),
         ([Store(Y, lane(4), number(N))], "has a vector"),
         ([Allocate(A, N), assign(A, X)], "only trade places"),

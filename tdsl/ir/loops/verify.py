@@ -113,8 +113,8 @@ class _Verifier:
                 self._check_assignment(names, values, known)
                 known.update(names)
             case Store(target, offset, value, mask):
-                fits = value.dtype is target.dtype and offset.dtype is INDEX and mask.dtype is BOOL
-                require(fits, f"a store to {target} has the wrong dtype")
+                fits = value.dtype.numpy == target.dtype.numpy and offset.dtype is INDEX
+                require(fits, f"{target}, of {target.dtype}, is given {value.dtype}[{offset.dtype}]")
                 require(target not in self.constants, f"the constant {target} is written")
             case Launch(function, arguments):
                 wanted, given = (map(_type, each) for each in (function.parameters, arguments))
@@ -143,4 +143,4 @@ def _is_index(expr: Expr) -> bool:
 
 
 def _type(expr: Expr) -> tuple[object, ...]:
-    return expr.op == "buffer", expr.dtype
+    return expr.op == "buffer", expr.dtype.numpy  # an index may stand for an int64
