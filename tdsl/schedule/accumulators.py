@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tdsl.ir.expr.algebra import cast, shuffle, where
+from tdsl.ir.expr.algebra import shuffle, where
 from tdsl.ir.expr.combiners import State
 from tdsl.ir.expr.expression import Expr, constant, make, variable
 from tdsl.ir.loops.statements import Assign
@@ -91,8 +91,4 @@ def assign_states(variables: Sequence[State], values: Sequence[State]) -> Statem
 
 def store_state(targets: Sequence[Expr], state: State) -> Statements:
     pairs = zip(targets, state[-len(targets) :], strict=True)
-    return [
-        statement
-        for target, value in pairs
-        for statement in store(target, cast(value, target.dtype))
-    ]
+    return [statement for target, value in pairs for statement in store(target, value)]

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import load, rebuild
+from tdsl.ir.expr.algebra import cast, load, rebuild
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, lane, postorder
 from tdsl.ir.loops.statements import For, Statement, Store
 from tdsl.ir.records import record
@@ -55,7 +55,9 @@ class Lanes:
 
 def store(target: Expr, value: Expr) -> Statements:
     """Write `value` where the load `target` would read. A mask that never holds leaves no load."""
-    return [Store(target.buffer, target.offset, value, target.mask)] if target.args else []
+    if not target.args:
+        return []
+    return [Store(target.buffer, target.offset, cast(value, target.dtype), target.mask)]
 
 
 def loop(position: Expr, body: Sequence[Statement], step: int = 1) -> Statements:

@@ -112,9 +112,11 @@ class _Verifier:
             case Assign(names, values) | Exchange(names, values):
                 self._check_assignment(names, values, known)
                 known.update(names)
-            case Store(target, offset, value, mask):
+            case Store(target, offset, value):
                 fits = value.dtype.numpy == target.dtype.numpy and offset.dtype is INDEX
-                require(fits, f"{target}, of {target.dtype}, is given {value.dtype}[{offset.dtype}]")
+                require(
+                    fits, f"{target}, of {target.dtype}, is given {value.dtype}[{offset.dtype}]"
+                )
                 require(target not in self.constants, f"the constant {target} is written")
             case Launch(function, arguments):
                 wanted, given = (map(_type, each) for each in (function.parameters, arguments))
