@@ -17,6 +17,7 @@ from tdsl.ir.loops.text import format_loops
 from tdsl.ir.loops.verify import verify_loops
 from tdsl.ir.records import record
 from tdsl.ir.stages.program import Fused, Staged
+from tdsl.ir.stages.steps import map_blocks
 from tdsl.ir.stages.text import format_fused, format_staged
 from tdsl.ir.stages.verify import verify_stages
 from tdsl.passes.formats import insert_conversions
@@ -25,9 +26,11 @@ from tdsl.passes.legalize import legalize_broadcasts
 from tdsl.passes.promote import promote_types
 from tdsl.passes.simplify import expand_composites, simplify_graph
 from tdsl.schedule.context import Context
+from tdsl.schedule.control.lifting import lift_loops
+from tdsl.schedule.control.placing import place_loops
+from tdsl.schedule.control.regions import build_stages
 from tdsl.schedule.fusion import group_stages
 from tdsl.schedule.lowering import lower
-from tdsl.schedule.staging import build_stages
 from tdsl.schedule.target import StagePass, Target
 from tdsl.schedule.targets import target_for
 
@@ -55,6 +58,7 @@ def passes_for(target: Target) -> dict[str, Pass]:
     """By name, in order."""
 
     def specialize(graph: Graph, context: Context) -> Graph:
+        context.sizes.estimates = True  # from here on, sizes only decide what is fastest
         known = len(context.sizes.replacements)
         target.specialize(graph, context)
         is_changed = len(context.sizes.replacements) > known
@@ -71,6 +75,9 @@ def passes_for(target: Target) -> dict[str, Pass]:
         Pass("specialized", specialize, _format_graph),
         Pass("expanded", lambda g, context: expand_composites(g, context.sizes), _format_graph),
         Pass("staged", build_stages, _format_staged, _verify_stages),
+        Pass("lifted", lift_loops, _format_staged, _verify_stages),
+        Pass("placed", place_loops, _format_staged, _verify_stages),
+        *(_stage_pass(each, is_whole=True) for each in target.program_passes),
         *map(_stage_pass, target.stage_passes),
         Pass("grouped", group, _format_fused, _verify_stages),
         Pass("fused", target.reuse_buffers, _format_fused, _verify_stages),
@@ -91,10 +98,15 @@ def _graph_pass(name: str, *rewrites: Callable[[Graph, Sizes], Graph]) -> Pass:
     return Pass(name, run, _format_graph, lambda graph, _, name: verify(graph, name))
 
 
-def _stage_pass(rewrite: StagePass) -> Pass:
+def _stage_pass(rewrite: StagePass, is_whole: bool = False) -> Pass:
     def run(staged: Staged, context: Context) -> Staged:
         storage = staged.storage.copy()
-        return replace(staged, stages=rewrite(staged.stages, storage, context), storage=storage)
+
+        def change(stages: list[Any]) -> list[Any]:
+            return rewrite(stages, storage, context)
+
+        steps = change(staged.stages) if is_whole else map_blocks(staged.stages, change)
+        return replace(staged, stages=steps, storage=storage)
 
     return Pass(rewrite.__name__, run, _format_staged, _verify_stages)
 

@@ -16,7 +16,8 @@ def without_dead_code(graph: Graph) -> Graph:
     graph = replace(graph, checks=tuple(c for c in graph.checks if not _is_false(c.failed)))
     nodes = list(all_nodes(graph.nodes))
     raising = [x for x in nodes if isinstance(x, Assert) and not _is_false(x.inputs[0])]
-    live, positions = _find_live(nodes, [*graph.arguments, *roots_of(graph), *raising])
+    same = _unchanged(nodes)
+    live, positions = _find_live(nodes, same, [*graph.arguments, *roots_of(graph), *raising])
     if not positions:
         return replace(graph, nodes=tuple(node for node in graph.nodes if node in live))
     new: dict[Node, Node] = {}
@@ -24,8 +25,8 @@ def without_dead_code(graph: Graph) -> Graph:
     def pruned(nodes: Sequence[Node]) -> tuple[Node, ...]:
         kept = [node for node in nodes if node in live]
         for node in kept:
-            new[node] = rebuilt(node)
-        return tuple(new[node] for node in kept)
+            new[node] = new[same[node]] if node in same else rebuilt(node)
+        return tuple(new[node] for node in kept if node not in same)
 
     def picked(nodes: Sequence[Node], owner: Node) -> tuple[Any, ...]:
         return tuple(new[each] for k, each in enumerate(nodes) if k in positions[owner])
@@ -56,8 +57,30 @@ def _is_false(node: Node) -> bool:
     return isinstance(node, Iota) and node.value is FALSE
 
 
+def _unchanged(nodes: Sequence[Node]) -> dict[Node, Node]:
+    """What is only passed through a loop or a branch, with the value that it always has."""
+    same: dict[Node, Node] = {}
+    passed: dict[tuple[Node, int], Node] = {}
+
+    def resolved(node: Node) -> Node:
+        return resolved(same[node]) if node in same else node
+
+    for node in nodes:
+        if isinstance(node, Output) and (key := (node.inputs[0], node.position)) in passed:
+            same[node] = passed[key]
+        elif isinstance(node, Loop):
+            for k, parameter in enumerate(node.body.parameters):
+                if resolved(node.body.results[k]) is parameter and k != node.going:
+                    same[parameter] = passed[node, k] = node.initial[k]
+        elif isinstance(node, Branch):
+            for k, pair in enumerate(zip(node.if_true.results, node.if_false.results, strict=True)):
+                if resolved(pair[0]) is resolved(pair[1]):
+                    passed[node, k] = resolved(pair[0])
+    return same
+
+
 def _find_live(
-    nodes: Sequence[Node], roots: Iterable[Node]
+    nodes: Sequence[Node], same: dict[Node, Node], roots: Iterable[Node]
 ) -> tuple[set[Node], dict[Node, set[int]]]:
     """The nodes that the roots need, and which values of each loop and branch."""
     positions: dict[Node, set[int]] = {node: set() for node in nodes if regions_of(node)}
@@ -77,6 +100,9 @@ def _find_live(
         if (node := pending.pop()) in live:
             continue
         live.add(node)
+        if node in same:
+            pending.append(same[node])
+            continue
         pending += (
             node.inputs[: int(isinstance(node, Branch))] if node in positions else node.inputs
         )

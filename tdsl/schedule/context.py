@@ -29,6 +29,13 @@ class Tuning:
     unrolled_terms: int = 4  # a reduction this short is written out, and fuses like arithmetic
     follows_operand_order: bool = False  # whether a result lies in memory as its operands do
 
+    # Loops and branches
+    speculated_cost: int = 24  # of the two sides of a branch, up to which both run
+    alternates_buffers: bool = True  # whether an array that a trip replaces swaps with the old one
+    lifts_any_count: bool = True  # whether an axis can have a length that only the call knows
+    has_routines: bool = False  # whether a kernel can hold a loop of the user's
+    fewest_across: int = 16  # independent elements, for a large loop to go inside tiles of them
+
     # Fusion
     most_siblings: int = 4  # reductions that share one pass
     most_stages: int = 24  # in one kernel

@@ -63,7 +63,7 @@ class DirectTarget(Target):
             self.plan_kernel(f"kernel{number}", group, fused.storage, context)
             for number, group in enumerate(fused.groups)
         ]
-        return Plan(fused.name, kernels, fused.storage)
+        return Plan(fused.name, kernels, fused.storage, fused.steps, fused.verdicts)
 
     def plan_kernel(self, name: str, group: Group, storage: Storage, context: Context) -> Kernel:
         stages, shared = _onto_grid(group, storage, context)

@@ -6,7 +6,7 @@ This module knows what is legal. Whether a legal join pays is for the target to 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -18,6 +18,7 @@ from tdsl.ir.records import record
 from tdsl.ir.stages.dependences import Dependences, find_dependences
 from tdsl.ir.stages.program import Fused, Group, Members, Refusal, Staged
 from tdsl.ir.stages.stage import Kind, Stage, extent
+from tdsl.ir.stages.steps import Routine, Step, expressions_of, map_blocks, stages_in, walk
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
 
@@ -51,12 +52,43 @@ def first_unmet(needs: dict[str, Expr], unless: Expr, sizes: Sizes) -> str | Non
 
 
 def group_stages(staged: Staged, objection: Objection, context: Context) -> Fused:
-    grouping, storage = _Grouping(staged.storage, objection, context), staged.storage
-    dependences = find_dependences(staged.stages, storage)
-    for position, stage in enumerate(staged.stages):
-        grouping.add(stage, next(dependences), position)
-    groups = sorted(grouping.order, key=grouping.order.__getitem__)
-    return Fused(staged.name, _with_local_buffers(groups, storage), storage)
+    """Nothing fuses across control flow."""
+    storage, groups = staged.storage.copy(), []
+    storage.pinned |= _shared_by_blocks(staged.stages)
+
+    def numbered(new: list[Group]) -> range:
+        groups.extend(new)
+        return range(len(groups) - len(new), len(groups))
+
+    def group_block(stages: list[Stage]) -> range:
+        grouping, dependences = (
+            _Grouping(storage, objection, context),
+            find_dependences(stages, storage),
+        )
+        for position, stage in enumerate(stages):
+            grouping.add(stage, next(dependences), position)
+        return numbered(sorted(grouping.order, key=grouping.order.__getitem__))
+
+    def group_routine(routine: Routine) -> range:
+        return numbered([Group(dict.fromkeys(stages_in([routine]), ()), routine=routine)])
+
+    steps = tuple(map_blocks(staged.stages, group_block, group_routine))
+    return Fused(staged.name, _with_local_buffers(groups, storage), storage, steps, staged.verdicts)
+
+
+def _shared_by_blocks(steps: list[Step]) -> set[Expr]:
+    """The buffers that a routine or a condition uses, or several runs of stages do."""
+
+    def buffers(steps: Iterable[Step]) -> set[Expr]:
+        return {x for s in steps for e in expressions_of(s) for x in e.free if x.op == "buffer"}
+
+    if all(isinstance(step, Stage) for step in steps):
+        return set()
+    blocks: Counter[Expr] = Counter()
+    map_blocks(steps, lambda stages: blocks.update(buffers(stages)) or ())
+    controls = [step for step in walk(steps) if not isinstance(step, Stage)]
+    inside = walk(step for step in controls if isinstance(step, Routine))
+    return {each for each, count in blocks.items() if count > 1} | buffers([*controls, *inside])
 
 
 def _with_local_buffers(groups: list[Group], storage: Storage) -> list[Group]:

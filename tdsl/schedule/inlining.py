@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from tdsl.ir.expr import index
@@ -99,7 +100,7 @@ def _is_rearrangement(node: Node) -> bool:
 
 def _used_in_several_places(nodes: Sequence[Node], stored: set[Node]) -> set[Node]:
     """Nodes that, if inlined, would be computed by several stages or at several positions."""
-    places: dict[Node, set[Hashable]] = {node: set() for node in nodes}
+    places: dict[Node, set[Hashable]] = defaultdict(set)
     several = set()
     for node in reversed(nodes):
         if len(places[node]) > 1:

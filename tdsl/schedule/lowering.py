@@ -4,31 +4,29 @@ from __future__ import annotations
 
 from functools import reduce
 
-from tdsl.ir.expr.algebra import load, maximum, substitute, substitute_all
+from tdsl.ir.expr.algebra import maximum, substitute, substitute_all
 from tdsl.ir.expr.expression import ZERO, Expr, axis, buffer, postorder, symbol
+from tdsl.ir.expr.sizes import Sizes
+from tdsl.ir.graph.nodes import Shape
 from tdsl.ir.loops.statements import (
-    Comment,
-    Fail,
     Function,
-    If,
     Launch,
     Local,
     LoopProgram,
     Result,
-    Statement,
-    Temporary,
 )
-from tdsl.ir.loops.walk import expressions
+from tdsl.ir.loops.walk import defined_by, expressions
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.context import Context
+from tdsl.schedule.driver import lower_driver, share_temporaries
 from tdsl.schedule.plan import Kernel, Plan, tile_count
 
 
 def lower(plan: Plan, context: Context) -> LoopProgram:
     storage, resolve = plan.storage, context.sizes.resolve
-    steps: list[Statement] = []
     functions: dict[tuple[object, ...], tuple[Function, list[Expr]]] = {}
-    for kernel in plan.kernels:
+
+    def launch(kernel: Kernel) -> Launch:
         buffers, key = _signature(kernel)
         if key not in functions:
             functions[key] = _lower_kernel(kernel), buffers
@@ -36,22 +34,23 @@ def lower(plan: Plan, context: Context) -> LoopProgram:
         given = dict(zip(first_buffers, buffers, strict=True)) | _tile_arguments(kernel)
         arguments = tuple(resolve(given.get(each, each)) for each in function.parameters)
         sizes = map(resolve, (kernel.units, scratch_bytes(kernel), kernel.cycles))
-        steps.append(Launch(function, arguments, *sizes))
-        for flag in (each for stage in kernel.group.members for each in stage.written):
-            if check := storage.checks.get(flag):
-                steps.append(If(load(flag, ZERO), (Fail(check.error, check.message),)))
+        return Launch(function, arguments, *sizes)
+
+    steps = lower_driver(plan, launch, context.sizes)
     return LoopProgram(
         plan.name,
         tuple(storage.arguments),
         tuple(storage.constants.items()),
-        tuple(
-            Result(each, shape, storage.result_strides.get(each, Layout.dense(shape).strides))
-            for each, shape in storage.results
-        ),
-        _share_temporaries(steps, storage, context),
+        tuple(_result(each, shape, storage, context.sizes) for each, shape in storage.results),
+        share_temporaries(steps, storage, context.sizes),
         tuple(steps),
         tuple(storage.packed.items()),
     )
+
+
+def _result(held: Expr, shape: Shape, storage: Storage, sizes: Sizes) -> Result:
+    strides = storage.result_strides.get(held, Layout.dense(shape).strides)
+    return Result(held, tuple(map(sizes.resolve, shape)), tuple(map(sizes.resolve, strides)))
 
 
 def scratch_bytes(kernel: Kernel) -> Expr:
@@ -87,48 +86,14 @@ def _signature(kernel: Kernel) -> tuple[list[Expr], tuple[object, ...]]:
 
 def _lower_kernel(kernel: Kernel) -> Function:
     unit = axis("unit", symbol("units", lowest=1))
-    body = kernel.locate(unit)
-    for nest in kernel.nests:
-        body += [Comment(f"{nest.stage.name}: {nest.describe()}"), *kernel.lower_nest(nest)]
+    body = [*kernel.locate(unit), *kernel.lower_body()]
     local = tuple(Local(*pair) for pair in kernel.scratch_offsets()[0].items())
-    roots = [*expressions(body), *(each.offset for each in local)]
+    roots, own = [*expressions(body), *(each.offset for each in local)], {unit, *defined_by(body)}
     parameters = [
         expr
-        for expr in postorder(roots, lambda expr: expr is unit)
+        for expr in postorder(roots, own.__contains__)
         if expr.op == "symbol" or (expr.op == "buffer" and not expr.is_local)
     ]
     parameters.sort(key=lambda each: (each.op, each.name))
-    return Function(kernel.name, tuple(parameters), unit, local, tuple(body))
-
-
-def _share_temporaries(
-    steps: list[Statement], storage: Storage, context: Context
-) -> tuple[Temporary, ...]:
-    """Let a buffer take over the memory of one that is dead, of the same size if there is one."""
-    permanent = {*storage.arguments, *storage.constants, *dict(storage.results)}
-    names = (
-        dict.fromkeys(postorder(e for e in expressions([s]) if e.op in ("buffer", "load")))
-        for s in steps
-    )
-    uses = [
-        [each for each in used if each.op == "buffer" and each not in permanent] for used in names
-    ]
-    last_use = {each: number for number, used in enumerate(uses) for each in used}
-    blocks: list[dict[Expr, Expr]] = []  # the bytes of each buffer that takes a turn in it
-    homes: dict[Expr, dict[Expr, Expr]] = {}
-    free: list[dict[Expr, Expr]] = []
-    for number, used in enumerate(uses):
-        for each in used:
-            if each in homes:
-                continue
-            size = context.sizes.resolve(storage.layouts[each].size) * each.dtype.bytes
-            if not free:
-                blocks.append({})
-                free.append(blocks[-1])
-            best = max(range(len(free)), key=lambda k: (size in free[k].values(), k))
-            homes[each] = free.pop(best)
-            homes[each][each] = size
-        free += [homes[each] for each in used if last_use[each] == number]
-    return tuple(
-        Temporary(tuple(block), reduce(maximum, dict.fromkeys(block.values()))) for block in blocks
-    )
+    is_sequential = kernel.group.routine is not None
+    return Function(kernel.name, tuple(parameters), unit, local, tuple(body), is_sequential)

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from tdsl.ir.device import Device, as_grid, whole_number
 from tdsl.ir.errors import ScheduleError
-from tdsl.ir.graph.nodes import Argument, Constant, Graph, Iota, Node, Reindex
+from tdsl.ir.graph.nodes import Graph, Node, Reindex, Scatter
+from tdsl.ir.graph.operands import Arithmetic
+from tdsl.ir.graph.regions import all_nodes
 
 FIDELITIES = ("lofi", "hifi2", "hifi3", "hifi4")
 
@@ -64,15 +66,16 @@ def cut_nodes(graph: Graph, schedule: Schedule) -> set[Node]:
     """The results of the calls that the schedule cuts after."""
     if schedule.fuse and not schedule.cut_after:
         return set()
-    functions = {node.source.function for node in graph.nodes if node.source} - {""}
+    nodes = list(all_nodes(graph.nodes))
+    functions = {node.source.function for node in nodes if node.source} - {""}
     if missing := [name for name in schedule.cut_after if name not in functions]:
         raise ScheduleError(
             f"{graph.name} has no {missing[0]!r} to cut after; it calls "
             + (", ".join(sorted(functions)) or "nothing")
         )
     chosen: set[Node] = set()
-    for node in graph.nodes:
-        if isinstance(node, Argument | Constant | Iota) or node.source is None:
+    for node in nodes:
+        if not isinstance(node, Arithmetic | Reindex | Scatter) or node.source is None:
             continue
         # A view costs nothing, unless the same call computed what it views.
         viewed = node.inputs[0]
@@ -81,5 +84,5 @@ def cut_nodes(graph: Graph, schedule: Schedule) -> set[Node]:
         )
         if node.source.function in schedule.cut_after or not (schedule.fuse or is_view):
             chosen.add(node)
-    used_outside = (x for user in graph.nodes for x in user.inputs if x.source is not user.source)
+    used_outside = (x for user in nodes for x in user.inputs if x.source is not user.source)
     return chosen.intersection(used_outside)

@@ -7,9 +7,10 @@ from dataclasses import field
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import ceil_divide, minimum, substitute
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, symbol
-from tdsl.ir.loops.statements import Assign, Statement
+from tdsl.ir.loops.statements import Assign, Comment, Statement
 from tdsl.ir.records import record
 from tdsl.ir.stages.program import Group
+from tdsl.ir.stages.steps import Step, Verdict
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
 from tdsl.schedule.grid import GridAxis, split_work
@@ -61,6 +62,12 @@ class Kernel:
     def lower_nest(self, nest: Nest) -> Statements:
         return nest.lower()
 
+    def lower_described(self, nest: Nest) -> Statements:
+        return [Comment(f"{nest.stage.name}: {nest.describe()}"), *self.lower_nest(nest)]
+
+    def lower_body(self) -> Statements:
+        return [statement for nest in self.nests for statement in self.lower_described(nest)]
+
     def scratch_offsets(self) -> tuple[dict[Expr, Expr], list[Expr]]:
         """Where each local buffer starts, and where each nest's scratch ends.
 
@@ -90,3 +97,5 @@ class Plan:
     name: str
     kernels: list[Kernel]
     storage: Storage
+    steps: tuple[Step, ...]  # control flow around the numbers of the kernels
+    verdicts: tuple[Verdict, ...]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Container, Iterable, Sequence
 
 from tdsl.ir.dtypes import INDEX, INT32
 from tdsl.ir.expr import index
@@ -18,13 +19,18 @@ from tdsl.ir.expr.algebra import (
     where,
 )
 from tdsl.ir.expr.combiners import COMBINERS, Combiner
-from tdsl.ir.expr.expression import FALSE, ONE, TRUE, ZERO, Expr, constant, make
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, constant, make
 from tdsl.ir.expr.scalar_ops import ScalarFunction
 from tdsl.ir.graph.nodes import (
     Argument,
+    Assert,
+    Bind,
+    Branch,
+    Check,
     Constant,
     Graph,
     Iota,
+    Loop,
     Map,
     Node,
     Reduce,
@@ -36,18 +42,15 @@ from tdsl.ir.graph.nodes import (
     axes_of,
     operand,
 )
-from tdsl.ir.stages.program import Staged
+from tdsl.ir.graph.regions import chain_of
+from tdsl.ir.graph.rewriting import changed
 from tdsl.ir.stages.stage import Kind, Part, Stage, accesses, extent, live_axes
+from tdsl.ir.stages.steps import Step
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.axes import order_by_stride, positions_in, split_divided, stride
+from tdsl.schedule.conflicts import without_overwriting
 from tdsl.schedule.context import Context
 from tdsl.schedule.inlining import Inlining
-from tdsl.schedule.options import cut_nodes
-
-
-def build_stages(graph: Graph, context: Context) -> Staged:
-    builder = _Builder(graph, context, cut_nodes(graph, context.schedule))
-    return Staged(graph.name, builder.stages, builder.storage)
 
 
 def _ancestors(roots: Iterable[Node]) -> set[Node]:
@@ -59,67 +62,135 @@ def _ancestors(roots: Iterable[Node]) -> set[Node]:
     return found
 
 
-class _Builder:
-    def __init__(self, graph: Graph, context: Context, cuts: Collection[Node]) -> None:
-        self.storage, self.context, self.tuning = Storage(), context, context.tuning
-        self.stages: list[Stage] = []
+def _final_values(graph: Graph) -> tuple[list[Node], dict[Argument, Node]]:
+    """The nodes, and the value that each updated argument ends with.
+
+    What a loop has made of an argument in place need not be scattered over it.
+    """
+    nodes, final = list(graph.nodes), {each.argument: each.value for each in graph.updates}
+    for argument, value in final.items():
+        is_whole = isinstance(value, Scatter) and value == changed(
+            value, indices=axes_of(value.shape), mask=TRUE, combiner=None
+        )
+        if is_whole and value.inputs[0] is argument and value.inputs[1].shape == value.shape:
+            chain = chain_of(value.inputs[1], nodes)
+            is_used = value in graph.results or any(value in node.inputs for node in nodes)
+            if chain[-1] is argument and not is_used:
+                nodes.remove(value)
+                final[argument] = chain[0]
+    return nodes, final
+
+
+class Builder:
+    """Stages the nodes that compute. A subclass adds loops and branches."""
+
+    def __init__(self, context: Context, cuts: Collection[Node]) -> None:
+        self.storage, self.context, self.tuning, self.cuts = (
+            Storage(),
+            context,
+            context.tuning,
+            cuts,
+        )
+        self.stages: list[Step] = []
         self.values: dict[Node, Expr] = {}  # each over the node's own axes
         self.sources: dict[Node, dict[Source, None]] = {}
+        self.uses: Counter[Node] = Counter()  # that are still to come
         self.owners: set[Node] = set()  # nodes whose value is a whole buffer of their own
+        self.in_place: set[Node] = set()  # updates that must stay in the buffer of their base
+        self.frozen: Container[Expr] = ()  # buffers that the region in hand may not write
+        self.flags: dict[Node, Check] = {}
+        self.any_order: set[Node] = set()
 
-        # Checks come first, so that a call that fails one has written nothing.
-        checked = _ancestors(check.failed for check in graph.checks)
-        nodes = sorted(graph.nodes, key=lambda n: not (n in checked or isinstance(n, Argument)))
-        self.in_place: set[Node] = set()
-        for update in graph.updates:
-            chain = [update.value]
-            while isinstance(chain[-1], Scatter):
-                chain.append(chain[-1].inputs[0])
-            if chain[-1] is update.argument and checked.isdisjoint(chain[:-1]):
-                self.in_place.update(chain[:-1])
-        copied_back = [update for update in graph.updates if update.value not in self.in_place]
-
-        stored = {*graph.results, *(update.value for update in copied_back)}
-        flags = {check.failed: check for check in reversed(graph.checks)}
-        inlining = Inlining(nodes, stored, self.storage, context)
-        self.uses = dict.fromkeys(nodes, 0)
-        for used in [*stored, *(each for node in nodes for each in node.inputs)]:
-            self.uses[used] += 1
+    def build(self, graph: Graph) -> None:
+        nodes, final = _final_values(graph)
+        # Checks come first, so that a call that fails one has written nothing. Control flow
+        # keeps its order, and so writes what Python would have.
+        is_ordered = any(isinstance(node, Loop | Branch | Bind | Assert) for node in nodes)
+        checked = set() if is_ordered else _ancestors(check.failed for check in graph.checks)
+        nodes.sort(key=lambda n: not (n in checked or isinstance(n, Argument)))
+        for argument, value in final.items():
+            *chain, start = chain_of(value, nodes)
+            if start is argument and checked.isdisjoint(chain):
+                self.in_place.update(chain)
+        self.flags = {check.failed: check for check in reversed(graph.checks)}
         row_major = {node for k, node in enumerate(graph.results) if k not in graph.any_order}
-        homes = {}
-        for node in nodes:
-            self._add(node)
-            if isinstance(node, Argument):
-                homes[node] = self.values[node]
-            if node in flags:
-                if node not in self.owners:
-                    self._store(node)
-                self.storage.checks[self.values[node].buffer] = flags[node]
-            elif node not in self.owners and inlining.should_store(node, self.values[node]):
-                self._store(node, any_order=node not in row_major)
-            if node in cuts and ZERO not in node.shape:
-                if self.values[node].op != "read":
-                    self._store(node)
-                self.storage.cuts.add(self.values[node].buffer)
-            for each in node.inputs:
-                self._release(each)
+        self.any_order = set(nodes) - row_major
+        stored = {*graph.results, *final.values()}
+        self.count_uses(nodes, stored)
+        self.run(nodes, stored)
         for node in graph.results:
             self._add_result(node, any_order=node not in row_major)
-        for update in copied_back:
-            self._store(update.value)
-        for update in copied_back:
-            part = Part((homes[update.argument],), (self.values[update.value],))
-            if ZERO not in update.value.shape:
-                self.stages.append(
-                    Stage(Kind.SCATTER, tuple(live_axes(update.value.shape)), (), (part,))
-                )
+        homes = dict(zip(graph.arguments, self.storage.arguments, strict=True))
+        updated = [(x, value) for x, value in final.items() if ZERO not in x.shape]
+        self.assign([(read(homes[x], axes_of(x.shape)), value) for x, value in updated])
 
-    def _release(self, node: Node) -> None:
+    def count_uses(self, nodes: Iterable[Node], results: Iterable[Node]) -> None:
+        self.uses.update([*results, *(each for node in nodes for each in node.inputs)])
+
+    def run(self, nodes: Sequence[Node], stored: set[Node]) -> None:
+        inlining = Inlining(nodes, stored, self.storage, self.context)
+        for node in nodes:
+            self.add(node)
+            if node in self.flags:
+                if node not in self.owners:
+                    self.store(node)
+                self.storage.checks[self.values[node].buffer] = self.flags[node]
+            elif node not in self.owners and inlining.should_store(
+                node, self.values.get(node, ZERO)
+            ):
+                self.store(node, any_order=node in self.any_order)
+            if node in self.cuts and ZERO not in node.shape:
+                if self.values[node].op != "read":
+                    self.store(node)
+                self.storage.cuts.add(self.values[node].buffer)
+            for each in () if isinstance(node, Loop | Branch) else node.inputs:
+                self.release(each)
+
+    def release(self, node: Node) -> None:
         self.uses[node] -= 1
-        if not self.uses[node]:
+        if not self.uses[node] and node in self.values:
             del self.values[node], self.sources[node]
 
-    def _add(self, node: Node) -> None:
+    def define(self, node: Node, value: Expr, is_owner: bool) -> None:
+        self.values[node], self.sources[node] = value, {}
+        if is_owner:
+            self.owners.add(node)
+
+    def copy_of(self, node: Node) -> Expr:
+        """A new buffer with the node's own axes, and its value."""
+        target = self.storage.new_target(node.dtype, live_axes(node.shape))
+        self.stages.append(Stage.map(target, self.values[node], tuple(self.sources[node])))
+        return target
+
+    def is_disposable(self, node: Node, uses: int) -> bool:
+        """Whether whatever makes these last uses of a node may write over its buffer."""
+        is_last = self.uses[node] == uses and node in self.owners and node not in self.in_place
+        return is_last and all(
+            self.values[node].buffer not in x for x in (self.frozen, self.storage.checks)
+        )
+
+    def evict(self, home: Expr, last: Sequence[Node]) -> None:
+        """Store each value that reads a buffer, and has uses to come besides those in `last`."""
+        for other, value in list(self.values.items()):
+            outlives = self.uses[other] > last.count(other)
+            if outlives and home in value.free and ZERO not in other.shape:
+                self.store(other)
+
+    def assign(self, pairs: Sequence[tuple[Expr, Node]]) -> None:
+        """Give whole buffers the values of nodes, all at once."""
+        pending = [(home, node) for home, node in pairs if self.values[node] is not home]
+        while pending:
+            home, node = pending.pop(0)
+            for _, later in pending:
+                if home.buffer in self.values[later].free:
+                    self.store(later)
+            sources = tuple(self.sources[node])
+            stages = without_overwriting(
+                Stage.assignment(home, self.values[node], sources), self.storage
+            )
+            self.stages += stages or [Stage.assignment(home, self.copy_of(node), sources)]
+
+    def add(self, node: Node) -> None:
         sources = {source: None for each in node.inputs for source in self.sources[each]}
         self.sources[node] = sources | ({node.source: None} if node.source else {})
         inputs = [self.values[each] for each in node.inputs]
@@ -155,7 +226,7 @@ class _Builder:
             assert isinstance(node, Scatter), f"{type(node).__name__} was not expanded"
             self._add_scatter(node)
 
-    def _store(self, node: Node, any_order: bool = False) -> None:
+    def store(self, node: Node, any_order: bool = False) -> None:
         value, axes = self.values[node], live_axes(node.shape)
         order = self._operand_order(value, axes) if any_order else None
         self._add_stage(node, Kind.MAP, [value], axes, order=order)
@@ -204,7 +275,11 @@ class _Builder:
         serial = [axes[k] for k in node.axes if axes[k] is not ZERO]
         combiner, terms = COMBINERS[node.combiner], index.product([shape[k] for k in node.axes])
         if not terms.is_constant or terms.value > self.tuning.unrolled_terms:
-            if len(inputs) > 1 and self.context.sizes.decide(terms <= INT32.highest):
+            if (
+                len(inputs) > 1
+                and not terms.is_dynamic
+                and self.context.sizes.decide(terms <= INT32.highest)
+            ):
                 inputs[1] = cast(inputs[1], INT32)  # positions then take half the registers
             self._add_stage(node, Kind.REDUCE, inputs, kept, serial, combiner)
             return
@@ -220,32 +295,31 @@ class _Builder:
         """Write into the base's own buffer if nothing else needs it: only the update costs."""
         base, update = node.inputs[:2]
         self.values[node] = self.values[base]
+        if node not in self.in_place and not self.is_disposable(base, node.inputs.count(base)):
+            self.store(node)
         self.owners.add(node)
-        still_needed = self.uses[base] > node.inputs.count(base)
-        if node not in self.in_place and (
-            still_needed or base not in self.owners or base in self.in_place
-        ):
-            self._store(node)
         if ZERO in update.shape:
             return
-        home = self.values[node].buffer
-        for other, value in list(self.values.items()):
-            outlives = other is not node and self.uses[other] > node.inputs.count(other)
-            if outlives and home in value.free and ZERO not in other.shape:
-                self._store(other)
-        target, value = self._scatter_target(node), self.values[update]
-        repeats = len(node.inputs) > 2 or node.combiner is not None
-        if any(
-            each.buffer is home and not _never_conflicts(each, target, repeats)
-            for each in accesses([value, *target.args])
-        ):
+        written = self.values.pop(node)
+        self.evict(written.buffer, node.inputs)
+        self.values[node] = written
+        if (stages := self._scatter_stages(node)) is None:
             for each in node.inputs[1:]:
-                if home in self.values[each].free:
-                    self._store(each)
-            target, value = self._scatter_target(node), self.values[update]
+                if written.buffer in self.values[each].free:
+                    self.store(each)
+            stages = self._scatter_stages(node)
+            assert stages is not None
+        self.stages += stages
+        self.sources[node] = {}
+
+    def _scatter_stages(self, node: Scatter) -> list[Stage] | None:
+        """None if its operands have to be stored first, because it would write over them."""
+        tensors, update = [self.values[each] for each in node.inputs[2:]], node.inputs[1]
+        target = _element(self.values[node], node.shape, node.indices, node.mask, tensors)[0]
         if target.op != "read":
-            return  # its mask never holds
-        axes = live_axes(update.shape)
+            return []  # its mask never holds
+        value, axes = self.values[update], live_axes(update.shape)
+        repeats = len(node.inputs) > 2 or node.combiner is not None
         if not repeats:
             (target, value), pieces = split_divided([target, value], axes)
             axes = [piece for each in axes for piece in pieces[each]]
@@ -254,12 +328,8 @@ class _Builder:
         serial = [each for each in axes if each not in parallel]
         part = Part((target,), (value,), COMBINERS[node.combiner] if node.combiner else None)
         sources = tuple({**self.sources[node], **({node.source: None} if node.source else {})})
-        self.stages.append(Stage(Kind.SCATTER, tuple(parallel), tuple(serial), (part,), sources))
-        self.sources[node] = {}
-
-    def _scatter_target(self, node: Scatter) -> Expr:
-        tensors = [self.values[each] for each in node.inputs[2:]]
-        return _element(self.values[node], node.shape, node.indices, node.mask, tensors)[0]
+        stage = Stage(Kind.SCATTER, tuple(parallel), tuple(serial), (part,), sources)
+        return without_overwriting(stage, self.storage)
 
     def _add_result(self, node: Node, any_order: bool) -> None:
         storage, value = self.storage, self.values[node]
@@ -268,7 +338,7 @@ class _Builder:
         else:
             strides = self._strides_as_result(value, node, any_order)
             if strides is None:
-                self._store(node)
+                self.store(node)
             result = self.values[node].buffer
             storage.result_strides[result] = strides or Layout.dense(node.shape).strides
         storage.results.append((result, node.shape))
@@ -288,16 +358,6 @@ class _Builder:
             steps = dict(zip(value.indices, layout.strides, strict=True))
             return tuple(steps.get(each, ONE) for each in axes)
         return None
-
-
-def _never_conflicts(access: Expr, target: Expr, repeats: bool) -> bool:
-    """Whether a scatter can read `access` while it writes `target`, at all its points at once."""
-    if access.indices == target.indices:
-        return not repeats
-    return any(
-        all(name.op == "symbol" for name in here.free | there.free) and here.equals(there) is FALSE
-        for here, there in zip(access.indices, target.indices, strict=True)
-    )
 
 
 def _apply_map(node: Map, inputs: list[Expr]) -> Expr:

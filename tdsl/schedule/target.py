@@ -34,7 +34,9 @@ class Target(ABC):
     local_memory: ClassVar[str]  # what a report calls the memory that is a core's own
     cost_basis: ClassVar[str] = "roofline with nominal rates"
     tuning: ClassVar[Tuning]
-    stage_passes: ClassVar[tuple[StagePass, ...]]  # between staging and fusion
+    # Between staging and fusion: on all the steps, and then on each run of stages among them.
+    program_passes: ClassVar[tuple[StagePass, ...]] = ()
+    stage_passes: ClassVar[tuple[StagePass, ...]]
 
     @abstractmethod
     def check_schedule(self, schedule: Schedule, device: Device) -> None:

@@ -95,4 +95,4 @@ def scratch_parts(kernel: Kernel, context: Context) -> dict[str, int]:
         }
 
     own = (in_bytes(nest.scratch) for nest in kernel.nests)
-    return in_bytes(kernel.local) | max(own, key=lambda sizes: sum(sizes.values()))
+    return in_bytes(kernel.local) | max(own, key=lambda sizes: sum(sizes.values()), default={})

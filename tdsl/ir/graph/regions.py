@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tdsl.ir.dtypes import BOOL
 from tdsl.ir.expr.expression import Expr
-from tdsl.ir.graph.nodes import Branch, Loop, Node, Output, Region, Source
+from tdsl.ir.graph.nodes import Branch, Loop, Node, Output, Region, Scatter, Source
 
 
 def make_loop(
@@ -52,6 +52,31 @@ def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
         for region in regions_of(node):
             yield from all_nodes(region.nodes)
         yield node
+
+
+def chain_of(node: Node, inside: Collection[Node]) -> list[Node]:
+    """`node`, the value that it is an update of, and so on back to one that is not `inside`."""
+    chain, inside = [node], set(inside)
+    while (last := chain[-1]) in inside and isinstance(last, Scatter | Output):
+        base: Node | None = last.inputs[0]
+        if isinstance(last, Output):
+            assert isinstance(base, Loop | Branch)
+            base = (base.initial if isinstance(base, Loop) else bases_of(base))[last.position]
+        if base is None:
+            break
+        chain.append(base)
+    return chain
+
+
+def bases_of(branch: Branch) -> list[Node | None]:
+    """For each of its values, the one from before the branch that it is an update of, if any."""
+    bases: list[Node | None] = []
+    sides = branch.if_false, branch.if_true
+    for results in zip(*(side.results for side in sides), strict=True):
+        chains = [chain_of(result, side.nodes) for result, side in zip(results, sides, strict=True)]
+        starts = [chain[-1] for chain in sorted(chains, key=len, reverse=True)]
+        bases.append(next((x for x in starts if x in branch.inputs and x not in bases), None))
+    return bases
 
 
 def _captured(regions: Iterable[Region]) -> dict[Node, None]:

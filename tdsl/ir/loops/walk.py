@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from tdsl.ir.expr.expression import Expr
 from tdsl.ir.loops.statements import (
@@ -77,3 +78,22 @@ def defined_by(body: Iterable[Statement]) -> set[Expr]:
         elif isinstance(statement, For | Allocate):
             names.add(statement.position if isinstance(statement, For) else statement.buffer)
     return names
+
+
+def rewritten(
+    body: Iterable[Statement],
+    change: Callable[[list[Expr]], list[Expr]],
+    then: Callable[[Statement], Statement] = lambda statement: statement,
+) -> list[Statement]:
+    """The statements with every expression changed, and `then` applied to each."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Expr):
+            return change([value])[0]
+        if isinstance(value, tuple):
+            return tuple(map(visit, value))
+        if not isinstance(value, Statement):
+            return value
+        return then(type(value)(**{name: visit(each) for name, each in vars(value).items()}))
+
+    return list(map(visit, body))

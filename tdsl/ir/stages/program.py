@@ -8,6 +8,7 @@ from typing import TypeAlias
 from tdsl.ir.expr.expression import Expr, axis
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Stage, extent
+from tdsl.ir.stages.steps import Routine, Step, Verdict
 from tdsl.ir.stages.storage import Storage
 
 # For each stage of a kernel, its own axis for each axis of the kernel's grid.
@@ -19,8 +20,9 @@ class Staged:
     """The stages run in order. Only a scatter writes a buffer that has been written before."""
 
     name: str
-    stages: list[Stage]
+    stages: list[Step]  # all of them stages, unless the program has loops or branches
     storage: Storage
+    verdicts: tuple[Verdict, ...] = ()
 
 
 @record
@@ -39,11 +41,12 @@ class Group:
     members: Members
     refusals: tuple[Refusal, ...] = ()
     local: frozenset[Expr] = frozenset()  # buffers that no other kernel sees
+    routine: Routine | None = None  # the loop that its stages are in, if the kernel holds one
 
     @property
     def shared(self) -> tuple[Expr, ...]:
         """The axes of the grid."""
-        first = next(iter(self.members.values()))
+        first = self.routine.axes if self.routine else next(iter(self.members.values()))
         return tuple(axis(f"g{slot}", extent(each)) for slot, each in enumerate(first))
 
     def on_grid(self, buffers: Mapping[Expr, Expr]) -> list[Stage]:
@@ -60,6 +63,8 @@ class Fused:
     name: str
     groups: list[Group]
     storage: Storage
+    steps: tuple[Step, ...]  # the driver: control flow around the numbers of the groups
+    verdicts: tuple[Verdict, ...]
 
     @property
     def stages(self) -> list[Stage]:

@@ -96,6 +96,11 @@ class Stage:
         axes = tuple(each for each in target.indices if each is not ZERO)
         return Stage(Kind.MAP, axes, (), (Part((target,), (value,)),), sources)
 
+    @staticmethod
+    def assignment(target: Expr, value: Expr, sources: tuple[Source, ...] = ()) -> Stage:
+        """As a map, but over a buffer that exists already."""
+        return replace(Stage.map(target, value, sources), kind=Kind.SCATTER)
+
     @property
     def targets(self) -> list[Expr]:
         return [target for part in self.parts for target in part.targets]

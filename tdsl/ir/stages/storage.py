@@ -11,7 +11,7 @@ import numpy as np
 from tdsl.ir.dtypes import DType
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import load, read, rewrite
-from tdsl.ir.expr.expression import TRUE, Expr, buffer
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, buffer
 from tdsl.ir.graph.nodes import Check
 from tdsl.ir.loops.statements import Panels
 from tdsl.ir.records import record
@@ -51,6 +51,10 @@ class Storage:
     checks: dict[Expr, Check] = field(default_factory=dict)
     stored: dict[Expr, TensorSpec] = field(default_factory=dict)  # those that are a device's pages
     cuts: set[Expr] = field(default_factory=set)  # after which the schedule ends a kernel
+    pinned: set[Expr] = field(default_factory=set)  # that control flow reads, or passes values in
+    # Buffers that are a stretch of another, with the element at which each starts.
+    aliases: dict[Expr, tuple[Expr, Expr]] = field(default_factory=dict)
+    labels: dict[Expr, str] = field(default_factory=dict)  # what the user calls some of them
     _names: set[str] = field(default_factory=set)
 
     def copy(self) -> Storage:
@@ -59,7 +63,15 @@ class Storage:
     @property
     def visible(self) -> set[Expr]:
         """The buffers that exist outside the kernels."""
-        return {*self.arguments, *self.constants, *self.checks, *dict(self.results)}
+        given = (self.arguments, self.constants, self.checks, dict(self.results))
+        return self.pinned.union(self.aliases, *given)
+
+    def label(self, named: Expr) -> str:
+        return self.labels.get(named) or named.name
+
+    def block_of(self, part: Expr) -> Expr:
+        """The buffer whose memory this one is in."""
+        return self.aliases[part][0] if part in self.aliases else part
 
     def declare(self, dtype: DType, layout: Layout, name: str = "") -> Expr:
         name = name or f"t{len(self.layouts) - len(self.arguments)}"
@@ -77,12 +89,18 @@ class Storage:
         """The element at `axes` of a new buffer that they span."""
         return read(self.declare_over(dtype, axes), axes, mask)
 
+    def new_alias(self, block: Expr, start: Expr, axes: Sequence[Expr]) -> Expr:
+        target = self.new_target(block.dtype, axes)
+        self.aliases[target.buffer] = block, start
+        return target
+
     def flatten(self, roots: Sequence[Expr]) -> list[Expr]:
         """Turn reads of these buffers into loads at flat offsets."""
 
         def rule(expr: Expr) -> Expr:
             if expr.op != "read" or expr.buffer not in self.layouts:
                 return expr
-            return load(expr.buffer, self.layouts[expr.buffer].offset(expr.indices), expr.mask)
+            block, start = self.aliases.get(expr.buffer, (expr.buffer, ZERO))
+            return load(block, start + self.layouts[expr.buffer].offset(expr.indices), expr.mask)
 
         return rewrite(roots, rule, lambda expr: not expr.args or expr.op == "axis")

@@ -3,36 +3,68 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr.expression import ACCESSES, Expr, postorder
+from tdsl.ir.expr.expression import ACCESSES, TRUE, Expr, postorder
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.expr.text import format_expr
 from tdsl.ir.stages.program import Fused, Group, Staged
 from tdsl.ir.stages.stage import Kind, Stage, extent
+from tdsl.ir.stages.steps import Let, Raise, Repeat, Reserve, Routine, Step, When
 from tdsl.ir.stages.storage import Storage
 
 
 def format_staged(staged: Staged, sizes: Sizes) -> str:
-    lines = [line for stage in staged.stages for line in format_stage(stage, staged.storage)]
+    lines = format_steps(staged.stages, lambda stage: format_stage(stage, staged.storage))
     return _program([*lines, ""], staged.storage, sizes)
 
 
 def format_fused(fused: Fused, sizes: Sizes) -> str:
-    lines = []
-    refusals = format_refusals(fused.groups)
-    for number, group in enumerate(fused.groups):
-        lines.append(f"kernel{number}, over [{', '.join(str(extent(a)) for a in group.shared)}]:")
-        lines += [f"  # {refusal}" for refusal in next(refusals)]
-        for stage in group.members:
-            lines += [f"  {line}" for line in format_stage(stage, fused.storage, group.local)]
-        lines.append("")
-    return _program(lines, fused.storage, sizes)
+    refusals = list(format_refusals(fused.groups))
+
+    def format_group(number: int) -> list[str]:
+        group = fused.groups[number]
+        steps = group.routine.body if group.routine else group.members
+        lines = [f"# {refusal}" for refusal in refusals[number]]
+        lines += format_steps(steps, lambda each: format_stage(each, fused.storage, group.local))
+        over = ", ".join(str(extent(each)) for each in group.shared)
+        return [f"kernel{number}, over [{over}]:", *(f"  {line}" for line in lines), ""]
+
+    return _program(list(format_steps(fused.steps, format_group)), fused.storage, sizes)
+
+
+def format_steps(steps: Iterable[Step], format_leaf: Callable[[Step], list[str]]) -> Iterator[str]:
+    def block(head: str, body: Iterable[Step]) -> list[str]:
+        return [head, *(f"  {line}".rstrip() for line in format_steps(body, format_leaf))]
+
+    for step in steps:
+        match step:
+            case Repeat(counter, body, going):
+                trips = "count()" if step.trips is None else f"range({step.trips})"
+                condition = "" if going is TRUE else f" while {going}"
+                place = f"  # {step.source.place}" if step.source else ""
+                yield from block(f"for {counter.name} in {trips}{condition}:{place}", body)
+            case When(condition, body, otherwise):
+                yield from block(f"if {condition}:", body)
+                yield from block("else:", otherwise) if otherwise else ()
+            case Routine(body, axes):
+                yield from block(
+                    f"one kernel, over [{', '.join(str(extent(a)) for a in axes)}]:", body
+                )
+            case Let(name, value):
+                yield f"{name.name} = {value}"
+            case Raise(condition, error):
+                yield f"raise {error.__name__} if {condition}"
+            case Reserve(target, rows):
+                yield f"reserve {rows} rows of {target.name}"
+            case _:
+                yield from format_leaf(step)
 
 
 def _program(body: list[str], storage: Storage, sizes: Sizes) -> str:
     named = [f"{name} = {value}\n" for value, name in sizes.named.items()]
+    named += [f"{x.name} is {y.name} from {start}" for x, (y, start) in storage.aliases.items()]
     results = ", ".join(each.name for each, _ in storage.results)
     return "\n".join([*named, *body, f"return {results}\n"])
 

@@ -8,6 +8,7 @@ from tdsl.ir.dtypes import BOOL, INDEX
 from tdsl.ir.expr.expression import ZERO, Expr
 from tdsl.ir.stages.program import Fused, Group, Staged
 from tdsl.ir.stages.stage import Kind, Stage, extent
+from tdsl.ir.stages.steps import stages_in
 from tdsl.ir.stages.storage import Storage
 
 
@@ -18,15 +19,17 @@ class InvalidStages(AssertionError):
 def verify_stages(program: Staged | Fused, after: str) -> None:
     """Raise InvalidStages, naming the pass `after`, at the first stage that breaks a rule."""
     storage = program.storage
-    filled = {*storage.arguments, *storage.constants}
+    # A home is written by whichever side of a branch runs, and an alias under another name.
+    shared = {*storage.pinned, *storage.aliases}
+    filled = {*storage.arguments, *storage.constants, *shared}
     groups = program.groups if isinstance(program, Fused) else []
     homes = {stage: group for group in groups for stage in group.members}
     owners = {each: group for group in groups for each in group.local}
-    for stage in program.stages:
+    for stage in stages_in(program.stages):
         faults = [*_own_faults(stage), *_buffer_faults(stage, storage, filled)]
-        if stage in homes:
+        if stage in homes and not homes[stage].routine:
             faults += _kernel_faults(stage, homes[stage], owners)
-        elif stage.kind is not Kind.SCATTER and not filled.isdisjoint(stage.written):
+        elif stage.kind is not Kind.SCATTER and (filled - shared).intersection(stage.written):
             faults.append("only a scatter may write a buffer again")
         if faults:
             shown = "\n".join(map(str, stage.expressions))

@@ -17,7 +17,7 @@ def overwrite_dying_buffers(fused: Fused) -> Fused:
     storage, kept = fused.storage, fused.storage.visible
     last_user = {access.buffer: stage for stage in fused.stages for access in stage.accesses}
     successors: dict[Expr, Expr] = {}
-    for group in fused.groups:
+    for group in (each for each in fused.groups if not each.routine):
         written = {each for stage in group.members for each in stage.written}
         for stage in (each for each in group.members if each.kind is Kind.MAP):
             target, indices = stage.written[0], stage.targets[0].indices
@@ -47,6 +47,7 @@ def overwrite_dying_buffers(fused: Fused) -> Fused:
             {stages[stage]: axes for stage, axes in group.members.items()},
             tuple(Refusal(stages[r.stage], stages[r.producer], r.reason) for r in group.refusals),
             group.local.difference(successors),
+            group.routine,
         )
         for group in fused.groups
     ]

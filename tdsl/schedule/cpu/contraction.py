@@ -8,7 +8,7 @@ from tdsl.ir.expr.combiners import State
 from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, lane, variable
 from tdsl.ir.loops.statements import Assign, For, If, Store
 from tdsl.ir.records import record
-from tdsl.ir.stages.stage import Stage, accesses, cost, extent, volume
+from tdsl.ir.stages.stage import Kind, Stage, accesses, cost, extent, volume
 from tdsl.schedule.accumulators import (
     accumulate,
     add_block,
@@ -62,7 +62,12 @@ def plan_contraction(stage: Stage, found: Contraction, site: Site) -> Nest | Non
     kc = tuning.kc // 2 if part.values[0].dtype.bytes > 4 else tuning.kc
     run = tuning.summed_in_a_row
     is_short = volume(stage.serial) <= run
-    compensates = part.is_compensated and is_short is not TRUE and not site.matters(is_short)
+    compensates = (
+        stage.kind is Kind.REDUCE
+        and part.is_compensated
+        and is_short is not TRUE
+        and not site.matters(is_short)
+    )
     kc = min(kc, run * run) if compensates else kc
     # The packed columns share the second-level cache with the next ones, and with the rows.
     column_bytes = kc * sum(each.dtype.bytes for each in found.right)
@@ -277,7 +282,8 @@ class _Block:
 
     def _micro_kernel(self, target: Expr, value: Expr, later: Expr, width: int) -> Statements:
         nest, row, lanes = self.nest, self.row, Lanes.clipped(self.column, width)
-        (part,) = nest.stage.parts
+        # A loop's `+=` goes on from what is there, and rounds each product as NumPy does.
+        (part,), in_order = nest.stage.parts, nest.stage.kind is Kind.SCATTER
         # A panel is padded and contiguous, so it is loaded whole from where its first lane is.
         sources = [*nest.packed.values(), *(each.buffer for each in nest.ready)]
         panels = {
@@ -293,11 +299,13 @@ class _Block:
             real = minimum(row + k, extent(row) - 1) if k else row
             term, *own = lanes.of([swap(value, panels), unmasked, *self.errors], {row: real})
             sums.append((variable(f"{nest.stage.name}_row{k}", value.dtype, width),))
-            steps.append(accumulate(part, sums[-1], [term]))
+            steps.append(
+                part.combine(sums[-1], (term,)) if in_order else accumulate(part, sums[-1], [term])
+            )
             places.append(tuple(own))
         fetch = [Assign(tuple(panels.values()), vectors)] if panels else []
         step = [*fetch, *self._fetch_following(), *assign_states(sums, steps)]
-        body = assign_states(sums, [part.identity] * nest.mr)
+        body = assign_states(sums, places if in_order else [part.identity] * nest.mr)
         for result, *_ in places:
             body += prefetch(result.buffer, result.offset - lane(width), width)
         if self.errors:
@@ -310,7 +318,7 @@ class _Block:
         else:
             body, totals = body + loop(self.term, step), sums
             joined = list(map(part.combine, places, sums))
-        body.append(If(later, tuple(assign_states(totals, joined))))
+        body += [] if in_order else [If(later, tuple(assign_states(totals, joined)))]
         body += [each for pair in zip(places, totals, strict=True) for each in store_state(*pair)]
         return _if_needed(target, {self.column: self.column + width - 1}, body)
 

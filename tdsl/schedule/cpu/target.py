@@ -12,13 +12,16 @@ from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.costs import Cost, roofline
 from tdsl.schedule.cpu import contraction, elementwise, fusion, reduction, scan, tiles
+from tdsl.schedule.cpu.accumulation import is_accumulation, plan_accumulation
 from tdsl.schedule.cpu.buffers import overwrite_dying_buffers
 from tdsl.schedule.cpu.prefetch import PrefetchingKernel
+from tdsl.schedule.cpu.routines import plan_routine
 from tdsl.schedule.cpu.symmetric import mirror_symmetric
 from tdsl.schedule.cpu.tuning import CpuTuning
 from tdsl.schedule.cpu.weights import pack_constants
 from tdsl.schedule.direct import DirectTarget
 from tdsl.schedule.grid import GridAxis
+from tdsl.schedule.nest import Nest, Site
 from tdsl.schedule.options import Schedule, refuse_options
 from tdsl.schedule.plan import Kernel
 from tdsl.schedule.rewrites import gather_operands, merge_siblings
@@ -36,7 +39,6 @@ class CpuTarget(DirectTarget):
         split_long_reductions,
     )
     objection = staticmethod(fusion.objection)
-    plan_elementwise = staticmethod(elementwise.plan_elementwise)
     plan_reduction = staticmethod(reduction.plan_reduction)
     plan_scan = staticmethod(scan.plan_scan)
     plan_contraction = staticmethod(contraction.plan_contraction)
@@ -45,6 +47,10 @@ class CpuTarget(DirectTarget):
     def check_schedule(self, schedule: Schedule, device: Device) -> None:
         remedy = "; tdsl.set_num_threads sets the host's cores"
         refuse_options(schedule, device, "grid", "depth", "row_wise", remedy=remedy)
+
+    def plan_elementwise(self, stage: Stage, site: Site) -> Nest:
+        plan = plan_accumulation if is_accumulation(stage) else elementwise.plan_elementwise
+        return plan(stage, site)
 
     def reuse_buffers(self, fused: Fused, context: Context) -> Fused:
         return overwrite_dying_buffers(fused)
@@ -61,6 +67,8 @@ class CpuTarget(DirectTarget):
         return {each: GridAxis.over(each, slot, slot >= first) for slot, each in enumerate(shared)}
 
     def plan_kernel(self, name: str, group: Group, storage: Storage, context: Context) -> Kernel:
+        if group.routine:
+            return plan_routine(name, group, storage, context, self._plan_nest)
         kernel, tuning = super().plan_kernel(name, group, storage, context), CpuTuning.of(context)
         if any(context.sizes.decide(each.points >= tuning.small_work) for each in group.members):
             return PrefetchingKernel(**vars(kernel), tuning=tuning)

@@ -10,6 +10,7 @@ from tdsl.schedule.nest import Nest
 @record
 class CpuTuning(Tuning):
     follows_operand_order: bool = True
+    has_routines: bool = True
 
     # Fusion
     strip_columns: int = 64  # the narrowest useful tile across the rows of an array
@@ -24,6 +25,8 @@ class CpuTuning(Tuning):
     column_tile: tuple[int, int] = (8192, 256)
     scan_tile: tuple[int, int] = (2048, 256)
     reused_rows: int = 8  # of a reduction, that stay in the cache while they meet the others
+    columns_across: int = 512  # of a tile that a whole loop runs in
+    rows_across: int = 16  # the same, if each element has a cache line to itself
 
     # Maps
     heavy_cost: int = 16  # a body this costly hides the price of a mask, and needs the registers

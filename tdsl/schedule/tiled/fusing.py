@@ -6,12 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tdsl.ir.errors import DTypeError
+from tdsl.ir.errors import DTypeError, ScheduleError
 from tdsl.ir.expr.algebra import read
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis, constant
 from tdsl.ir.graph.nodes import Graph, axes_of
+from tdsl.ir.graph.regions import all_nodes
 from tdsl.ir.specs import BlockFloat, tiles_in
 from tdsl.ir.stages.stage import Kind, Stage, live_axes
+from tdsl.ir.stages.steps import Step, stages_in
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.axes import positions_in
 from tdsl.schedule.chunks import in_chunks, reduce_in_chunks
@@ -29,14 +31,21 @@ def fix_extents(graph: Graph, context: Context) -> None:
                 f"{graph.name} updates {update.argument.name}, but {spec.dtype} values share "
                 "exponents and cannot change in place; return a new tensor, and pass out="
             )
-    names = {name for node in graph.nodes for length in node.shape for name in length.free}
+    nodes = list(all_nodes(graph.nodes))
+    for node in (each for each in nodes if any(length.is_dynamic for length in each.shape)):
+        place = f" at {node.source.place}" if node.source else ""
+        raise ScheduleError(
+            f"{graph.name} has an array{place} whose shape depends on a loop's counter or on data, "
+            f"and {context.device.name} plans its tiles for fixed shapes; use a mask instead"
+        )
+    names = {name for node in nodes for length in node.shape for name in length.free}
     for name in sorted(names, key=lambda each: each.name):
         context.sizes.specialize(name)
 
 
-def store_pages(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:
+def store_pages(steps: list[Step], storage: Storage, context: Context) -> list[Step]:
     """Record which buffers are pages. A result that its stage cannot write as pages gets a copy."""
-    stages = list(stages)
+    steps, stages = list(steps), stages_in(steps)
     for source, spec in storage.stored.items():
         storage.stored[source] = replace(spec, shape=_numbers(storage.layouts[source].shape))
     for position, spec in enumerate(context.result_formats):
@@ -53,10 +62,10 @@ def store_pages(stages: list[Stage], storage: Storage, context: Context) -> list
             flat = seen.offset(axes_of(shape))
             value = read(result, positions_in(flat, axes_of(layout.shape)) if layout.shape else ())
             result = storage.declare_over(result.dtype, axes)
-            stages.append(Stage.map(read(result, axes), value))
+            steps.append(Stage.map(read(result, axes), value))
             storage.results[position] = result, shape
         storage.stored[result] = replace(spec, shape=_numbers(shape))
-    return stages
+    return steps
 
 
 def _numbers(shape: Sequence[Expr]) -> tuple[int, ...]:

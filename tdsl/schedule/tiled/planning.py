@@ -111,7 +111,8 @@ def plan_kernels(fused: Fused, context: Context) -> Plan:
         if (spec := storage.stored.get(each)) is not None:
             length = constant(spec.nbytes // page_element(spec).bytes)
             results[position] = pages[each], (length,)
-    return Plan(fused.name, kernels, replace(storage, arguments=arguments, results=results))
+    storage = replace(storage, arguments=arguments, results=results)
+    return Plan(fused.name, kernels, storage, fused.steps, fused.verdicts)
 
 
 class _Planner:

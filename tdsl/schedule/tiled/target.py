@@ -24,8 +24,8 @@ class TiledTarget(Target):
     local_memory = "L1"
     cost_basis = "tile model"
     tuning = TiledTuning()
+    program_passes = (fusing.store_pages,)
     stage_passes = (
-        fusing.store_pages,
         merge_siblings,
         gather_operands,
         fusing.split_long_reductions,

@@ -8,6 +8,9 @@ from tdsl.schedule.context import Tuning
 
 @record
 class TiledTuning(Tuning):
+    alternates_buffers: bool = False
+    lifts_any_count: bool = False
+
     # None of the chunks' figures depends on the device, so all of them add in the same order.
     enough_units: int = 16
     most_chunks: int = 128  # over all of a reduction's units

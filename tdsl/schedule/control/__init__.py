@@ -1,0 +1,1 @@
+"""Scheduling the user's loops and branches."""

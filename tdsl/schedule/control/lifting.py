@@ -1,0 +1,296 @@
+"""Turning a loop into an axis of its stages, where its trips are independent or only accumulate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from tdsl.ir.dtypes import BOOL
+from tdsl.ir.expr.algebra import masked, read, rewrite, substitute_all, where
+from tdsl.ir.expr.combiners import COMBINERS
+from tdsl.ir.expr.expression import FALSE, TRUE, Expr, axis
+from tdsl.ir.stages.program import Staged
+from tdsl.ir.stages.stage import Kind, Part, Stage, calls_user_code, volume
+from tdsl.ir.stages.steps import (
+    Let,
+    Raise,
+    Repeat,
+    Reserve,
+    Step,
+    Verdict,
+    When,
+    bodies_of,
+    stages_in,
+    transformed,
+    walk,
+    with_bodies,
+)
+from tdsl.ir.stages.storage import Layout, Storage
+from tdsl.schedule.accumulators import scan_identity
+from tdsl.schedule.conflicts import (
+    accesses_in,
+    can_meet,
+    conditions_in,
+    describe,
+    find_conflict,
+    varying_in,
+)
+from tdsl.schedule.context import Context
+
+_COMBINER_OF = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+_COMBINER_OF_BOOLS = {"bitwise_or": "max", "bitwise_and": "min"}
+
+
+def lift_loops(staged: Staged, context: Context) -> Staged:
+    """Inner loops go first. Each loop that is left is marked with its dependence, if it has one."""
+    storage, verdicts = staged.storage.copy(), list(staged.verdicts)
+
+    def with_lifted_bodies(step: Step, known: tuple[Expr, ...]) -> Step:
+        conditions = iter(conditions_in(step))
+        return with_bodies(step, lambda body: lifted(body, known + next(conditions)))
+
+    def lifted(steps: Iterable[Step], known: tuple[Expr, ...]) -> Iterator[Step]:
+        for step in steps:
+            step = with_lifted_bodies(step, known)
+            if isinstance(step, Repeat):
+                yield from _Loop(step, known, storage, context).lifted(verdicts)
+            else:
+                yield step
+
+    steps = list(lifted(staged.stages, ()))
+    return replace(staged, stages=steps, storage=storage, verdicts=tuple(verdicts))
+
+
+def ordering_effect(loop: Repeat, storage: Storage) -> str | None:
+    """What keeps a loop in order, whichever elements its trips touch."""
+    steps = list(walk(loop.body))
+    if loop.going is not TRUE or loop.trips is None:
+        return "a trip decides whether there is another"
+    if any(isinstance(step, Reserve) for step in steps):
+        return "it appends to a list"
+    errors = {step.error for step in steps if isinstance(step, Raise)}
+    written = {each for stage in stages_in(steps) for each in stage.written}
+    if len(errors) > 1 or (errors and not written.isdisjoint(storage.arguments)):
+        return "a check may fail, and then no later trip may have had an effect"
+    return None
+
+
+class _Loop:
+    def __init__(
+        self, loop: Repeat, known: tuple[Expr, ...], storage: Storage, context: Context
+    ) -> None:
+        self.loop, self.storage, self.context = loop, storage, context
+        self.known = known + conditions_in(loop)[0]
+        self.varying = varying_in([loop])
+        self.changing = {loop.counter, *(x for s in stages_in(loop.body) for x in s.written)}
+
+    def lifted(self, verdicts: list[Verdict]) -> list[Step]:
+        loop, storage = self.loop, self.storage
+        if FALSE in self.known:
+            return []  # it has no trips, or is in a branch that is never taken
+        if reason := ordering_effect(loop, storage) or loop.dependence:
+            return [replace(loop, dependence=reason)]
+        body = self._without_lets(loop.body)
+        shared = [a for a in accesses_in(body, self.known) if a.element.buffer not in loop.private]
+        sums: set[Stage] = set()
+        if conflict := find_conflict(shared, self.varying, loop.counter):
+            loop = replace(loop, dependence=describe(*conflict, storage))
+            body = list(self._with_sums(body, sums))
+            if not sums or not self._only_accumulates(body, sums):
+                return [loop]
+        # A write can be independent just because only one trip makes it.
+        targets = [x for stage in stages_in(body) if stage not in sums for x in stage.targets]
+        if any(
+            x.buffer not in loop.private and all(map(self._is_uniform, x.indices)) for x in targets
+        ):
+            return [loop]
+        if not self._can_lift(body, False) or not self._is_worth_expanding(body):
+            return [loop]
+        names = ", ".join(
+            dict.fromkeys(storage.label(s.written[0]) for s in stages_in(body) if s in sums)
+        )
+        if not sums:
+            verdict = "an axis", "no trip touches an element that another writes"
+        elif any(each.values[0].dtype.is_float for each in sums):
+            verdict = "a reduction, in the order written", f"its trips only accumulate into {names}"
+        else:
+            verdict = "a reduction", f"its trips only accumulate into {names}"
+        verdicts.append(Verdict(loop.source, *verdict))
+        return self._as_axis(body, sums)
+
+    def _is_uniform(self, expr: Expr) -> bool:
+        """Whether every trip gives it the same value."""
+        return self.changing.isdisjoint(expr.free)
+
+    def _without_lets(self, steps: Sequence[Step]) -> list[Step]:
+        """An index from memory that no trip writes is read where it is used."""
+        done: list[Step] = []
+        pending = list(steps)
+        while pending:
+            step = pending.pop(0)
+            sources = step.value.free - {self.loop.counter} if isinstance(step, Let) else None
+            if (
+                sources is not None
+                and self.changing.isdisjoint(sources)
+                and not self._is_uniform(step.value)
+            ):
+                inline = partial(substitute_all, values={step.symbol: step.value})
+                pending = transformed(pending, inline)
+            else:
+                done.append(with_bodies(step, self._without_lets))
+        return done
+
+    def _with_sums(self, steps: Iterable[Step], sums: set[Stage]) -> Iterator[Step]:
+        """Each `x = x + term` on elements that all trips share becomes a scatter that combines."""
+        for step in steps:
+            if isinstance(step, When):
+                step = with_bodies(step, lambda body: self._with_sums(body, sums))
+            elif isinstance(step, Stage) and step.kind is Kind.SCATTER:
+                (target,) = step.targets
+                names = {name.name for each in target.args[1:] for name in each.free}
+                is_shared = (
+                    names.isdisjoint(self.varying) and target.buffer not in self.loop.private
+                )
+                if is_shared and (part := _as_accumulation(step)) is not None:
+                    step = replace(step, parts=(part,))
+                    sums.add(step)
+            yield step
+
+    def _only_accumulates(self, body: Sequence[Step], sums: set[Stage]) -> bool:
+        found = [
+            a for a in accesses_in(body, self.known) if a.element.buffer not in self.loop.private
+        ]
+        targets = {stage.targets[0] for stage in sums}
+        totals = [k for k, each in enumerate(found) if each.is_write and each.element in targets]
+        for total, (k, other) in ((t, pair) for t in totals for pair in enumerate(found)):
+            is_rival = k != total and other.element.buffer is found[total].element.buffer
+            if is_rival and can_meet(found[total], other, self.varying, None):
+                return False
+        rest = [each for k, each in enumerate(found) if k not in totals]
+        return find_conflict(rest, self.varying, self.loop.counter) is None
+
+    def _can_lift(self, steps: Iterable[Step], is_masked: bool, is_nested: bool = False) -> bool:
+        """Whether all trips do the same work, but for arithmetic on numbers that a mask skips."""
+
+        def can_lift(step: Step) -> bool:
+            if isinstance(step, Stage):
+                axes = (*step.axes, *step.serial)
+                if is_masked and calls_user_code(step.values):
+                    return False
+                return not axes if is_masked or is_nested else all(map(self._is_uniform, axes))
+            if isinstance(step, When):
+                inside = is_masked or not self._is_uniform(step.condition)
+                return all(self._can_lift(body, inside, is_nested) for body in bodies_of(step))
+            if isinstance(step, Repeat):
+                # A loop on numbers stays a loop, and gets lanes across the trips of this one.
+                is_uniform = step.going is TRUE and self._is_uniform(step.counter)
+                return is_uniform and not is_masked and self._can_lift(step.body, False, True)
+            if isinstance(step, Let):
+                return not is_masked and self._is_uniform(step.value)
+            return not is_nested
+
+        return all(map(can_lift, steps))
+
+    def _is_worth_expanding(self, body: Sequence[Step]) -> bool:
+        """Each trip gets its own private buffers, which must not outgrow what the loop touches."""
+        loop, storage = self.loop, self.storage
+        assert loop.trips is not None
+        if not (
+            self.context.tuning.lifts_any_count
+            or self.context.sizes.resolve(loop.trips).is_constant
+        ):
+            return False
+        elements = [each.element for each in accesses_in(body)]
+        private = [x for x in loop.private if any(x is each.buffer for each in elements)]
+        if not storage.aliases.keys().isdisjoint(private):
+            return False
+        moving = [x for x in elements if x.buffer not in private and loop.counter in x.free]
+        footprints = [volume([a for a in each.free if a.op == "axis"]) for each in moving]
+        largest = max(
+            footprints, key=lambda each: (self.context.sizes.hint(each), each.digest), default=None
+        )
+        return all(
+            largest is not None and self.context.sizes.decide(storage.layouts[each].size <= largest)
+            for each in private
+        )
+
+    def _as_axis(self, body: Sequence[Step], sums: set[Stage]) -> list[Step]:
+        loop, storage, sizes = self.loop, self.storage, self.context.sizes
+        assert loop.trips is not None
+        self.axis = axis(loop.counter.name, loop.trips)
+        for each in loop.private:
+            storage.layouts[each] = Layout.dense([loop.trips, *storage.layouts[each].shape])
+        steps = list(self._spread(body, TRUE, sums))
+        # A count that is made of extents seldom changes sign, and a branch would prevent fusion.
+        happens = loop.trips > 0
+        of_extents = all(name.value[1] and not name.is_dynamic for name in loop.trips.free)
+        return steps if of_extents and sizes.decide(happens) else [When(happens, tuple(steps))]
+
+    def _along_axis(self, roots: list[Expr]) -> list[Expr]:
+        def rule(expr: Expr) -> Expr:
+            if expr.op == "read" and expr.buffer in self.loop.private:
+                return read(expr.buffer, (self.axis, *expr.indices), expr.mask)
+            return self.axis if expr is self.loop.counter else expr
+
+        return rewrite(roots, rule, self._is_uniform)
+
+    def _spread(self, steps: Iterable[Step], mask: Expr, sums: set[Stage]) -> Iterator[Step]:
+        """Each step in turn, for all the trips in which `mask` holds."""
+        for step in steps:
+            if isinstance(step, Stage):
+                stage = step.transform(self._along_axis)
+                yield from (self._sum if step in sums else self._stage)(stage, mask)
+            elif isinstance(step, Let | Repeat) or (
+                mask is TRUE and self._is_uniform(step.condition)
+            ):
+                yield with_bodies(step, lambda body: self._spread(body, mask, sums))
+            elif isinstance(step, Raise):
+                flag = self.storage.new_target(BOOL, ())
+                failed = mask & masked(self._along_axis([step.condition]), mask)[0]
+                part = Part((flag,), (failed,), COMBINERS["max"])
+                yield Stage(Kind.REDUCE, (), (self.axis,), (part,))
+                yield replace(step, condition=flag)
+            else:
+                (condition,) = masked(self._along_axis([step.condition]), mask)
+                stages = stages_in([step])
+                if any(
+                    each in condition.free for stage in stages[:-1] for each in stage.written
+                ) or (stages and stages[-1].written[0] in condition.free and stages[-1] in sums):
+                    held = self.storage.new_target(BOOL, [self.axis])
+                    yield Stage.map(held, condition)
+                    condition = held
+                yield from self._spread(step.body, mask & condition, sums)
+                yield from self._spread(step.otherwise, mask & ~condition, sums)
+
+    def _stage(self, stage: Stage, mask: Expr) -> Iterator[Stage]:
+        if mask is not FALSE:
+            kept = 0 if stage.kind is Kind.SCATTER else len(stage.targets)
+            stage = stage.transform(lambda roots: [*roots[:kept], *masked(roots[kept:], mask)])
+            yield replace(stage, axes=(self.axis, *stage.axes))
+
+    def _sum(self, stage: Stage, mask: Expr) -> Iterator[Stage]:
+        (part,), serial = stage.parts, (self.axis, *stage.serial)
+        term = where(mask, masked(part.values, mask)[0], scan_identity(part))
+        if term.dtype.is_float or stage.serial:
+            yield replace(stage, serial=serial, parts=(replace(part, values=(term,)),))
+            return
+        # Integers give the same total in any order.
+        total = self.storage.new_target(term.dtype, stage.axes)
+        reduced = Part((total,), (term,), part.combiner)
+        yield Stage(Kind.REDUCE, stage.axes, serial, (reduced,), stage.sources)
+        yield replace(stage, parts=(replace(part, values=(total,)),))
+
+
+def _as_accumulation(stage: Stage) -> Part | None:
+    (part,) = stage.parts
+    (target,), (value,) = part.targets, part.values
+    if part.combiner is not None or stage.serial:
+        return part if part.combiner else None
+    op, args = value.op, value.args
+    if op == "subtract":
+        op, args = ("add", (target, -args[1])) if args[0] is target else (op, ())
+    combiners = _COMBINER_OF | (_COMBINER_OF_BOOLS if value.dtype is BOOL else {})
+    if op not in combiners or target not in args:
+        return None
+    return Part((target,), (args[args[0] is target],), COMBINERS[combiners[op]])

@@ -1,0 +1,156 @@
+"""Where the loops that stay loops run: inside one kernel, or in the driver between kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
+
+from tdsl.ir.dtypes import INDEX, INT64
+from tdsl.ir.expr.algebra import all_of, cast, read
+from tdsl.ir.expr.expression import TRUE, Expr, axis
+from tdsl.ir.expr.index import linear
+from tdsl.ir.expr.ranges import ceiling
+from tdsl.ir.stages.program import Staged
+from tdsl.ir.stages.stage import Stage, accesses, extent, volume
+from tdsl.ir.stages.steps import (
+    Let,
+    Raise,
+    Repeat,
+    Reserve,
+    Routine,
+    Step,
+    Verdict,
+    When,
+    stages_in,
+    trips_around,
+    walk,
+    with_bodies,
+)
+from tdsl.schedule.conflicts import accesses_in, find_conflict, varying_in
+from tdsl.schedule.context import Context
+from tdsl.schedule.contraction import find_contraction
+from tdsl.schedule.control.lifting import ordering_effect
+
+_INDEPENDENT = "no trip touches an element that another writes"
+
+
+def place_loops(staged: Staged, context: Context) -> Staged:
+    placer = _Placer(staged, context)
+    steps = list(placer.placed(staged.stages))
+    return replace(staged, stages=steps, storage=placer.storage, verdicts=tuple(placer.verdicts))
+
+
+class _Placer:
+    def __init__(self, staged: Staged, context: Context) -> None:
+        self.storage, self.verdicts = staged.storage.copy(), list(staged.verdicts)
+        self.sizes, self.tuning = context.sizes, context.tuning
+
+    def placed(self, steps: Iterable[Step]) -> Iterator[Step]:
+        for step in steps:
+            if isinstance(step, Repeat):
+                if self.tuning.has_routines and (routine := self._as_routine(step)):
+                    yield routine
+                    continue
+                self._record(step, "a loop in the driver")
+            elif isinstance(step, When | Raise | Let):
+                step = yield from self._reading_one_number(step)
+            yield with_bodies(step, self.placed)
+
+    def _record(self, loop: Repeat, became: str) -> None:
+        self.verdicts.append(Verdict(loop.source, became, loop.dependence or _INDEPENDENT))
+
+    def _reading_one_number(self, step: When | Raise | Let) -> Generator[Stage, None, Step]:
+        """The driver does no arithmetic on data, which may lie in another processor's memory."""
+        value = step.value if isinstance(step, Let) else step.condition
+        if not accesses([value]):
+            return step
+        if value.dtype is INDEX:
+            value = value.args[0] if value.op == "cast" else cast(value, INT64)
+        if (
+            value.op != "read"
+            or value.indices
+            or value.mask is not TRUE
+            or value.buffer in self.storage.arguments
+        ):
+            held = self.storage.new_target(value.dtype, ())
+            yield Stage.map(held, value)
+            value = held
+        if isinstance(step, Let):
+            return replace(step, value=cast(value, INDEX))
+        return replace(step, condition=value)
+
+    def _as_routine(self, loop: Repeat) -> Routine | None:
+        steps = list(walk([loop]))
+        extents = [extent(a) for stage in stages_in([loop]) for a in (*stage.axes, *stage.serial)]
+        if any(isinstance(s, Reserve) for s in steps) or None in map(ceiling, extents):
+            return None
+        is_small = self._is_small(loop)
+        routine = None if loop.dependence is None else self._across(loop, is_small)
+        if routine is not None:
+            became = "a loop in each tile, with lanes across the elements that it leaves apart"
+        elif not self.sizes.decide(is_small):
+            return None
+        elif loop.dependence is None and loop.trips is not None:
+            routine = Routine((loop,), (axis(loop.counter.name, loop.trips),), is_parallel=True)
+            became = "the grid of a kernel, whose trips the threads share"
+        else:
+            routine, became = Routine((loop,)), "a loop in one kernel"
+        self._record(loop, became)
+        for inner in steps[1:]:
+            if isinstance(inner, Repeat):
+                self._record(inner, "a loop in the same kernel")
+        return routine
+
+    def _is_small(self, loop: Repeat) -> Expr:
+        """Whether no part of a trip has enough parallel work to pay for a launch."""
+        parts = [stage.points for stage in stages_in(loop.body)]
+        for inner in walk(loop.body if loop.dependence else ()):
+            if isinstance(inner, Repeat) and inner.dependence is None:
+                parts.append(linear((1, s.points * n) for s, n in trips_around([inner]).items()))
+        return all_of(each < self.tuning.small_work for each in dict.fromkeys(parts))
+
+    def _across(self, loop: Repeat, is_small: Expr) -> Routine | None:
+        """The loop inside tiles of the axes along which no stage looks beyond its own position."""
+        stages, storage = stages_in(loop.body), self.storage
+        if not stages or ordering_effect(loop, storage) or any(map(find_contraction, stages)):
+            return None
+        if any(storage.layouts[x].size.is_dynamic for stage in stages for x in stage.written):
+            return None
+        shared: list[Expr] = []
+        for place in range(min(len(stage.axes) for stage in stages)):
+            own = {stage: stage.axes[place] for stage in stages_in(loop.body)}
+            along = axis(f"g{place}", extent(next(iter(own.values()))))
+            is_short = extent(along).is_constant and extent(along).value <= self.tuning.short_axis
+            if (
+                is_short
+                or along.is_dynamic
+                or any(extent(a) is not extent(along) for a in own.values())
+            ):
+                continue
+            candidate = _renamed(loop, {stage: {a: along} for stage, a in own.items()})
+            if self._is_apart(candidate, along):
+                loop = candidate
+                shared.append(along)
+        if not shared or not self.sizes.decide(
+            is_small | (volume(shared) >= self.tuning.fewest_across)
+        ):
+            return None
+        return Routine((loop,), tuple(shared))
+
+    def _is_apart(self, loop: Repeat, along: Expr) -> bool:
+        # The buffers of a ring take one another's places, so they count as one.
+        blocks = {each: block for each, (block, _) in self.storage.aliases.items()}
+        found = [
+            replace(each, element=read(blocks.get(x.buffer, x.buffer), x.indices, x.mask))
+            for each in accesses_in([loop])
+            for x in [each.element]
+        ]
+        varying = varying_in([loop])
+        varying |= {block.name for each, block in blocks.items() if each.name in varying}
+        return find_conflict(found, varying, along) is None
+
+
+def _renamed(step: Step, names: dict[Stage, dict[Expr, Expr]]) -> Step:
+    if isinstance(step, Stage):
+        return step.renamed(names[step])
+    return with_bodies(step, lambda body: [_renamed(each, names) for each in body])

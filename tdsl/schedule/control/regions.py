@@ -1,0 +1,244 @@
+"""Staging loops and branches. Each value that they pass on has a home: one buffer that holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from tdsl.ir.dtypes import INDEX
+from tdsl.ir.expr.algebra import cast, masked, where
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, postorder
+from tdsl.ir.expr.scalar_ops import SCALAR_OPS
+from tdsl.ir.graph.nodes import (
+    ENDLESS,
+    Assert,
+    Bind,
+    Branch,
+    Carried,
+    Graph,
+    Iota,
+    Loop,
+    Map,
+    Node,
+    Output,
+    Region,
+    Reindex,
+    Scatter,
+    Stack,
+)
+from tdsl.ir.graph.regions import all_nodes, bases_of, chain_of, regions_of
+from tdsl.ir.stages.program import Staged
+from tdsl.ir.stages.stage import cost, live_axes
+from tdsl.ir.stages.steps import Let, Raise, Repeat, Reserve, Step, When
+from tdsl.schedule.context import Context
+from tdsl.schedule.control.carrying import hand_on
+from tdsl.schedule.options import cut_nodes
+from tdsl.schedule.staging import Builder
+
+
+def build_stages(graph: Graph, context: Context) -> Staged:
+    builder = _RegionBuilder(graph, context)
+    builder.build(graph)
+    return Staged(graph.name, builder.stages, builder.storage)
+
+
+class _RegionBuilder(Builder):
+    first_own = 0  # the number of the first buffer that the region in hand declared
+    guard = TRUE  # under which memory is read, in a side of a branch that always runs
+
+    def __init__(self, graph: Graph, context: Context) -> None:
+        super().__init__(context, cut_nodes(graph, context.schedule))
+        self.outputs: dict[Node, list[tuple[Expr, bool]]] = {}  # each value, and if it is a home
+        self.output_nodes = {
+            (x.inputs[0], x.position): x for x in all_nodes(graph.nodes) if isinstance(x, Output)
+        }
+
+    def add(self, node: Node) -> None:
+        if isinstance(node, Loop):
+            self._add_loop(node)
+        elif isinstance(node, Branch):
+            self._add_branch(node)
+        elif isinstance(node, Output):
+            value, is_home = self.outputs[node.inputs[0]][node.position]
+            self.define(node, value, is_home)
+        elif isinstance(node, Bind):
+            self.stages.append(Let(node.symbol, cast(self.values[node.inputs[0]], INDEX)))
+        elif isinstance(node, Assert):
+            self.stages.append(Raise(self.values[node.inputs[0]], node.error, node.message))
+        elif isinstance(node, Stack) and ZERO not in node.shape:
+            self.define(node, self._new_home(node), is_owner=True)
+            self.stages.append(Reserve(self.values[node].buffer, ONE))
+        elif not isinstance(node, Carried):
+            if isinstance(node, Scatter) and ENDLESS in node.shape and ZERO not in node.shape:
+                self.in_place.add(node)
+                self.stages.append(Reserve(self.values[node.inputs[0]].buffer, node.indices[0] + 1))
+            super().add(node)
+            if isinstance(node, Reindex):
+                (self.values[node],) = masked([self.values[node]], self.guard)
+
+    def _new_home(self, node: Node) -> Expr:
+        home = self.storage.new_target(node.dtype, list(live_axes(node.shape)))
+        self.storage.pinned.add(home.buffer)
+        return home
+
+    def _take_home(
+        self, node: Node, owner: Node, position: int, last: Sequence[Node]
+    ) -> Expr | None:
+        """The buffer of `node`, if a value of a loop or a branch may have it.
+
+        Whatever else reads the buffer moves out, unless the uses in `last` are its only ones.
+        """
+        value = self.values[node]
+        if value.op != "read" or [x for x in value.indices if x is not ZERO] != list(
+            live_axes(node.shape)
+        ):
+            return None
+        must_stay = (
+            ENDLESS in node.shape or self.output_nodes.get((owner, position)) in self.in_place
+        )
+        if not must_stay and not self.is_disposable(node, last.count(node)):
+            return None
+        self.evict(value.buffer, last)
+        return value
+
+    @contextmanager
+    def _inside(self, region: Region, homes: Iterable[Expr]) -> Iterator[list[Step]]:
+        """Collect a region's steps. It writes no buffer from outside but `homes`."""
+        outer = self.stages, self.frozen, dict(self.values), dict(self.sources), set(self.owners)
+        first_own, self.first_own, self.stages = self.first_own, len(self.storage.layouts), []
+        self.frozen = self.storage.layouts.keys() - {x.buffer for x in homes if x.op == "read"}
+        self.count_uses(region.nodes, region.results)
+        yield self.stages
+        for each in region.results:
+            self.release(each)
+        self.stages, self.frozen, self.values, self.sources, self.owners = outer
+        self.first_own = first_own
+
+    def _add_loop(self, node: Loop) -> None:
+        body, storage = node.body, self.storage
+        for each in node.inputs[len(node.initial) :]:
+            flat = storage.flatten([self.values[each]])
+            if self.values[each].op != "read" and cost(flat) > self.tuning.recompute_cost:
+                self.store(each)  # once, and not on every trip
+        homes = []
+        for position, (initial, parameter) in enumerate(
+            zip(node.initial, body.parameters, strict=True)
+        ):
+            home = self.values[initial]
+            if ZERO not in initial.shape:
+                taken = self._take_home(initial, node, position, [initial])
+                home = self.copy_of(initial) if taken is None else taken
+                if home.buffer not in storage.arguments and parameter.name:
+                    storage.labels[home.buffer] = parameter.name
+            homes.append(home)
+            self.release(initial)
+            chain = chain_of(body.results[position], body.nodes)
+            if chain[-1] is parameter:
+                self.in_place.update(chain[:-1])
+        declared = len(storage.layouts)
+        with self._inside(body, homes) as steps:
+            for parameter, home in zip(body.parameters, homes, strict=True):
+                self.define(parameter, home, is_owner=True)
+            self.run(body.nodes, {each for each in body.results if each.shape})
+            pairs = [p for p in zip(homes, body.results, strict=True) if ZERO not in p[1].shape]
+            arrays = self._in_own_buffers([p for p in pairs if live_axes(p[1].shape)], declared)
+            self.assign([pair for pair in pairs if not live_axes(pair[1].shape)])
+        going = TRUE if node.going is None else homes[node.going]
+        private = tuple(storage.layouts)[declared:]
+        loop = Repeat(node.counter, tuple(steps), going, private, node.source)
+        movable = set(list(storage.layouts)[self.first_own :]) - storage.visible
+        steps, moved = hand_on(loop, arrays, storage, movable, self.context)
+        self.stages += steps
+        self.outputs[node] = [(moved.get(home, home), True) for home in homes]
+        for each in node.inputs[len(node.initial) :]:
+            self.release(each)
+
+    def _in_own_buffers(
+        self, pairs: Sequence[tuple[Expr, Node]], declared: int
+    ) -> dict[Expr, Expr]:
+        """For each home whose array a trip replaces, the whole buffer that holds the new one."""
+        storage, homes = self.storage, [home for home, _ in pairs]
+        taken = {home for home, result in pairs if self.values[result] is home}
+        fresh = set(list(storage.layouts)[declared:]) - storage.aliases.keys()
+        following = {}
+        for home, result in pairs:
+            if (value := self.values[result]) is home:
+                continue
+            is_whole = value.op == "read" and value.buffer in fresh and result in self.owners
+            is_whole = is_whole and list(value.indices) == list(live_axes(result.shape))
+            if value in taken or not (is_whole or value in homes):
+                value = self.copy_of(result)
+            taken.add(value)
+            following[home] = value
+        return following
+
+    def _add_branch(self, node: Branch) -> None:
+        condition, sides = self.values[node.inputs[0]], regions_of(node)
+        if self._is_cheap(node):
+            return self._add_both_sides(node, condition)
+        homes = []
+        for position, (base, like) in enumerate(
+            zip(bases_of(node), node.if_true.results, strict=True)
+        ):
+            home = None
+            if ZERO in like.shape:
+                home = cast(ZERO, like.dtype)
+            elif base is not None:
+                home = self._take_home(base, node, position, node.inputs)
+            if home is not None and base is not None:
+                for chain in (chain_of(side.results[position], side.nodes) for side in sides):
+                    self.in_place.update(chain[:-1] if chain[-1] is base else ())
+            homes.append(self._new_home(like) if home is None else home)
+        bodies = []
+        for side in sides:
+            uses = dict(self.uses)
+            with self._inside(side, homes) as steps:
+                # What only the branch uses is dead once this side is done with it.
+                for each in node.inputs:
+                    self.uses[each] -= 1
+                self.run(side.nodes, set())
+                pairs = zip(homes, side.results, strict=True)
+                self.assign([pair for pair in pairs if ZERO not in pair[1].shape])
+            self.uses.update(uses)
+            bodies.append(tuple(steps))
+        self.stages.append(When(condition, *bodies))
+        self.outputs[node] = [(home, True) for home in homes]
+        for each in node.inputs:
+            self.release(each)
+        return None
+
+    def _is_cheap(self, node: Branch) -> bool:
+        """Whether both sides are a little arithmetic on numbers, so that it pays to run both."""
+        inside = [x for side in regions_of(node) for x in all_nodes(side.nodes)]
+        total = 0
+        for each in (*inside, *node.if_true.results):
+            if each.shape or (
+                each in inside and not isinstance(each, Iota | Map | Reindex | Branch | Output)
+            ):
+                return False
+            if isinstance(each, Map):
+                if not isinstance(each.op, str):
+                    return False
+                total += SCALAR_OPS[each.op].cost if each.op in SCALAR_OPS else 1
+        return total <= self.tuning.speculated_cost
+
+    def _add_both_sides(self, node: Branch, condition: Expr) -> None:
+        # An index may be in range just because of what the condition says of it.
+        tests = postorder([condition], lambda expr: expr.op == "read")
+        is_about_indices = any(
+            x.op in ("less", "equal") and x.args[0].dtype is INDEX for x in tests
+        )
+        outer, values = self.guard, []
+        for side, holds in zip(regions_of(node), (condition, ~condition), strict=True):
+            self.guard = outer & holds if is_about_indices else outer
+            self.count_uses(side.nodes, side.results)
+            self.run(side.nodes, set())
+            values.append([self.values[each] for each in side.results])
+            for each in side.results:
+                self.release(each)
+        self.guard = outer
+        self.outputs[node] = [
+            (where(condition, *pair), False) for pair in zip(*values, strict=True)
+        ]
+        for each in node.inputs:
+            self.release(each)

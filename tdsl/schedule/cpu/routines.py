@@ -1,0 +1,159 @@
+"""Kernels that hold a loop of the user's: its numbers in registers, and a nest for each stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tdsl.ir.expr import index
+from tdsl.ir.expr.algebra import (
+    cast,
+    ceil_divide,
+    load,
+    maximum,
+    minimum,
+    rewrite,
+    substitute_all,
+    where,
+)
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis, buffer, variable
+from tdsl.ir.expr.ranges import ceiling
+from tdsl.ir.expr.sizes import typical
+from tdsl.ir.loops.statements import THREADS, Assign, For, Statement, Store
+from tdsl.ir.loops.walk import rewritten
+from tdsl.ir.records import record
+from tdsl.ir.stages.program import Group
+from tdsl.ir.stages.stage import Stage
+from tdsl.ir.stages.steps import Routine, stages_in, transformed, trips_around, with_bodies
+from tdsl.ir.stages.storage import Storage
+from tdsl.schedule.axes import stride
+from tdsl.schedule.context import Context
+from tdsl.schedule.control.statements import lower_steps
+from tdsl.schedule.cpu.tiles import choose_tiles
+from tdsl.schedule.cpu.tuning import CpuTuning
+from tdsl.schedule.grid import GridAxis
+from tdsl.schedule.nest import Nest, Site
+from tdsl.schedule.plan import Kernel
+from tdsl.schedule.vectors import Statements
+
+
+def plan_routine(
+    name: str,
+    group: Group,
+    storage: Storage,
+    context: Context,
+    plan_nest: Callable[[Stage, Site], Nest],
+) -> Kernel:
+    routine = group.routine
+    assert routine is not None
+    (loop,), is_across = routine.body, bool(routine.axes) and not routine.is_parallel
+    last = len(routine.axes) - 1
+    grid = {each: GridAxis.over(each, slot, slot == last) for slot, each in enumerate(routine.axes)}
+    written = dict.fromkeys(storage.block_of(x) for stage in group.members for x in stage.written)
+    # Tiles across a loop each have their own part of its private buffers, which stay whole.
+    private = [] if is_across else [each for each in written if each in loop.private]
+    numbers = [x for x in written if not storage.layouts[x].shape and x not in storage.arguments]
+    local = {x: buffer(x.name, x.dtype, "local") for x in private}
+    inside = {a: ZERO if g.count is ONE else axis(a.name, g.count) for a, g in grid.items()}
+    untiled: dict[Expr, Expr] = {}
+    for each in grid.values():
+        untiled |= each.named(each.extent) | {each.start: ZERO}
+
+    def in_tile(step: Any) -> Any:
+        if not isinstance(step, Stage):
+            return with_bodies(step, lambda body: map(in_tile, body))
+        axes = tuple(inside.get(a, a) for a in step.axes if inside.get(a) is not ZERO)
+        return step.substitute({a: grid[a].start + inside[a] for a in grid}, axes=axes)
+
+    (loop,) = transformed([loop], lambda roots: substitute_all(storage.flatten(roots), local))
+    loop = in_tile(loop) if is_across else loop
+    nests, cycles = {}, []
+    for (stage, trips), whole in zip(trips_around([loop]).items(), group.members, strict=True):
+        site = Site(context, untiled, f"{stage.written[0].name}_scratch", whole.points)
+        nest = plan_nest(stage, site)
+        nests[stage] = replace(nest, scratch={x: _most(n) for x, n in nest.scratch.items()})
+        sixteenths = round(16 * nest.cycles(site.lanes(stage) if whole.points is not ONE else 1))
+        cycles.append((sixteenths + 1, typical(whole.points) * trips))
+    work, axes = index.linear(cycles) // 16, tuple(grid.values())
+    if is_across:
+        tiles = [
+            *[ONE] * last,
+            _tile_across(list(nests.values()), inside[routine.axes[-1]], axes, context),
+        ]
+    else:
+        tiles = choose_tiles(axes, (), {}, work, context)
+    return RoutineKernel(
+        name,
+        group,
+        axes,
+        tuple(tiles),
+        tuple(map(ceil_divide, (each.extent for each in axes), tiles)),
+        tuple(nests.values()),
+        {
+            local[x]: index.product(map(_most, storage.layouts[x].shape))
+            for x in private
+            if x not in numbers
+        },
+        work,
+        replace(routine, body=(loop,)),
+        {local.get(x, x): variable(x.name, x.dtype) for x in numbers},
+    )
+
+
+def _most(size: Expr) -> Expr:
+    most = ceiling(size)
+    assert most is not None, f"nothing bounds {size}"
+    return maximum(most, 0)
+
+
+def _tile_across(
+    nests: Sequence[Nest], along: Expr, grid: Sequence[GridAxis], context: Context
+) -> Expr:
+    """As many elements as stay in the nearest cache from one trip to the next."""
+    tuning, length = CpuTuning.of(context), grid[-1].extent
+    lanes = max((w.multiple for nest in nests for w in nest.wishes if w.axis is along), default=1)
+    steps = {stride(each, along) for nest in nests for each in nest.stage.accesses}
+    if not steps <= {ZERO, ONE}:
+        return minimum(length, max(lanes, tuning.rows_across))
+    shares = ceil_divide(THREADS, index.product(each.extent for each in grid[:-1]))
+    count = ceil_divide(ceil_divide(length, tuning.columns_across), shares) * shares
+    return ceil_divide(ceil_divide(length, count), lanes) * lanes
+
+
+@record(eq=False)
+class RoutineKernel(Kernel):
+    routine: Routine  # over the stages that the nests were planned for, in the same order
+    numbers: dict[Expr, Expr]  # the variable that stands for each buffer of one element
+
+    def particulars(self, buffers: list[Expr]) -> object:
+        return self
+
+    def lower_body(self) -> Statements:
+        (loop,) = self.routine.body
+        nests = dict(zip(stages_in([loop]), self.nests, strict=True))
+        body = lower_steps([loop], lambda stage: self.lower_described(nests[stage]))
+        if self.routine.is_parallel:
+            (trips,), (tile,) = body, self.grid
+            assert isinstance(trips, For)
+            body = [replace(trips, start=tile.start, stop=tile.start + tile.count)]
+        kept = {each: held for each, held in self.numbers.items() if not each.is_local}
+        first = [load(x, ZERO) if x in kept else cast(ZERO, x.dtype) for x in self.numbers]
+        return [
+            *([Assign(tuple(self.numbers.values()), tuple(first))] if first else []),
+            *rewritten(body, self._in_registers, self._assigning),
+            *(Store(each, ZERO, held) for each, held in kept.items()),
+        ]
+
+    def _in_registers(self, roots: list[Expr]) -> list[Expr]:
+        def rule(expr: Expr) -> Expr:
+            is_held = expr.op == "load" and expr.buffer in self.numbers
+            return self.numbers[expr.buffer] if is_held else expr
+
+        return rewrite(roots, rule, lambda expr: expr.free.isdisjoint(self.numbers))
+
+    def _assigning(self, statement: Statement) -> Statement:
+        if not isinstance(statement, Store) or statement.buffer not in self.numbers:
+            return statement
+        held = self.numbers[statement.buffer]
+        return Assign((held,), (where(statement.mask, statement.value, held),))

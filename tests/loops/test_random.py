@@ -1,0 +1,30 @@
+"""Compiled loops and branches against the interpreter, bit for bit."""
+
+import numpy as np
+import pytest
+
+import tdsl
+from tests.ir.stages import interpret_stages
+from tests.loops import generator
+
+
+def check(seed, **options):
+    function = generator.program(seed)
+    given, stages = (
+        generator.arrays(seed),
+        interpret_stages(function, lambda: generator.arrays(seed)),
+    )
+    try:
+        _, results, updated = next(stages)
+    except OverflowError:
+        with pytest.raises(OverflowError):
+            tdsl.op(function, **options)(*given)
+        return
+    computed = tdsl.op(function, **options)(*given)
+    for got, wanted in zip([*computed, *given], [*results, *updated], strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_programs(seed):
+    check(seed)
