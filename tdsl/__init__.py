@@ -7,6 +7,8 @@ from typing import Any as _Any
 from numpy import (
     bool,
     bool_,
+    complex64,
+    complex128,
     float16,
     float32,
     float64,
@@ -81,6 +83,7 @@ from tdsl.lang.numpy.elementwise import (
     acos,
     acosh,
     add,
+    angle,
     asin,
     asinh,
     atan,
@@ -92,6 +95,7 @@ from tdsl.lang.numpy.elementwise import (
     cbrt,
     ceil,
     clip,
+    conj,
     copysign,
     cos,
     cosh,
@@ -289,7 +293,7 @@ from tdsl.schedule.options import Schedule
 _Eager.compile = op
 
 # Where NumPy and the array API standard spell a function differently, both spellings work.
-absolute, amax, amin, around, conj, conjugate = abs, max, min, round, real, real
+absolute, amax, amin, around, conjugate = abs, max, min, round, conj
 arccos, arccosh, arcsin, arcsinh = acos, acosh, asin, asinh
 arctan, arctan2, arctanh = atan, atan2, atanh
 bitwise_invert, bitwise_left_shift, bitwise_right_shift = invert, left_shift, right_shift

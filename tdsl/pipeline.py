@@ -10,6 +10,7 @@ from typing import Any
 from tdsl.codegen.machine import assembly
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Graph
+from tdsl.ir.graph.regions import all_nodes
 from tdsl.ir.graph.text import format_graph
 from tdsl.ir.graph.verify import verify
 from tdsl.ir.loops.statements import LoopProgram
@@ -70,7 +71,7 @@ def passes_for(target: Target) -> dict[str, Pass]:
     passes = (
         _graph_pass("traced"),
         _graph_pass("inferred", infer_shapes),
-        _graph_pass("promoted", promote_types),
+        _graph_pass("promoted", promote_types, _split_complex),
         _graph_pass("legalized", legalize_broadcasts, simplify_graph, insert_conversions),
         Pass("specialized", specialize, _format_graph),
         Pass("expanded", lambda g, context: expand_composites(g, context.sizes), _format_graph),
@@ -87,6 +88,14 @@ def passes_for(target: Target) -> dict[str, Pass]:
         Pass("asm", lambda text, context: assembly(text, context.processor)),
     )
     return {each.name: each for each in passes}
+
+
+def _split_complex(graph: Graph, sizes: Sizes) -> Graph:
+    if not any(node.dtype.is_complex for node in all_nodes(graph.nodes)):
+        return graph
+    from tdsl.passes.complex import split_complex  # few programs need it
+
+    return split_complex(graph)
 
 
 def _graph_pass(name: str, *rewrites: Callable[[Graph, Sizes], Graph]) -> Pass:

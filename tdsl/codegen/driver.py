@@ -49,7 +49,8 @@ def result_words(result: Result) -> list[Expr]:
     """What follows a result's address in the frame: its bytes, extents and strides in bytes."""
     item_bytes = result.buffer.dtype.bytes
     size = reduce(operator.mul, result.shape, constant(item_bytes))
-    return [size, *result.shape, *(stride * item_bytes for stride in result.strides)]
+    strides = (stride * item_bytes for stride in result.strides[: result.rank])
+    return [size, *result.shape[: result.rank], *strides]
 
 
 def emit_driver(

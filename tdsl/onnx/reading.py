@@ -133,7 +133,7 @@ class _Reader:
 
     def dtype(self, code: int, where: str) -> np.dtype[Any]:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
-        if dtype not in FROM_NUMPY:
+        if dtype not in FROM_NUMPY or dtype.kind == "c":
             self.lack(f"element type {onnx.TensorProto.DataType.Name(code).lower()}", where)
         return dtype
 

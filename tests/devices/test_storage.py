@@ -194,7 +194,7 @@ def test_a_program_takes_what_it_was_compiled_for():
         (lambda: Memory("sram"), "'dram', 'l1'"),
         (lambda: Memory("l1", grid=(2, 2)), "sharding="),
         (lambda: TensorSpec((4,), "bfloat8_b"), "tile layout"),
-        (lambda: TensorSpec((4,), "complex64"), "not a supported dtype"),
+        (lambda: TensorSpec((4,), "m8"), "not a supported dtype"),
         (lambda: TensorSpec((-1,), "float32"), "extent"),
         (lambda: tiled("rows").nbytes, "named extents"),
         (lambda: to_device([1.0], WORMHOLE, layout="tiles"), "'tile'"),

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import tdsl
 from tdsl.ir.dtypes import FLOAT64, FROM_NUMPY, INDEX
 from tdsl.ir.expr.algebra import evaluate
 from tdsl.ir.expr.expression import constant, symbol
@@ -102,6 +103,8 @@ def assert_same(actual, expected, rtol=0.0):
         if wanted.dtype.kind in "fV":
             got, wanted = got.astype(np.float64), wanted.astype(np.float64)
             np.testing.assert_allclose(got, wanted, rtol=rtol, atol=rtol)
+        elif wanted.dtype.kind == "c":
+            np.testing.assert_allclose(got, wanted, rtol=rtol, atol=rtol)
         else:
             np.testing.assert_array_equal(got, wanted)
 
@@ -116,8 +119,15 @@ def check(function, *args, rtol=0.0, runner=None):
     assert_same([ours[k] for k in arrays], [theirs[k] for k in arrays], rtol)
 
 
+def compiled(function, *args, rtol=0.0):
+    """As `check`, in machine code."""
+    check(function, *args, rtol=rtol, runner=tdsl.op(function))
+
+
 def sample(*shape, dtype="float64"):
     values = np.random.default_rng(sum(shape)).standard_normal(shape) * 4
+    if np.dtype(dtype).kind == "c":
+        values = values + 4j * np.random.default_rng(1).standard_normal(shape)
     return (
         np.array(values).astype(dtype) if np.dtype(dtype).kind != "u" else abs(values).astype(dtype)
     )

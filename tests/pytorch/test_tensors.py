@@ -46,9 +46,13 @@ def test_a_gradient_is_never_dropped_silently():
         assert_close(scaled(x, 2)["each"], x * 2)
 
 
-@pytest.mark.parametrize(
-    "x", [torch.ones(2, device="meta"), torch.ones(2).to_sparse(), torch.ones(2) * 1j]
-)
+@pytest.mark.parametrize("x", [torch.ones(2, device="meta"), torch.ones(2).to_sparse()])
 def test_unreadable_tensors_are_refused(x):
     with pytest.raises(tdsl.Error, match="scaled: x"):
         scaled(x, 2)
+
+
+def test_complex_tensors():
+    z = torch.arange(3) * (1 + 2j)
+    for x in (z, z.conj()):
+        assert_close(scaled(x, 2)["each"], x * 2)

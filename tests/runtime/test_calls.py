@@ -114,8 +114,7 @@ def test_one_op_on_a_sequence_of_layouts(slices, view, rows, step):
     ("value", "error", "words"),
     [
         (np.ma.masked_array(X), tdsl.DTypeError, "x is a masked array"),
-        (X.astype(complex), tdsl.DTypeError, "x has dtype complex128"),
-        (1j, tdsl.DTypeError, "complex128"),
+        (X.astype("m8"), tdsl.DTypeError, "x has dtype timedelta64"),
         (X.astype(object), tdsl.DTypeError, "object"),
         ([[1, 2], [3]], tdsl.ShapeError, "not a regular array"),
         ({1, 2}, tdsl.TraceError, "x is a set"),

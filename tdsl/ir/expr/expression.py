@@ -188,6 +188,8 @@ def constant(value: Any, dtype: DType = INDEX) -> Expr:
     elif dtype.is_float:
         with np.errstate(all="ignore"):
             value = float(dtype.numpy.type(value))
+    elif dtype.is_complex:
+        value = complex(dtype.numpy.type(value)) + 0  # `make` would not tell the zeros apart
     else:
         value = (int(value) - dtype.lowest) % (1 << dtype.bits) + dtype.lowest
     return make("constant", dtype, (), value)

@@ -90,7 +90,7 @@ SCALAR_OPS = {
         _gated(
             "gelu_tanh", lambda x: _sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
         ),
-        ScalarOp("where", 3, "biuf", np.where),
+        ScalarOp("where", 3, "biufc", np.where),
         # a * b + c, rounded once if the processor can and twice if not.
         ScalarOp("fma", 3, "f", _fma, is_exact=False),
     ]

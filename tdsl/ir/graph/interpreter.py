@@ -156,6 +156,10 @@ def _compute(node: Arithmetic, inputs: list[Array]) -> Any:
         return np.matmul(*inputs)
     if isinstance(node.op, ScalarFunction):
         return np.vectorize(node.op.reference, otypes=[node.op.result.numpy])(*inputs)
+    if node.op == "complex":
+        return np.stack(inputs, -1).view(node.dtype.numpy)[..., 0]
+    if node.op in ("real", "imag"):
+        return getattr(inputs[0], node.op)
     if node.op == "bitcast":
         return inputs[0].view(node.dtype.numpy)
     return inputs[0] if node.op == "cast" else SCALAR_OPS[node.op].reference(*inputs)

@@ -21,6 +21,9 @@ from tdsl.ir.specs import TensorSpec
 
 Shape: TypeAlias = tuple[Expr, ...]
 
+# Maps that give the node's dtype. "complex" joins two parts that have the node's shape.
+CONVERSIONS = ("cast", "bitcast", "complex", "real", "imag")
+
 
 def axes_of(shape: Sequence[Expr]) -> tuple[Expr, ...]:
     """The position along each axis; where the extent is 1 that is simply 0."""
@@ -80,7 +83,7 @@ class Iota(Node):
 
 @record(eq=False, kw_only=True)
 class Map(Node):
-    """A scalar operation on each element: a key of SCALAR_OPS, "cast", "bitcast" or a function.
+    """A scalar operation on each element: a key of SCALAR_OPS, one of CONVERSIONS or a function.
 
     As traced, the inputs broadcast and have any dtype. Promotion casts them to `compute`, and the
     operation's result to `dtype`; legalization gives them the node's shape.

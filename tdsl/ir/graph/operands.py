@@ -6,7 +6,17 @@ from tdsl.ir.dtypes import BOOL, DType
 from tdsl.ir.expr.combiners import COMBINERS
 from tdsl.ir.expr.expression import ONE
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS, ScalarFunction
-from tdsl.ir.graph.nodes import Map, Matmul, Node, Reduce, Reindex, Scan, Scatter, Shape
+from tdsl.ir.graph.nodes import (
+    CONVERSIONS,
+    Map,
+    Matmul,
+    Node,
+    Reduce,
+    Reindex,
+    Scan,
+    Scatter,
+    Shape,
+)
 from tdsl.ir.graph.rewriting import domain_of, index_tensors_of
 
 Arithmetic = Map | Reduce | Scan | Matmul
@@ -26,7 +36,7 @@ def natural_dtype(node: Arithmetic) -> DType:
     if isinstance(node, Map):
         if isinstance(node.op, ScalarFunction):
             return node.op.result
-        if node.op in ("cast", "bitcast"):
+        if node.op in CONVERSIONS:
             return node.dtype
         if SCALAR_OPS[node.op].is_predicate:
             return BOOL

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from tdsl.ir.dtypes import BOOL, INDEX, INT64, TENSOR_DTYPES, DType
+from tdsl.ir.dtypes import ALL_DTYPES, BOOL, INDEX, INT64, DType
 from tdsl.ir.expr.combiners import COMBINERS
 from tdsl.ir.expr.expression import TRUE, constant
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.graph.nodes import (
+    CONVERSIONS,
     ENDLESS,
     Argument,
     Assert,
@@ -97,7 +98,7 @@ def _interface_problems(graph: Graph, defined: set[Node]) -> Iterator[str]:
 
 
 def _structure_problems(node: Node) -> Iterator[str]:
-    if node.dtype not in TENSOR_DTYPES or any(n.dtype is not INDEX for n in node.shape):
+    if node.dtype not in ALL_DTYPES or any(n.dtype is not INDEX for n in node.shape):
         yield "its dtype must be a tensor's, and its extents indices"
     if isinstance(node, Argument) and len(node.strides) != len(node.shape):
         yield "it needs one stride for each axis"
@@ -111,7 +112,7 @@ def _structure_problems(node: Node) -> Iterator[str]:
         yield f"there is no combiner {node.combiner!r}"
     if isinstance(node, Reduce) and list(node.axes) != sorted(set(node.axes)):
         yield "its axes must be sorted and distinct"
-    if isinstance(node, Map) and isinstance(node.op, str) and not node.op.endswith("cast"):
+    if isinstance(node, Map) and isinstance(node.op, str) and node.op not in CONVERSIONS:
         yield from _scalar_op_problems(node, node.op)
     if isinstance(node, Arithmetic) and len(node.inputs) != len(operand_dtypes(node)):
         yield f"it needs {len(operand_dtypes(node))} operands"

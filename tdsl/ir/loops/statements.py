@@ -245,6 +245,12 @@ class Result(View):
     Then its shape is evaluated after the last step, and may use the names that the driver defines.
     """
 
+    is_complex: bool = False  # then its last axis holds the two parts, and the caller sees none
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape) - self.is_complex
+
 
 @record
 class Temporary:

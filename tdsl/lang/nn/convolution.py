@@ -303,7 +303,7 @@ def avg_pool(
     x = as_tensor(input)
     stride = kernel_size if stride is None else stride
     slides = _slides(x, _kernel(x, kernel_size), stride, padding, dilation, ceil_mode)
-    dtype = x.element if x.element.is_float else default_dtype(0.0)
+    dtype = x.element if x.element.is_inexact else default_dtype(0.0)
     total = _pool("sum", x, slides, arithmetic_dtype(dtype))
 
     def counted(slide: _Slide, step: Expr) -> Expr:
@@ -356,12 +356,12 @@ def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Tensor:
             f"{describe(a.extents)} and {describe(v.extents)} must be non-empty vectors"
         )
     if decide(v.extents[0] > a.extents[0]):
-        return fresh(flip(correlate(v, a, mode)))
+        return flip(correlate(v, a, mode)).conj()
     n = v.extents[0]
     margins = {"valid": (0, 0), "same": (n // 2, n - 1 - n // 2), "full": (n - 1, n - 1)}
     if mode not in margins:
         raise DomainError(f"mode must be 'valid', 'same' or 'full', not {mode!r}")
-    return fresh(conv(a[None], v[None, None], padding=[margins[mode]])[0])
+    return fresh(conv(a[None], v[None, None].conj(), padding=[margins[mode]])[0])
 
 
 @library()
@@ -369,4 +369,4 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Tensor:
     """The convolution of two vectors; `mode` is "full", "same" or "valid"."""
     a, v = views.atleast_1d(a), views.atleast_1d(v)
     a, v = (v, a) if v.size > a.size else (a, v)
-    return correlate(a, flip(v), mode)
+    return correlate(a, flip(v).conj(), mode)

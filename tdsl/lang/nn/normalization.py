@@ -24,7 +24,7 @@ from tdsl.lang.tracer.tensor import Tensor
 
 
 def _floating(dtype: DType) -> DType:
-    return dtype if dtype.is_float else default_dtype(0.0)
+    return dtype if dtype.is_inexact else default_dtype(0.0)
 
 
 def _below_maximum(x: ArrayLike, axis: Any, dtype: Any) -> tuple[Tensor, DType]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tdsl.ir.dtypes import BOOL
-from tdsl.ir.errors import TraceError
+from tdsl.ir.errors import DTypeError, TraceError
 from tdsl.lang.numpy.promotion import operand, result_type
 from tdsl.lang.tracer.context import DomainError, add_check
 from tdsl.lang.tracer.library import library
@@ -46,6 +46,8 @@ def _apply(function: Callable[..., Any], *args: Any) -> Tensor:
     from tdsl.lang.notation.scalar_compiler import compile_scalar  # numba is slow to import
 
     inputs = [as_tensor(each) for each in args]
+    if any(each.element.is_complex for each in inputs):
+        raise DTypeError("a scalar function takes real numbers; pass the two parts")
     compute = tuple(arithmetic_dtype(each.element) for each in inputs)
     value, raises = compile_scalar(function, compute)
     if raises is not None:

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import llvmlite.binding as llvm
 import numba
 
-from tdsl.ir.dtypes import BOOL, FROM_NUMPY, DType
+from tdsl.ir.dtypes import BOOL, TENSOR_DTYPES, DType
 from tdsl.ir.errors import TraceError
 from tdsl.ir.expr.scalar_ops import ScalarFunction
 
@@ -105,7 +105,7 @@ def _compile(helpers: tuple[Any, ...], operands: tuple[DType, ...], captured: An
         raise _refusal(f"numba rejects it for arguments of type {signature}.\n{plain}") from None
     compiled = dispatcher.overloads[signature]
     returned = numba.types.unliteral(compiled.signature.return_type)
-    result = next((x for x in FROM_NUMPY.values() if x.numpy.name == str(returned)), None)
+    result = next((x for x in TENSOR_DTYPES if x.numpy.name == str(returned)), None)
     if result is None:
         raise _refusal(f"it must return one real number on every path, and it returns {returned}")
     if compiled.library.has_dynamic_globals:

@@ -105,12 +105,14 @@ def _arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) 
     given: tuple[Any, ...] = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = (x.item() if hasattr(x, "dtype") else x for x in given)
     step = 1 if step is None else step
-    if not all(map(is_number, (start, stop, step))):
+    if not all(is_number(x) and not isinstance(x, complex) for x in (start, stop, step)):
         raise DTypeError("start, stop and step must be real numbers")
     if step == 0:
         raise DomainError("the step must not be zero")
     is_whole = not any(isinstance(each, float) for each in (start, stop, step))
     element = INT64 if is_whole and dtype is None else _dtype_or_float(dtype)
+    if element.is_complex:
+        return cast(_arange(start, stop, step, element.part), element)
     length = -((start - stop) // step) if is_whole else math.ceil((stop - start) / step)
     shape = (extent(length) if length > 0 else ZERO,)
     if is_whole and element is INT64:
@@ -149,7 +151,7 @@ def linspace(
 ) -> Any:
     """`num` evenly spaced values from `start` to `stop`, along a new axis."""
     natural = result_type(start, stop, 0.0)
-    inner = FLOAT64 if is_number(start) and is_number(stop) else natural
+    inner = FLOAT64 if is_number(start) and is_number(stop) and natural.is_float else natural
     first, last = as_tensor(start, inner), as_tensor(stop, inner)
     length, span = extent(num), last - first
     intervals = number(length) - bool(endpoint)

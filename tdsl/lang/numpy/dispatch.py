@@ -30,7 +30,6 @@ _REDUCTIONS |= {"logaddexp": "logsumexp", "fmax": "nanmax", "fmin": "nanmin"}
 _INSPECTING = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
 _ATTRIBUTES: dict[Any, Any] = {
     np.shape: lambda a: a.shape,
-    np.real: lambda val: val,
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
 }
@@ -104,7 +103,7 @@ def call_ufunc_on_numbers(
     """A ufunc with a symbolic number among its operands. It stays symbolic if it can."""
     if any(isinstance(leaf, Tensor) for leaf in nested.leaves((inputs, kwargs))):
         return NotImplemented
-    real = all(is_number(x) or np.asarray(x).dtype.kind in "biuf" for x in inputs)
+    real = all(is_number(x) or np.asarray(x).dtype.kind in "biufc" for x in inputs)
     if active.trace and real and method == "__call__" and not kwargs and _function_for(ufunc):
         return call_ufunc(ufunc, method, inputs, kwargs)
     return getattr(ufunc, method)(*map(concrete, inputs), **kwargs)
@@ -128,4 +127,6 @@ def _at(name: str, a: ArrayLike, key: Any, values: ArrayLike) -> None:
     a = as_tensor(a)
     require_castable(FUNCTIONS[name](as_tensor(0, a.element), values).element, a.element)
     values = as_tensor(values, a.element)
+    if a.element.is_complex and name not in ("add", "subtract"):
+        raise _unsupported(f"numpy.{name}.at of complex numbers")
     setitem(a, key, -values if name == "subtract" else values, _COMBINERS.get(name, "sum"))

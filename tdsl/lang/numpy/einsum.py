@@ -21,6 +21,7 @@ from tdsl.lang.tracer.primitives import (
     arithmetic_dtype,
     as_dtype,
     as_tensor,
+    bilinear,
     cast,
     reduce,
     reindex,
@@ -47,6 +48,8 @@ class Term:
 def sum_of_products(factors: Sequence[Tensor], summed: int) -> Tensor:
     """The product of one or two tensors of one shape and dtype, summed over the last axes."""
     product, dtype = factors[0], factors[0].element
+    if len(factors) > 1 and dtype.is_complex:
+        return bilinear(lambda *pair: sum_of_products(pair, summed), *factors)
     if len(factors) > 1:
         product = apply("bitwise_and" if dtype is BOOL else "multiply", factors, [dtype] * 2, dtype)
     axes = range(product.ndim - summed, product.ndim)

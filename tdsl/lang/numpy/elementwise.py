@@ -8,18 +8,28 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from tdsl.ir.dtypes import BOOL, FLOAT64, INT16, UINT64
+from tdsl.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT16, UINT64
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
+from tdsl.ir.graph.nodes import axes_of
 from tdsl.lang.numpy.limits import finfo
 from tdsl.lang.numpy.promotion import Operand, elementwise_types, operand, result_type
+from tdsl.lang.numpy.selection import Selection
 from tdsl.lang.numpy.ufuncs import Elementwise, in_common, promoted, rounded_once, scalar_op, ufunc
 from tdsl.lang.tracer import primitives
 from tdsl.lang.tracer.context import DomainError, add_check, current
 from tdsl.lang.tracer.library import library
-from tdsl.lang.tracer.primitives import ArrayLike, apply, as_tensor, bitcast, cast
+from tdsl.lang.tracer.primitives import (
+    ArrayLike,
+    apply,
+    as_tensor,
+    bitcast,
+    cast,
+    from_parts,
+    parts,
+)
 from tdsl.lang.tracer.symbolic import Symbolic, fits, is_number
-from tdsl.lang.tracer.tensor import Tensor
+from tdsl.lang.tracer.tensor import Tensor, View
 
 
 def _define(function: Elementwise, names: Sequence[str], doc: str) -> Elementwise:
@@ -37,7 +47,7 @@ def _direct(op: str, *aliases: str) -> Elementwise:
 def _rounding(op: str, *aliases: str) -> Elementwise:
     def function(x: Operand, /) -> Tensor:
         (x,) = promoted(op, x)
-        return scalar_op(op, x) if x.element.is_float else x
+        return scalar_op(op, x) if x.element.is_inexact else x
 
     return _define(function, (op, *aliases), f"Elementwise `{op}`; integers are unchanged.")
 
@@ -115,7 +125,7 @@ def _with_alpha(op: str, x1: Operand, x2: Operand, alpha: ArrayLike) -> Tensor:
     if type(alpha) is int and alpha == 1:
         return scalar_op(op, x1, x2)
     alpha, common = operand(alpha), elementwise_types(op, x1, x2)[0]
-    if result_type(alpha).is_float and not common.is_float:
+    if result_type(alpha).is_inexact and not common.is_inexact:
         raise DTypeError(f"alpha must be an integer for {common.numpy} operands, not a float")
     scaled = scalar_op("multiply", as_tensor(alpha, common), as_tensor(x2, common))
     return scalar_op(op, as_tensor(x1, common), scaled)
@@ -163,6 +173,8 @@ def square(x: Operand, /) -> Tensor:
 def reciprocal(x: Operand, /) -> Tensor:
     """`1 / x`, truncated for integers."""
     (x,) = promoted("reciprocal", x)
+    if x.element.is_complex:
+        return scalar_op("reciprocal", x)
     return divide(1, x) if x.element.is_float else where((x == 1) | (x == -1), x, 0)
 
 
@@ -172,6 +184,8 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
     dtype = elementwise_types("power", x1, x2)[0]
     if dtype is BOOL:
         return logical_or(x1, logical_not(x2))
+    if dtype.is_complex:
+        return _complex_power(as_tensor(x1, dtype), x2)
     if dtype.is_integer and current().promotion == "numpy":
         message = "integers to negative integer powers are not allowed; convert to a float first"
         if is_number(x2) and x2 < 0:
@@ -187,6 +201,15 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
         operands = as_tensor(x1, dtype), as_tensor(x2, dtype)
         return rounded_once("where", lambda x, p: _run_time_power(x, p, exponents), *operands)
     return scalar_op("power", x1, x2)
+
+
+def _complex_power(z: Tensor, exponent: Operand) -> Tensor:
+    from tdsl.lang.numpy.complex_math import whole_power
+
+    if type(exponent) in (int, float) and exponent in range(-99, 100):
+        return whole_power(z, int(exponent))
+    is_root = type(exponent) is float and exponent == 0.5
+    return sqrt(z) if is_root else scalar_op("power", z, exponent)
 
 
 def _run_time_power(x: Tensor, exponent: Tensor, exact: Sequence[float]) -> Tensor:
@@ -208,8 +231,8 @@ def _constant_power(x: Tensor, exponent: float) -> Tensor:
 
 @ufunc()
 def float_power(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 ** x2` in float64."""
-    return pow(as_tensor(x1, FLOAT64), x2)
+    """`x1 ** x2` in float64 or complex128."""
+    return pow(as_tensor(x1, COMPLEX128 if result_type(x1).is_complex else FLOAT64), x2)
 
 
 @library(elementwise=True)
@@ -260,38 +283,85 @@ def isnan(x: Operand, /) -> Tensor:
 @ufunc()
 def isinf(x: Operand, /) -> Tensor:
     """Whether `x` is infinite."""
+    if result_type(x).is_complex:
+        return bitwise_or(*map(isinf, parts(as_tensor(x))))
     return equal(abs(x), math.inf)
+
+
+def _ordered(x: Operand) -> Operand:
+    if result_type(x).is_complex:
+        raise DTypeError("not defined for complex numbers, whose infinities have no sign")
+    return x
 
 
 @ufunc()
 def isposinf(x: Operand, /) -> Tensor:
     """Whether `x` is positive infinity."""
-    return equal(x, math.inf)
+    return equal(_ordered(x), math.inf)
 
 
 @ufunc()
 def isneginf(x: Operand, /) -> Tensor:
     """Whether `x` is negative infinity."""
-    return equal(x, -math.inf)
+    return equal(_ordered(x), -math.inf)
 
 
 @ufunc()
 def isfinite(x: Operand, /) -> Tensor:
     """Whether `x` is neither infinite nor NaN."""
+    if result_type(x).is_complex:
+        return bitwise_and(*map(isfinite, parts(as_tensor(x))))
     return less(abs(x), math.inf)
 
 
-@ufunc("real", "conj", "conjugate")
-def real(x: Operand, /) -> Tensor:
-    """`x` itself, since every dtype is real."""
+@ufunc("same_values")
+def _same(x: Operand, /) -> Tensor:
     return as_tensor(x)
 
 
-@ufunc()
-def imag(x: Operand, /) -> Tensor:
-    """Zeros, since every dtype is real."""
-    x = as_tensor(x)
-    return primitives.iota(x.extents, lambda *_: primitives.literal(0, x.element))
+@ufunc("conj", "conjugate")
+def conj(x: Operand, /) -> Tensor:
+    """The complex conjugate."""
+    z = as_tensor(x)
+    if not z.element.is_complex:
+        return z
+    first, second = parts(z)
+    return from_parts(first, -second)
+
+
+def _part(x: ArrayLike, which: int) -> Tensor:
+    if isinstance(x, Selection):
+        return x.like(_part(x.values, which))
+    z = as_tensor(x)
+    if not z.element.is_complex:
+        return (
+            primitives.iota(z.extents, lambda *_: primitives.literal(0, z.element)) if which else z
+        )
+
+    def whole(value: Tensor) -> Tensor:
+        return from_parts(parts(z)[0], value) if which else from_parts(value, parts(z)[1])
+
+    link = View(z, "part", axes_of(z.extents), whole, derive=lambda value: parts(value)[which])
+    return Tensor(parts(z)[which].node, link if z.ndim else None)
+
+
+@library(elementwise=True)
+def real(x: ArrayLike, /) -> Tensor:
+    """A view of the real part."""
+    return _part(x, 0)
+
+
+@library(elementwise=True)
+def imag(x: ArrayLike, /) -> Tensor:
+    """A view of the imaginary part, or zeros if `x` is real."""
+    return _part(x, 1)
+
+
+@library(elementwise=True)
+def angle(z: ArrayLike, deg: bool = False) -> Tensor:
+    """The argument of a complex number, in radians or degrees."""
+    radians = atan2(imag(z) if result_type(operand(z)).is_complex else 0, real(z))
+    return multiply(radians, 180 / math.pi) if deg else radians
 
 
 @ufunc("deg2rad", "radians")
@@ -383,12 +453,14 @@ def clip(
             if not fits(bound, low, high):
                 continue
         result = limit(result, bound if is_number(bound) else cast(bound, dtype), dtype=dtype)
-    return real(result, out=out)
+    return _same(result, out=out)
 
 
 @ufunc("round_to_decimals")
 def _round(x: Operand, /, *, decimals: int = 0) -> Tensor:
     (x,) = promoted("round", x)
+    if x.element.is_complex:
+        return from_parts(*[_round(each, decimals=decimals) for each in parts(x)])
     if decimals == 0 or (decimals > 0 and not x.element.is_float):
         return rint(x) if x.element.is_float else as_tensor(x)
     value, scale = (x if x.element.is_float else cast(x, FLOAT64)), 10.0 ** builtins.abs(decimals)
@@ -409,7 +481,9 @@ def nan_to_num(
 ) -> Tensor:
     """Replace NaN and the infinities, by default with 0 and the largest finite numbers."""
     result = x = as_tensor(x)
-    if x.element.is_float:
+    if x.element.is_complex:
+        result = from_parts(*[nan_to_num(each, True, nan, posinf, neginf) for each in parts(x)])
+    elif x.element.is_float:
         largest = float(finfo(x.dtype).max)
         posinf, neginf = (
             largest if posinf is None else posinf,
@@ -417,7 +491,7 @@ def nan_to_num(
         )
         for test, value in ((isnan, nan), (isposinf, posinf), (isneginf, neginf)):
             result = where(test(x), as_tensor(value, x.element), result)
-    return real(result, out=None if copy else x)
+    return _same(result, out=None if copy else x)
 
 
 @library(elementwise=True)

@@ -64,7 +64,7 @@ def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Tensor:
 def _positions(value: ArrayLike, length: Any, mode: str) -> Tensor:
     """Integers from 0 up to `length`. Unlike an index, a negative one is an error."""
     x = as_tensor(value)
-    if x.element.is_float:
+    if x.element.is_inexact:
         raise DTypeError(f"positions must be integers, not {x.dtype}; convert them with astype")
     x = bring_within(cast(x, INT64), length, mode)
     if mode == "raise":
@@ -138,7 +138,7 @@ def matrix_power(a: ArrayLike, n: int) -> Tensor:
 
 
 def _without_nan(x: Tensor, value: float) -> Tensor:
-    return elementwise.where(elementwise.isnan(x), value, x) if x.element.is_float else x
+    return elementwise.where(elementwise.isnan(x), value, x) if x.element.is_inexact else x
 
 
 def _define_scan(name: str, identity: int) -> None:

@@ -58,7 +58,7 @@ def _parse_item(item: Any) -> Any:
     if isinstance(item, list | tuple) and not item:
         item = np.zeros(0, np.int64)
     tensor = None if isinstance(item, str | float) else as_tensor(item)
-    if tensor is None or tensor.element.is_float:
+    if tensor is None or tensor.element.is_inexact:
         raise BoundsError(
             "only integers, slices, ..., None, and arrays of integers or bools are valid indices"
         )
@@ -287,7 +287,7 @@ def _spread(rows: Tensor, mask: Tensor, axes: range) -> Tensor:
 
 def _integers(indices: ArrayLike) -> Tensor:
     tensor = as_tensor(_parse_item(indices) if isinstance(indices, list | tuple) else indices)
-    if tensor.element.is_float:
+    if tensor.element.is_inexact:
         raise DTypeError(f"indices must be integers, not {tensor.dtype}")
     return tensor if tensor.element.is_integer else cast(tensor, INT64)
 

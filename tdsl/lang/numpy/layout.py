@@ -52,6 +52,7 @@ def _strides(x: Tensor) -> Sequence[Expr] | None:
         assert view.link is not None
         terms = zip(view.link.indices, strides, strict=True)
         offset = index.recombine(sum((i * stride for i, stride in terms), ZERO))
+        offset *= 2 if view.link.name == "part" else 1  # of a complex number
         steps = [index.coefficient(offset, axis) for axis in axes_of(view.extents)]
         strides = tuple(step for step in steps if step is not None)
         if len(strides) < len(steps):

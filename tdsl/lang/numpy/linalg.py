@@ -67,8 +67,8 @@ def inner(a: ArrayLike, b: ArrayLike) -> Tensor:
 
 @library()
 def vdot(a: ArrayLike, b: ArrayLike) -> Tensor:
-    """The dot product of the flattened arrays."""
-    return tensordot(views.ravel(a), views.ravel(b), 1)
+    """The dot product of the flattened arrays, the first conjugated."""
+    return tensordot(elementwise.conj(views.ravel(a)), views.ravel(b), 1)
 
 
 @library("outer", "linalg.outer")
@@ -79,17 +79,17 @@ def outer(a: ArrayLike, b: ArrayLike) -> Tensor:
 
 @library("vecdot", "linalg.vecdot")
 def vecdot(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1) -> Tensor:
-    """The dot products of the vectors along `axis`. The other axes broadcast."""
+    """The dot products of the vectors along `axis`, the first conjugated. Others broadcast."""
     a, b = (views.moveaxis(x, normalize_axis(axis, x.ndim), -1) for x in map(as_tensor, (x1, x2)))
     _match(a, b, -1, -1)
-    terms = [Term(x, range(-x.ndim, 0)) for x in (a, b)]
+    terms = [Term(x, range(-x.ndim, 0)) for x in (elementwise.conj(a), b)]
     return contract(terms, range(-max(a.ndim, b.ndim), -1))
 
 
 @library()
 def matvec(x1: ArrayLike, x2: ArrayLike) -> Tensor:
     """Matrices times vectors, whose leading axes broadcast."""
-    return vecdot(x1, views.expand_dims(x2, -2))
+    return vecdot(elementwise.conj(x1), views.expand_dims(x2, -2))
 
 
 @library()
@@ -143,18 +143,22 @@ def trace(x: ArrayLike, *, offset: Any = 0, dtype: Any = None) -> Tensor:
     return movement.trace(x, offset, -2, -1, dtype)
 
 
+def _squared_length(x: Tensor) -> Any:
+    return x.real * x.real + x.imag * x.imag if x.element.is_complex else x * x
+
+
 def _vector_norm(x: Tensor, order: Any, axes: tuple[int, ...]) -> Tensor:
     if isinstance(order, str):
         raise DomainError(f"ord={order!r} is not a norm of vectors")
     over: dict[str, Any] = {"axis": axes, "keepdims": True}
     if order == 2:
-        return elementwise.sqrt(reductions.sum(x * x, **over))
+        return elementwise.sqrt(reductions.sum(_squared_length(x), **over))
     if order == math.inf:
         return reductions.max(abs(x), initial=0, **over)
     if order == -math.inf:
         return reductions.min(abs(x), **over)
     if order == 0 or order == 1:
-        return reductions.sum(abs(x) if order else cast(x != 0, x.element), **over)
+        return reductions.sum(abs(x) if order else cast(x != 0, x.element.part), **over)
     root: Tensor = reductions.sum(abs(x) ** order, **over) ** (1 / order)
     return root
 
@@ -175,7 +179,7 @@ def _matrix_norm(x: Tensor, order: Any, axes: tuple[int, ...]) -> Tensor:
 def _norm(rule: Any, x: Tensor, order: Any, axis: Any, keepdims: bool) -> Tensor:
     axes = normalize_axes(axis, x.ndim)
     dtype = reduction_types("norm", x.element)[1]
-    result = cast(rule(cast(x, arithmetic_dtype(dtype)), order, axes), dtype)
+    result = cast(rule(cast(x, arithmetic_dtype(dtype)), order, axes), dtype.part)
     return fresh(result if keepdims else views.squeeze(result, axes))
 
 

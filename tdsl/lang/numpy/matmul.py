@@ -9,7 +9,14 @@ from tdsl.lang.numpy.ufuncs import converted
 from tdsl.lang.numpy.views import squeeze, with_unit_axes
 from tdsl.lang.tracer.context import emit
 from tdsl.lang.tracer.library import library
-from tdsl.lang.tracer.primitives import ArrayLike, arithmetic_dtype, as_tensor, fresh
+from tdsl.lang.tracer.primitives import (
+    ArrayLike,
+    arithmetic_dtype,
+    as_tensor,
+    bilinear,
+    cast,
+    fresh,
+)
 from tdsl.lang.tracer.shapes import broadcast_shapes, describe, equate, hint
 from tdsl.lang.tracer.tensor import Tensor
 
@@ -36,6 +43,9 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     except ShapeError as error:
         raise mismatch(f"the batch {error}") from None
     dtype = result_type(left, right)
+    if dtype.is_complex:
+        a, b = (cast(x, dtype if x.element.is_complex else dtype.part) for x in (x1, x2))
+        return bilinear(matmul, a, b)
     node = emit(
         Matmul,
         shape=(*batch, rows, columns),

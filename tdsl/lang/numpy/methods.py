@@ -36,6 +36,15 @@ def _method(name: str) -> Any:
     return method
 
 
+def _part(name: str) -> property:
+    def assign(self: Tensor, value: Any) -> None:
+        if name == "imag" and not self.element.is_complex:
+            raise located(DTypeError("a real array has no imaginary part to set"))
+        FUNCTIONS[name](self)[...] = value
+
+    return property(_method(name), assign)
+
+
 def _variadic(name: str) -> Any:
     """A method that takes a tuple, or its items one by one."""
 
@@ -98,8 +107,7 @@ class _TensorMethods:
     nbytes = property(lambda self: self.size * self.itemsize, doc="The bytes of all elements.")
     device = property(lambda self: "cpu", doc="As `numpy.ndarray.device`.")
     T, mT = property(_method("transpose")), property(_method("matrix_transpose"))
-    real = property(lambda self: self, doc="The tensor itself, since none is complex.")
-    imag = property(_method("imag"))
+    real, imag = _part("real"), _part("imag")
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -125,6 +133,7 @@ class _TensorMethods:
 
     __bool__ = _needs_value(bool, "a branch (if, while, and, or, not, min, max)")
     __int__, __float__ = _needs_value(int, "int()"), _needs_value(float, "float()")
+    __complex__ = _needs_value(complex, "complex()")
     __index__ = _needs_value(operator.index, "use as a Python integer")
     item = _needs_value(lambda value, *at: value.item(*at), "item()")
     tolist = _needs_value(lambda value: value.tolist(), "tolist()")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tdsl.ir.dtypes import FLOAT64, INT64
+from tdsl.ir.dtypes import COMPLEX128, FLOAT64, INT64
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import ZERO
@@ -19,7 +19,15 @@ from tdsl.lang.numpy.movement import diagonal
 from tdsl.lang.numpy.views import atleast_2d, moveaxis, ravel, squeeze
 from tdsl.lang.tracer.context import DomainError, add_check, decide
 from tdsl.lang.tracer.library import library
-from tdsl.lang.tracer.primitives import ArrayLike, as_tensor, cast, fresh, reindex
+from tdsl.lang.tracer.primitives import (
+    ArrayLike,
+    as_tensor,
+    cast,
+    fresh,
+    from_parts,
+    parts,
+    reindex,
+)
 from tdsl.lang.tracer.shapes import describe, equate, normalize_axes
 from tdsl.lang.tracer.symbolic import is_number
 from tdsl.lang.tracer.tensor import Tensor
@@ -40,7 +48,7 @@ def _nearest(table: Tensor, places: Tensor) -> Tensor:
 
 def _as_float(value: ArrayLike) -> Tensor:
     x = as_tensor(value)
-    return x if x.element.is_float else cast(x, FLOAT64)
+    return x if x.element.is_inexact else cast(x, FLOAT64)
 
 
 @library()
@@ -87,6 +95,10 @@ def interp(
     x: ArrayLike, xp: ArrayLike, fp: ArrayLike, left: Any = None, right: Any = None
 ) -> Tensor:
     """Linear interpolation between the points `(xp, fp)`, whose `xp` increase."""
+    if as_tensor(fp).element.is_complex:
+        ends = [[getattr(end, name, None) for end in (left, right)] for name in ("real", "imag")]
+        pairs = zip(parts(as_tensor(fp)), ends, strict=True)
+        return from_parts(*[interp(x, xp, part, *end) for part, end in pairs])
     x, xp, fp = (as_tensor(each, FLOAT64) for each in (x, _vector(xp, "xp"), _vector(fp, "fp")))
     if xp.extents[0] is ZERO or not equate(xp.extents[0], fp.extents[0]):
         raise ShapeError(f"xp {describe(xp.extents)} and fp {describe(fp.extents)} need one length")
@@ -103,7 +115,7 @@ def interp(
 def bincount(x: ArrayLike, weights: ArrayLike = None, minlength: Any = 0) -> Tensor:
     """How often each integer occurs, or the sum of its weights. All must be below `minlength`."""
     x = _vector(x, "x")
-    if x.element.is_float:
+    if x.element.is_inexact:
         raise DTypeError(f"x must hold integers, not {x.dtype}")
     if minlength <= 0:
         raise TraceError("the shape would depend on data; pass the number of bins as minlength")
@@ -171,12 +183,12 @@ def gradient(f: ArrayLike, *spacings: Any, axis: Any = None) -> Any:
         y = moveaxis(f, along, 0)
         if y.shape[0] < 2:
             raise ShapeError(f"axis {along} of shape {describe(f.extents)} needs two elements")
-        parts = [
+        pieces = [
             (y[1:2] - y[:1]) / step,
             (y[2:] - y[:-2]) / (2.0 * step),
             (y[-1:] - y[-2:-1]) / step,
         ]
-        slopes.append(fresh(moveaxis(cast(concat(parts), f.element), 0, along)))
+        slopes.append(fresh(moveaxis(cast(concat(pieces), f.element), 0, along)))
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 
@@ -184,14 +196,15 @@ def gradient(f: ArrayLike, *spacings: Any, axis: Any = None) -> Any:
 def cov(
     m: ArrayLike, y: ArrayLike = None, rowvar: bool = True, bias: bool = False, ddof: Any = None
 ) -> Tensor:
-    """The covariance matrix, in float64, of variables that are rows, or else columns."""
-    given = [as_tensor(each, FLOAT64) for each in (m, y) if each is not None]
+    """The covariance matrix, in double precision, of variables that are rows, or else columns."""
+    given = [as_tensor(each) for each in (m, y) if each is not None]
+    given = [cast(each, COMPLEX128 if each.element.is_complex else FLOAT64) for each in given]
     if any(each.ndim > 2 for each in given):
         raise ShapeError("the samples may have at most two axes")
     rows = concat([x.T if x.ndim == 2 and not rowvar else atleast_2d(x) for x in given])
     centred = rows - rows.mean(1, keepdims=True)
     freedom = ufuncs.maximum(rows.shape[1] - ((not bias) if ddof is None else ddof), 0)
-    return fresh(squeeze(centred @ centred.T / freedom))
+    return fresh(squeeze(centred @ centred.T.conj() / freedom))
 
 
 @library()
@@ -200,5 +213,8 @@ def corrcoef(x: ArrayLike, y: ArrayLike = None, rowvar: bool = True) -> Tensor:
     covariance = cov(x, y, rowvar)
     if not covariance.ndim:
         return ufuncs.divide(covariance, covariance)
-    spread = ufuncs.sqrt(diagonal(covariance))
-    return ufuncs.clip(covariance / outer(spread, spread), -1, 1)
+    spread = ufuncs.sqrt(diagonal(covariance).real)
+    ratio = covariance / outer(spread, spread)
+    if ratio.element.is_complex:
+        return from_parts(*[ufuncs.clip(each, -1, 1) for each in parts(ratio)])
+    return ufuncs.clip(ratio, -1, 1)

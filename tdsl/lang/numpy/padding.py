@@ -79,7 +79,7 @@ def pad(
         pad_width = [_pairs(given.get(axis, 0), 1)[0] for axis in range(x.ndim)]
     widths = [(_width(before), _width(after)) for before, after in _pairs(pad_width, x.ndim)]
     values = 0 if constant_values is None else constant_values
-    if mode in ("constant", "empty") and is_number(values):
+    if mode in ("constant", "empty") and is_number(values) and not x.element.is_complex:
         # NumPy casts the value, so that -1 pads unsigned integers with their largest.
         wraps = x.element.is_integer and isinstance(values, int)
         fill = algebra.cast(integer(values), x.element) if wraps else literal(values, x.element)

@@ -20,6 +20,7 @@ from tdsl.ir.dtypes import (
     UINT8,
     UINT64,
     DType,
+    complex_of,
 )
 from tdsl.ir.errors import DTypeError
 from tdsl.ir.records import record
@@ -32,7 +33,7 @@ Operand: TypeAlias = Any  # a tensor or a Python number
 # What a kind of dtype becomes; None if the operation refuses it.
 Target: TypeAlias = Callable[[DType], DType] | DType | None
 
-_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2}
+_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
 def operand(value: ArrayLike) -> Operand:
@@ -65,8 +66,8 @@ def _join_numpy(left: DType, right: DType) -> DType:
 
 
 def _join_torch(left: DType, right: DType) -> DType:
-    if left.is_float != right.is_float:
-        return left if left.is_float else right
+    if left.is_inexact != right.is_inexact:
+        return left if left.is_inexact else right
     return _join_numpy(left, right)
 
 
@@ -80,7 +81,7 @@ class Rule:
     result: Target = None
 
     def convert(self, dtype: DType) -> DType:
-        target = (self.bools, self.integers, self.floats)[_RANKS[dtype.kind]]
+        target = (self.bools, self.integers, self.floats, self.floats)[_RANKS[dtype.kind]]
         if target is None:
             raise DTypeError(
                 f"not defined for {dtype.numpy} under {current().promotion} promotion; convert "
@@ -98,7 +99,7 @@ class Elementwise(Rule):
     def types(self, operands: Sequence[Operand]) -> tuple[DType, DType]:
         """The dtype that the operands are converted to, and that of the result."""
         common = self.convert(result_type(*operands))
-        integral = all(isinstance(x, Tensor) and not x.element.is_float for x in operands)
+        integral = all(isinstance(x, Tensor) and not x.element.is_inexact for x in operands)
         if self.integers is _smallest_float and integral:
             # NumPy takes the first loop that every operand fits: int8 with uint8 is float16.
             common = functools.reduce(_join_numpy, [self.convert(x.element) for x in operands])
@@ -128,6 +129,18 @@ _FLOATING = (
     "sqrt rsqrt cbrt exp exp2 expm1 log log2 log10 log1p logaddexp sin cos tan asin acos atan "
     "atan2 sinh cosh tanh asinh acosh atanh hypot copysign nextafter erf sigmoid silu gelu "
     "gelu_tanh deg2rad rad2deg fabs heaviside"
+)
+# Those that are not one scalar operation, which would refuse by itself.
+_ONLY_REAL = (
+    "floor",
+    "ceil",
+    "trunc",
+    "fabs",
+    "heaviside",
+    "deg2rad",
+    "rad2deg",
+    "relu",
+    "nextafter",
 )
 _COMMON = _rules(
     ("add multiply maximum minimum fmax fmin abs floor ceil trunc where relu", Elementwise()),
@@ -184,14 +197,17 @@ def result_type(*operands: Operand) -> DType:
         if table.tier(value) == top:
             common = table.join(common, dtype)
         elif _RANKS[dtype.kind] > _RANKS[common.kind]:
-            common, top = dtype, table.tier(value)
+            common, top = complex_of(common) if common.is_float else dtype, table.tier(value)
     return common
 
 
 def elementwise_types(name: str, *operands: Operand) -> tuple[DType, DType]:
     rule = TABLES[current().promotion].rules[name]
     assert isinstance(rule, Elementwise)
-    return rule.types(operands)
+    types = rule.types(operands)
+    if types[0].is_complex and name in _ONLY_REAL:
+        raise DTypeError("not defined for complex numbers; take the real part or abs first")
+    return types
 
 
 def reduction_types(name: str, dtype: DType, requested: DType | None = None) -> tuple[DType, DType]:
@@ -206,7 +222,7 @@ def require_castable(source: DType, target: DType, casting: str = "same_kind") -
     elif current().promotion == "torch":
         allowed = _RANKS[source.kind] <= _RANKS[target.kind]
     else:
-        allowed = "buif".index(source.kind) <= "buif".index(target.kind)
+        allowed = "buifc".index(source.kind) <= "buifc".index(target.kind)
     if not allowed:
         raise DTypeError(
             f"cannot cast {source.numpy} to {target.numpy} under the rule {casting!r}; convert "

@@ -18,7 +18,15 @@ from tdsl.lang.numpy.writing import fitted, store
 from tdsl.lang.tracer import primitives
 from tdsl.lang.tracer.context import DomainError, add_check, current
 from tdsl.lang.tracer.library import library
-from tdsl.lang.tracer.primitives import ArrayLike, as_dtype, as_tensor, cast, fresh
+from tdsl.lang.tracer.primitives import (
+    ArrayLike,
+    as_dtype,
+    as_tensor,
+    cast,
+    fresh,
+    from_parts,
+    parts,
+)
 from tdsl.lang.tracer.shapes import (
     as_shape,
     broadcasts_to,
@@ -49,6 +57,12 @@ class _Domain:
     keepdims: bool
 
     def combine(self, combiner: str, x: Tensor, compute: DType, dtype: DType) -> Tensor:
+        if compute.is_complex and combiner != "sum":
+            from tdsl.lang.numpy.complex_reductions import identity_of, reduce
+
+            x = cast(x, compute)
+            x = x if self.mask is None else elementwise.where(self.mask, x, identity_of(combiner))
+            return fresh(reduce(combiner, x, self.axes))
         if self.mask is not None:
             identity = {"sum": 0, "prod": 1, "max": compute.lowest, "min": compute.highest}
             x = elementwise.where(
@@ -239,6 +253,10 @@ def _position_of(name: str, a: ArrayLike, axis: Any, out: Any, keepdims: bool) -
     domain = _domain(fresh(as_tensor(a)), axis, keepdims)
     domain.require_elements()
     x, axes = domain.x, domain.axes
+    if x.element.is_complex:
+        from tdsl.lang.numpy.complex_reductions import is_extreme
+
+        x, name = is_extreme(name.removeprefix("arg"), x, axes), "argmax"
 
     def position(*positions: Expr) -> Expr:
         return flat_position([positions[k] for k in axes], [x.extents[k] for k in axes])
@@ -263,9 +281,10 @@ def argmin(a: ArrayLike, axis: Any = None, out: Any = None, *, keepdims: bool = 
 
 def _mean(domain: _Domain, x: Tensor, compute: DType) -> Tensor:
     total = domain.combine("sum", x, compute, compute)
-    return elementwise.divide(
-        total, as_tensor(domain.size(), compute if compute.is_float else INT64)
-    )
+    size = as_tensor(domain.size(), compute.part if compute.is_inexact else INT64)
+    if compute.is_complex:
+        return from_parts(*[each / size for each in parts(total)])
+    return elementwise.divide(total, size)
 
 
 @library()
@@ -299,7 +318,8 @@ def average(
             )
         kept = normalize_axis(axis, a.ndim)
         weights = with_unit_axes(weights, [k for k in range(a.ndim) if k != kept])
-    dtype = (a * weights * 1.0).element if a.element.is_float else FLOAT64
+    dtype = (a * weights * 1.0).element
+    dtype = dtype if a.element.is_inexact or dtype.is_complex else FLOAT64
     weights = fitted(cast(weights, dtype), a.extents)
     total = sum(weights, axis, keepdims=keepdims)
     add_check(any(total == 0).node, DomainError, "the weights sum to zero")
@@ -307,6 +327,8 @@ def average(
 
 
 def _squared_deviations(domain: _Domain, x: Tensor, compute: DType) -> Tensor:
+    if compute.is_complex:
+        return elementwise.add(*[_squared_deviations(domain, y, compute.part) for y in parts(x)])
     if compute is FLOAT64 or domain.mask is not None or ZERO in x.extents:
         deviations = x - domain.restore(_mean(domain, x, compute))
         return domain.combine("sum", deviations * deviations, compute, compute)
@@ -323,12 +345,14 @@ def _variance(domain: _Domain, dtype: Any, ddof: Any, correction: Any, root: boo
     if correction is not None and not (is_number(ddof) and ddof == 0):
         raise DomainError("pass either ddof or correction, not both")
     x, compute, result = _typed("var", domain.x, dtype)
-    if not compute.is_float:
+    if not compute.is_inexact:
         raise DTypeError(f"dtype must be a floating type, not {compute.numpy}")
     squares = _squared_deviations(domain, cast(x, compute), compute)
     lost = as_tensor(ddof if correction is None else correction, squares.element)
     variance = squares / elementwise.maximum(as_tensor(domain.size(), squares.element) - lost, 0)
-    return cast(elementwise.sqrt(variance) if root else variance, result)
+    return cast(
+        elementwise.sqrt(variance) if root else variance, result.part if dtype is None else result
+    )
 
 
 @library()
@@ -394,7 +418,7 @@ def logsumexp(a: ArrayLike, axis: Any = None, *, keepdims: bool = False) -> Tens
     """`log(sum(exp(a)))` along `axis`, without overflow."""
     domain = _domain(a, axis, keepdims)
     x, compute, result = _typed("logsumexp", domain.x, None)
-    peak = domain.combine("max", x, compute, compute)
+    peak = domain.combine("max", elementwise.real(x), compute.part, compute.part)
     peak = elementwise.where(elementwise.isfinite(peak), peak, 0)
     terms = elementwise.exp(cast(x, compute) - domain.restore(peak))
     return domain.finish(
@@ -407,7 +431,7 @@ def _skipping_nan(function: Any) -> Any:
 
     def reduction(a: ArrayLike, axis: Any = None, *args: Any, **options: Any) -> Tensor:
         a = as_tensor(a)
-        if not a.element.is_float:
+        if not a.element.is_inexact:
             return function(a, axis, *args, **options)
         present = elementwise.logical_and(a == a, options.pop("where", True))
         if name not in ("max", "min") or "initial" in options:

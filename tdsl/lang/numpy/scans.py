@@ -20,13 +20,18 @@ def scan(combiner: str, a: ArrayLike, axis: int | None, dtype: Any = None) -> Te
     x = ravel(a) if axis is None else atleast_1d(a)
     rule = f"cum{combiner}" if combiner in ("sum", "prod") else combiner
     compute, result = reduction_types(rule, x.element, None if dtype is None else as_dtype(dtype))
+    axis = normalize_axis(0 if axis is None else axis, x.ndim)
+    if result.is_complex and combiner != "sum":
+        from tdsl.lang.numpy import complex_reductions
+
+        return complex_reductions.scan(combiner, as_tensor(x, result), axis)
     node = emit(
         Scan,
         shape=x.extents,
         dtype=result,
         inputs=(converted(x, result).node,),
         combiner=combiner,
-        axis=normalize_axis(0 if axis is None else axis, x.ndim),
+        axis=axis,
         compute=compute,
     )
     return Tensor(node)

@@ -96,6 +96,10 @@ def converted(value: Operand, dtype: DType) -> Tensor:
 def scalar_op(op: str, *operands: Operand) -> Tensor:
     """One scalar operation, under the promotion rule of its name."""
     common, result = elementwise_types(op, *operands)
+    if common.is_complex:
+        from tdsl.lang.numpy import complex_math  # it is written with the functions of reals
+
+        return complex_math.scalar_op(op, *[as_tensor(each, common) for each in operands])
     compute = arithmetic_dtype(common)
     # PyTorch scales a 16-bit tensor by a number that it has not rounded to 16 bits.
     exact = op in ("multiply", "divide") and current().promotion == "torch"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tdsl.ir.dtypes import BOOL
+from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.expr import index
 from tdsl.ir.expr.expression import ONE, ZERO, Expr
@@ -15,7 +15,7 @@ from tdsl.lang.numpy.promotion import require_castable
 from tdsl.lang.numpy.selection import Selection
 from tdsl.lang.tracer import primitives, shapes
 from tdsl.lang.tracer.context import DomainError, decide
-from tdsl.lang.tracer.library import library
+from tdsl.lang.tracer.library import FUNCTIONS, library
 from tdsl.lang.tracer.primitives import ArrayLike, as_dtype, as_tensor, cast, fresh
 from tdsl.lang.tracer.shapes import (
     as_sequence,
@@ -94,16 +94,38 @@ def ascontiguousarray(a: ArrayLike, dtype: Any = None) -> Tensor:
 
 @library("view")
 def reinterpret(a: ArrayLike, dtype: Any = None) -> Tensor:
-    """`a.view(dtype)`: the same bits as another dtype of the same size."""
+    """`a.view(dtype)`: the same bits as another dtype of the same size, or as complex pairs."""
     a = as_tensor(a)
     dtype = a.element if dtype is None else as_dtype(dtype)
     if dtype is a.element:
         return permuted(a, range(a.ndim))
-    if dtype.bytes != a.itemsize or BOOL in (dtype, a.element):
+    if a.ndim and a.element.part is dtype.part:
+        return _view_of_pairs(a, dtype)
+    is_plain = all(each.kind in "iuf" for each in (dtype, a.element))
+    if dtype.bytes != a.itemsize or not is_plain:
         raise DTypeError(f"a view of {a.dtype} as {dtype.numpy} is not supported; use astype")
-    link = View(a, "bitcast", axes_of(a.extents))
+    link = View(a, "bitcast", axes_of(a.extents), derive=lambda x: primitives.bitcast(x, dtype))
     reason = "it is a view with another dtype; copy() it first"
     return Tensor(primitives.bitcast(a, dtype).node, link, reason)
+
+
+def _view_of_pairs(a: Tensor, dtype: DType) -> Tensor:
+    """Between complex numbers and floats, twice as many along the last axis."""
+
+    def joined(x: Tensor) -> Tensor:
+        return primitives.from_parts(x[..., 0::2], x[..., 1::2])
+
+    def apart(z: Tensor) -> Tensor:
+        pairs = FUNCTIONS["stack"](primitives.parts(z), -1)
+        return reshaped(pairs, (*z.extents[:-1], extent(z.extents[-1] * 2)))
+
+    if dtype.is_complex and not decide((a.extents[-1] % 2).equals(0)):
+        raise ShapeError(f"the last axis of shape {describe(a.extents)} does not divide into pairs")
+    derive, inverse = (joined, apart) if dtype.is_complex else (apart, joined)
+    node = derive(a).node
+    *others, last = axes_of(node.shape)
+    indices = (*others, last * 2 if dtype.is_complex else last // 2)
+    return Tensor(node, View(a, "pairs", indices, inverse, derive=derive))
 
 
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:

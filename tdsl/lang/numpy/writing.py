@@ -63,9 +63,12 @@ def write(
         if link is not None and link.inverse is not None:
             value = link.inverse(value)
             indices = axes_of(value.extents)
+    # A Scatter keeps its dtype, so a view with another one is updated first and then put back.
+    retyped = next((k for k, x in enumerate(chain) if x.link and x.link.derive), None)
     if chain:
+        chain = chain if retyped is None else chain[: retyped + 1]
         base = chain[-1]
-        base.node = emit(
+        updated = emit(
             Scatter,
             shape=base.extents,
             dtype=base.element,
@@ -73,6 +76,10 @@ def write(
             indices=in_base(chain, indices),
             combiner=combiner,
         )
+        if retyped is None:
+            base.node = updated
+        else:
+            write(base, Tensor(updated), axes_of(base.extents))
     for tensor, node in reversed(replaced):
         tensor.node = node
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from tdsl.ir.dtypes import (
     BOOL,
+    COMPLEX64,
+    COMPLEX128,
     FLOAT32,
     FLOAT64,
     FROM_NUMPY,
@@ -16,6 +19,7 @@ from tdsl.ir.dtypes import (
     INT64,
     UINT64,
     DType,
+    complex_of,
     numpy_dtype,
 )
 from tdsl.ir.errors import DTypeError, ShapeError
@@ -24,7 +28,7 @@ from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, constant, wrap
 from tdsl.ir.expr.scalar_ops import ScalarFunction
 from tdsl.ir.graph.nodes import Constant, Iota, Map, Node, Reduce, Reindex, Shape, axes_of
 from tdsl.lang.tracer import nested
-from tdsl.lang.tracer.context import RangeError, current, emit
+from tdsl.lang.tracer.context import RangeError, current, emit, user_source
 from tdsl.lang.tracer.library import FUNCTIONS
 from tdsl.lang.tracer.shapes import broadcast_shapes, broadcasts_to, describe
 from tdsl.lang.tracer.symbolic import Symbolic, as_float, concrete, fits, is_number
@@ -49,7 +53,7 @@ def as_dtype(dtype: Any) -> DType:
     found = FROM_NUMPY.get(described if described.isnative else described.newbyteorder("="))
     if found is None:
         raise DTypeError(
-            f"dtype {described} is not supported; use bool, an integer or a real floating type"
+            f"dtype {described} is not supported; use bool, an integer, a float or a complex type"
         )
     return found
 
@@ -65,11 +69,17 @@ def default_dtype(value: Any) -> DType:
         return BOOL
     if isinstance(value, float):
         return FLOAT32 if current().promotion == "torch" else FLOAT64
+    if isinstance(value, complex):
+        return COMPLEX64 if current().promotion == "torch" else COMPLEX128
     return UINT64 if type(value) is int and value > INT64.highest else INT64
 
 
 def literal(value: Any, dtype: DType) -> Expr:
     """A Python number, symbolic or not, as an expression of `dtype`."""
+    if dtype.is_complex or (dtype is BOOL and isinstance(value, complex)):
+        return constant(concrete(value), dtype)
+    if isinstance(value, complex):
+        raise DTypeError(f"a Python complex cannot become {dtype.numpy}; take its real part")
     if dtype.is_float:
         return algebra.cast(as_float(value), dtype)
     if dtype is BOOL:
@@ -90,7 +100,11 @@ def as_tensor(value: ArrayLike, dtype: DType | None = None) -> Tensor:
     if isinstance(value, Tensor):
         tensor = value
     elif is_number(value):
-        return iota((), lambda: literal(value, dtype or default_dtype(value)))
+        element = dtype or default_dtype(value)
+        if not element.is_complex:
+            return iota((), lambda: literal(value, element))
+        pair = (value.real, value.imag) if isinstance(value, complex) else (value, 0)
+        return from_parts(*[as_tensor(each, element.part) for each in pair])
     elif isinstance(value, list | tuple | range):
         return _from_sequence(value, dtype)
     elif isinstance(value, np.ma.MaskedArray if "ma" in vars(np) else ()):
@@ -112,6 +126,9 @@ def _from_sequence(items: Any, dtype: DType | None) -> Tensor:
 
 def _capture(array: np.ndarray[Any, Any]) -> Tensor:
     dtype, shape = as_dtype(array.dtype), tuple(map(constant, array.shape))
+    if dtype.is_complex:
+        joined = from_parts(_capture(array.real), _capture(array.imag))
+        return Tensor(joined.node, read_only=_CAPTURED if shape else None)
     if array.size <= 1:
         value = constant(array.item() if array.size else 0, dtype)
         return Tensor(iota(shape, lambda *_: value).node, read_only=_CAPTURED if shape else None)
@@ -146,7 +163,39 @@ def apply(
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.element is dtype else apply("cast", [x], [x.element], dtype)
+    if x.element is dtype:
+        return x
+    if x.element.is_complex and dtype.kind in "iuf":
+        message = "Casting complex values to real discards the imaginary part"
+        place = user_source()
+        warnings.warn_explicit(message, np.exceptions.ComplexWarning, place.file, place.line)
+    return apply("cast", [x], [x.element], dtype)
+
+
+def from_parts(real: Tensor, imaginary: Tensor) -> Tensor:
+    """A complex tensor from two of one float dtype, which broadcast."""
+    shape = broadcast_shapes(real.extents, imaginary.extents)
+    pair = [x if x.extents == shape else broadcast(x, shape) for x in (real, imaginary)]
+    return apply("complex", pair, [real.element] * 2, complex_of(real.element))
+
+
+def parts(z: Tensor) -> tuple[Tensor, Tensor]:
+    """The real and the imaginary part of a complex tensor, as they are now."""
+    node = z.node
+    if isinstance(node, Map) and node.op == "complex":
+        return Tensor(node.inputs[0]), Tensor(node.inputs[1])
+    real, imaginary = (apply(op, [z], [z.element], z.element.part) for op in ("real", "imag"))
+    return real, imaginary
+
+
+def bilinear(product: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
+    """A sum of products of tensors that are not both real, from those of their parts."""
+    if not left.element.is_complex:
+        return from_parts(*[product(left, each) for each in parts(right)])
+    if not right.element.is_complex:
+        return from_parts(*[product(each, right) for each in parts(left)])
+    (a, b), (c, d) = parts(left), parts(right)
+    return from_parts(product(a, c) - product(b, d), product(a, d) + product(b, c))
 
 
 def bitcast(x: Tensor, dtype: DType) -> Tensor:
@@ -242,7 +291,7 @@ def known_value(x: Tensor) -> Any:
     pending = [x.node]
     while pending:
         node = pending[-1]
-        if node.shape or not isinstance(node, Iota | Map):
+        if node.shape or node.dtype.is_complex or not isinstance(node, Iota | Map):
             return None
         if missing := [each for each in node.inputs if each not in values]:
             pending += missing

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tdsl.ir.dtypes import FLOAT64, INDEX, INT64
+from tdsl.ir.errors import DTypeError
 from tdsl.ir.expr.algebra import apply, bitcast, cast
 from tdsl.ir.expr.expression import Expr, constant
 from tdsl.lang.tracer.context import current, decide
@@ -40,13 +41,15 @@ def number(expr: Expr) -> Any:
 
 def is_number(value: Any) -> bool:
     """Whether `value` is a Python number, which promotes weakly, as a NumPy scalar does not."""
-    return isinstance(value, int | float) and not isinstance(value, np.generic)
+    return isinstance(value, int | float | complex) and not isinstance(value, np.generic)
 
 
 def concrete(value: Any) -> Any:
     """`value` itself, or if it is symbolic, what it is in this call."""
     if not isinstance(value, Symbolic):
         return value
+    if isinstance(value, SymbolicComplex):
+        return complex(concrete(value.real), concrete(value.imag))
     sizes = current().sizes
     if value.expr.dtype is INDEX:
         return int(sizes.specialize(value.expr))
@@ -126,11 +129,31 @@ def _on_values(op: Callable[..., Any], *operands: Any) -> Any:
     return op(*map(concrete, operands))
 
 
+def _complex_arithmetic(op: Callable[..., Any], left: Any, right: Any) -> Any:
+    """By the steps that Python takes."""
+    (a, b), (c, d) = (
+        (x.real, x.imag) if isinstance(x, complex) else (number(as_float(x)), 0.0)
+        for x in (left, right)
+    )
+    if op in (operator.add, operator.sub):
+        return SymbolicComplex(op(a, c), op(b, d))
+    if op is operator.mul:
+        return SymbolicComplex(a * c - b * d, a * d + b * c)
+    if op is operator.truediv and not isinstance(right, complex):
+        zero = d / c
+        return SymbolicComplex((a + b * zero) / c, (b - a * zero) / c)
+    return op(concrete(left), concrete(right))
+
+
 def _binary(rule: Callable[..., Any], op: Callable[..., Any]) -> tuple[Any, Any]:
     def forward(self: Symbolic, other: Any) -> Any:
+        if is_number(other) and isinstance(other, complex):
+            return _complex_arithmetic(op, self, other)
         return rule(op, self, other) if is_number(other) else NotImplemented
 
     def reflected(self: Symbolic, other: Any) -> Any:
+        if is_number(other) and isinstance(other, complex):
+            return _complex_arithmetic(op, other, self)
         return rule(op, other, self) if is_number(other) else NotImplemented
 
     return forward, reflected
@@ -213,3 +236,34 @@ class Symbolic:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
         return np.asarray(concrete(self), dtype)
+
+
+class SymbolicComplex(Symbolic):
+    """Stands for a `complex`. Each part is a float, symbolic or not."""
+
+    __slots__ = ("imag", "real")
+
+    def __init__(self, real: Any, imag: Any) -> None:
+        self.real, self.imag = real, imag
+
+    __class__ = property(lambda self: complex)
+    __add__, __radd__ = _binary(_complex_arithmetic, operator.add)
+    __sub__, __rsub__ = _binary(_complex_arithmetic, operator.sub)
+    __mul__, __rmul__ = _binary(_complex_arithmetic, operator.mul)
+    __truediv__, __rtruediv__ = _binary(_complex_arithmetic, operator.truediv)
+    __pow__, __rpow__ = _binary(_on_values, operator.pow)
+    __eq__, __ne__ = _binary(_on_values, operator.eq)[0], _binary(_on_values, operator.ne)[0]
+    __abs__, __complex__, __hash__ = _of_value(abs), _of_value(complex), _of_value(hash)
+
+    @property
+    def expr(self) -> Expr:  # type: ignore[override]
+        raise DTypeError("expected a real number, not a complex one")
+
+    def __neg__(self) -> Any:
+        return SymbolicComplex(-self.real, -self.imag)
+
+    def conjugate(self) -> Any:
+        return SymbolicComplex(self.real, -self.imag)
+
+    def __repr__(self) -> str:
+        return f"complex({self.real!r}, {self.imag!r})"

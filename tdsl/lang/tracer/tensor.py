@@ -15,7 +15,7 @@ import numpy as np
 from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import TraceError
 from tdsl.ir.expr.expression import Expr
-from tdsl.ir.graph.nodes import Map, Node, Reindex, Shape
+from tdsl.ir.graph.nodes import Node, Reindex, Shape
 from tdsl.ir.records import record
 from tdsl.lang.tracer.context import DomainError, current, emit, is_user_code
 from tdsl.lang.tracer.shapes import count
@@ -36,6 +36,8 @@ class View:
     inverse: Callable[[Tensor], Tensor] | None = None
     # Whether NumPy shares memory here, or None if unknown. Asked only once a write makes it matter.
     is_shared: Callable[[], bool | None] | None = None
+    # For a view with another dtype: its value, given the parent's.
+    derive: Callable[[Tensor], Tensor] | None = None
 
 
 class Tensor:
@@ -79,10 +81,10 @@ class Tensor:
         if self.link is not None and self.link.parent._node is not self._seen:
             parent, link = self.link.parent._node, self.link
             fields = {"shape": self.extents, "dtype": self.element, "inputs": (parent,)}
-            if parent.dtype is self.element:
+            if link.derive is None:
                 self.node = emit(Reindex, name=link.name, indices=link.indices, **fields)
             else:
-                self.node = emit(Map, op="bitcast", compute=(parent.dtype,), **fields)
+                self.node = link.derive(Tensor(parent)).node
 
     def settle(self) -> bool | None:
         """Whether this view shares memory in NumPy. Unless it surely does, it becomes a copy."""

@@ -16,7 +16,7 @@ from tdsl.lang.numpy import constructors
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.context import Trace, active, emit, located
 from tdsl.lang.tracer.primitives import as_tensor
-from tdsl.lang.tracer.symbolic import is_number, number
+from tdsl.lang.tracer.symbolic import SymbolicComplex, is_number, number
 from tdsl.lang.tracer.tensor import Tensor
 
 
@@ -80,6 +80,8 @@ def _record(recording: Trace, function: Callable[..., Any], inputs: Any, name: s
             tensor = arguments.setdefault(leaf, Tensor(leaf))
             tensor.is_argument = True
             return tensor
+        if type(leaf) is SymbolicComplex:
+            return SymbolicComplex(enter(leaf.real), enter(leaf.imag))
         return number(leaf) if isinstance(leaf, Expr) else leaf
 
     any_order: list[int] = []

@@ -19,6 +19,7 @@ from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.records import record
 from tdsl.ir.specs import TensorSpec
 from tdsl.lang.tracer.context import MOST_AXES
+from tdsl.lang.tracer.symbolic import SymbolicComplex
 from tdsl.runtime.calls.torch_tensors import is_tensor, to_array
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -35,6 +36,9 @@ def flatten(row: Sequence[Any]) -> list[Any]:
 def _flatten(value: Any, leaves: list[Any]) -> Any:
     """None for a leaf, and otherwise the type, the keys and the nesting of the items."""
     if type(value) not in _PLAIN:
+        if type(value) is complex:
+            leaves += [value.real, value.imag]
+            return complex, None, (None, None)
         if isinstance(value, dict):
             return dict, tuple(value), tuple([_flatten(item, leaves) for item in value.values()])
         if isinstance(value, tuple) or (isinstance(value, list) and not _holds_numbers(value)):
@@ -60,6 +64,8 @@ def _unflatten(nesting: Any, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     container, keys, children = nesting
     items = [_unflatten(child, leaves) for child in children]
+    if container is complex:
+        return (complex if type(items[0]) is float else SymbolicComplex)(*items)
     if container is dict:
         return dict(zip(keys, items, strict=True))
     if hasattr(container, "_fields"):
@@ -86,8 +92,8 @@ def element_type(dtype: np.dtype[Any], owner: str) -> DType:
     found = FROM_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder("="))
     if found is None:
         raise DTypeError(
-            f"{owner} has dtype {dtype}, which is not supported; convert it to bool, an integer "
-            "or a float of at most 64 bits"
+            f"{owner} has dtype {dtype}, which is not supported; convert it to bool, an integer, "
+            "a float of at most 64 bits or a pair of those"
         )
     return found
 
@@ -129,7 +135,7 @@ def as_array(value: Any, owner: str) -> Any:
         if np.isnan(value.size):
             raise ShapeError(f"{owner} has chunks of unknown size; call its compute_chunk_sizes()")
         return TensorSpec(value.shape, element_type(value.dtype, owner).numpy)
-    if isinstance(value, list | np.generic | complex):
+    if isinstance(value, list | np.generic):
         try:
             return np.array(value)
         except ValueError as error:

@@ -27,12 +27,12 @@ def exportable(tensor: Any, owner: str) -> Any:
                 'op under torch.no_grad(), or train with torch.compile(backend="tdsl")'
             )
         tensor = tensor.detach()
-    return tensor.resolve_neg()
+    return tensor.resolve_neg().resolve_conj()
 
 
 def is_exported_as_copy(value: Any) -> bool:
     """Writes to the copy would be lost. `z.conj().imag` is such a tensor."""
-    return is_tensor(value) and bool(value.is_neg())
+    return is_tensor(value) and bool(value.is_neg() or value.is_conj())
 
 
 def to_array(tensor: Any, owner: str) -> np.ndarray[Any, Any]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tdsl.codegen.builder import linker_name
 from tdsl.codegen.driver import emit_driver, result_words
 from tdsl.codegen.functions import function_module
 from tdsl.codegen.host import host_processor
 from tdsl.codegen.services import numbered
-from tdsl.ir.dtypes import INDEX
+from tdsl.ir.dtypes import INDEX, complex_of
 from tdsl.ir.expr.algebra import all_of
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis, buffer, constant, postorder, symbol
 from tdsl.ir.expr.sizes import Sizes
@@ -70,10 +70,14 @@ def lay_out(
             frame.add_input(expected)
 
     defined = defined_by(loops.steps)
+    paired = {k for k, node in enumerate(traced.results) if node.dtype.is_complex}
+    results = [replace(each, is_complex=k in paired) for k, each in enumerate(loops.results)]
+    loops = replace(loops, results=tuple(results))
     for result in loops.results:
         name, is_late = result.buffer, result.buffer in defined
+        dtype = complex_of(name.dtype) if result.is_complex else name.dtype
         frame.slots[name] = frame.words
-        layout.results.append((frame.words, name.dtype.numpy.name, len(result.shape), is_late))
+        layout.results.append((frame.words, dtype.numpy.name, result.rank, is_late))
         frame.words += 1
         for value in result_words(result):
             frame.compute(ZERO if is_late else value)

@@ -93,6 +93,8 @@ def to_device(
     values = arguments.as_array(array, "to_device: the array")
     values = arguments.cleaned(np.asarray(values), "to_device: the array")
     spec = TensorSpec(values.shape, values.dtype if dtype is None else dtype, layout, memory)
+    if values.dtype.kind == "c" or getattr(spec.dtype, "kind", "") == "c":
+        raise DTypeError("to_device: a device stores real numbers; send the two parts")
     spec = placed_on(spec, device)
     _check_room(spec, device)
     return DeviceTensor(paging.to_pages(values, spec, pad_value), spec, device)
