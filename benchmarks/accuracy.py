@@ -14,7 +14,8 @@ import numpy as np
 
 from tdsl.codegen.functions import emit_functions
 from tdsl.codegen.host import host_processor, processor_for
-from tdsl.codegen.machine import compile_object, load_object
+from tdsl.codegen.loader import load_object
+from tdsl.codegen.machine import compile_object
 from tdsl.codegen.math import EXPANSIONS
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import FROM_NUMPY

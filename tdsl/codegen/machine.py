@@ -1,9 +1,8 @@
-"""From LLVM text to machine code in this process."""
+"""From LLVM text to an object file."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -16,19 +15,12 @@ from tdsl.ir.device import Processor
 LINKED_MODULE = "\n; ---- linked module ----\n"
 # The attribute of a function that LLVM's scalar passes are to run on.
 OPTIMIZED = ' "tdsl-optimize"'
-# The loader reserves memory for every section, but forgets the table that calls into other
-# libraries jump through. This section is never used or loaded, so the table takes its room.
-_ROOM_FOR_CALLS = """\
-@tdsl.room = private global [4096 x i8] zeroinitializer, section ".bss.room"
-@llvm.compiler.used = appending global [1 x ptr] [ptr @tdsl.room], section "llvm.metadata"
-"""
 
 
 def compile_object(text: str, processor: Processor, optimize: bool = True) -> bytes:
-    """An object file. Without `optimize` it is made several times sooner, and runs slower."""
+    """An ELF object. Without `optimize` it is made several times sooner, and runs slower."""
     machine = _shared_machine(processor, optimize)
-    is_elf = llvm.get_object_format(machine.triple) == "ELF"
-    with _parsed(_ROOM_FOR_CALLS * is_elf + text, machine) as module:
+    with _parsed(text, machine) as module:
         return bytes(machine.emit_object(module))
 
 
@@ -37,43 +29,6 @@ def assembly(text: str, processor: Processor) -> str:
     machine = _shared_machine(processor, True)
     with _parsed(text, machine) as module:
         return str(machine.emit_assembly(module))
-
-
-class LoadedObject:
-    """Machine code, which stays in memory for as long as this handle does."""
-
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
-
-    def address(self, name: str) -> int:
-        """Where a function or a global variable is."""
-        if not (address := self._engine.get_global_value_address(name)):
-            raise KeyError(f"the object does not define {name!r}")
-        return int(address)
-
-
-def load_object(code: bytes, symbols: Mapping[str, int] | None = None) -> LoadedObject:
-    """Names that the code only declares are looked up in `symbols`, then in this process."""
-    for name, address in (symbols or {}).items():
-        llvm.add_symbol(name, address)
-    machine = _new_machine(llvm.get_process_triple(), "", "", 0)
-    # llvmlite's memory manager keeps code and constants together, as relative addressing needs.
-    engine = llvm.create_mcjit_compiler(_empty_module(), machine, use_lmm=True)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return LoadedObject(engine)
-
-
-def _empty_module() -> Any:
-    return llvm.parse_assembly("", _loader_context())
-
-
-@cache
-def _loader_context() -> Any:
-    """Never freed: at exit, a context must not go before the engines whose modules are in it."""
-    context = llvm.create_context()
-    context._owned = True
-    return context
 
 
 @contextmanager
@@ -127,8 +82,8 @@ def _shared_machine(processor: Processor, optimize: bool) -> Any:
 
 def _new_machine(triple: str, name: str, features: str, level: int) -> Any:
     _initialize(triple == llvm.get_process_triple())
-    if os.name == "nt" and "windows" in triple:
-        triple += "-elf"  # the only format that LLVM's loader takes there
+    if "windows" in triple or "apple" in triple:
+        triple += "-elf"  # their calling conventions, in the one format that the linker reads
     target = llvm.Target.from_triple(triple)
     return target.create_target_machine(name, features, level, reloc="pic", codemodel="small")
 

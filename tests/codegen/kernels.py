@@ -8,7 +8,8 @@ import pytest
 
 from tdsl.codegen.functions import emit_functions
 from tdsl.codegen.host import architecture, host_processor, processor_for
-from tdsl.codegen.machine import compile_object, load_object
+from tdsl.codegen.loader import load_object
+from tdsl.codegen.machine import compile_object
 from tdsl.ir.dtypes import FROM_NUMPY
 from tdsl.ir.expr.expression import axis, buffer
 from tdsl.ir.loops.statements import Function

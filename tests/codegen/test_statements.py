@@ -11,7 +11,8 @@ import pytest
 from tdsl.codegen.builder import linker_name
 from tdsl.codegen.functions import emit_functions
 from tdsl.codegen.host import AARCH64, X86_64, host_processor, processor_for
-from tdsl.codegen.machine import assembly, compile_object, load_object
+from tdsl.codegen.loader import load_object
+from tdsl.codegen.machine import assembly, compile_object
 from tdsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT32, INT64
 from tdsl.ir.expr.algebra import apply, cast, evaluate, load, minimum, shuffle, where
 from tdsl.ir.expr.expression import ONE, ZERO, axis, buffer, constant, lane, make, symbol, variable
@@ -229,7 +230,7 @@ def test_compiling_from_threads_and_freeing():
     loaded = load_object(compile_object("@answer = global i64 42", HOST))
     with pytest.raises(KeyError, match="question"):
         loaded.address("question")
-    engine = weakref.ref(loaded._engine)
+    engine = weakref.ref(loaded)
     del loaded
     gc.collect()
     assert engine() is None

@@ -7,7 +7,8 @@ import numpy as np
 
 import tdsl
 from tdsl.codegen.builder import linker_name
-from tdsl.codegen.machine import compile_object, load_object
+from tdsl.codegen.loader import load_object
+from tdsl.codegen.machine import compile_object
 from tdsl.ir.loops.statements import Launch
 from tdsl.ir.specs import l1_bytes_of
 from tests.fuzz.programs import Invalid

@@ -1,6 +1,8 @@
 """The worker pool, and living with threads, signals, forks and exits."""
 
+import ctypes
 import os
+import platform
 import signal
 import sys
 import threading
@@ -139,6 +141,34 @@ def test_spawn_and_an_idle_pool(run_script):
 def test_wrong_numbers_of_threads(number):
     with pytest.raises(ValueError, match="from 1 to"):
         tdsl.set_num_threads(number)
+
+
+@pytest.mark.parametrize(
+    ("own", "open_mp", "expected"), [("", "7,2", 7), ("3", "7", 3), ("", "many", 5), ("", "0", 5)]
+)
+def test_the_default_number_of_threads(monkeypatch, own, open_mp, expected):
+    monkeypatch.setenv("TDSL_NUM_THREADS", own)
+    monkeypatch.setenv("OMP_NUM_THREADS", open_mp)
+    monkeypatch.setattr("tdsl.runtime.cpu.host._threads", None)
+    monkeypatch.setattr("tdsl.runtime.cpu.host._available_cores", lambda: 5)
+    assert tdsl.get_num_threads() == expected
+
+
+def test_workers_round_as_the_caller_does(threads):
+    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    is_x86 = platform.machine() == "x86_64"
+    towards_zero = 0x300 if sys.platform == "win32" else 0xC00 if is_x86 else 0xC00000
+    threads(3)
+    f, x = tdsl.op(lambda x, y: x / y), np.ones(3_000_000, np.float32)
+    y = x * 3
+    nearest = f(x, y)
+    assert library.fesetround(towards_zero) == 0
+    try:
+        rounded_down = [f(x, y) for _ in range(5)]
+    finally:
+        library.fesetround(0)
+    assert all((each < nearest).all() for each in rounded_down)
+    assert_array_equal(f(x, y), nearest)
 
 
 def test_quotas_of_control_groups(tmp_path):

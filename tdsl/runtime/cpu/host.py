@@ -72,14 +72,21 @@ def get_num_threads() -> int:
         text = os.environ.get("TDSL_NUM_THREADS", "").strip()
         if text and not text.isdecimal():
             raise ValueError(f"TDSL_NUM_THREADS must be a whole number, not {text!r}")
-        _threads = _checked(int(text), "TDSL_NUM_THREADS") if text else _available_cores()
+        _threads = _checked(int(text), "TDSL_NUM_THREADS") if text else _default_threads()
     return _threads
+
+
+def _default_threads() -> int:
+    """OpenMP's variable is meant for other libraries too, so one that is unusable is no error."""
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(outermost) if outermost.isdecimal() else 0, MOST_THREADS) or _available_cores()
 
 
 def set_num_threads(threads: int) -> None:
     """Let later calls use this many threads. Results do not depend on the number.
 
-    The default is TDSL_NUM_THREADS, or else the cores that affinity and container quotas allow.
+    The default is TDSL_NUM_THREADS, or OMP_NUM_THREADS, or the cores that affinity and container
+    quotas allow.
     """
     global _threads
     _threads = _checked(operator.index(threads), "the number of threads")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tdsl.codegen.driver import DRIVER
-from tdsl.codegen.machine import load_object
+from tdsl.codegen.loader import load_object
 from tdsl.ir.dtypes import INDEX, numpy_dtype
 from tdsl.ir.expr.expression import ONE, ZERO
 from tdsl.ir.expr.sizes import Sizes

@@ -8,7 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from tdsl.codegen.host import host_processor
-from tdsl.codegen.machine import compile_object, load_object
+from tdsl.codegen.loader import load_object
+from tdsl.codegen.machine import compile_object
 
 TYPES = {
     f"{letter}{bits}": np.dtype(f"{kind}{bits // 8}")

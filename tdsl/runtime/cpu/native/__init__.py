@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tdsl.codegen.host import host_processor
-from tdsl.codegen.machine import compile_object, load_object
+from tdsl.codegen.loader import load_object
+from tdsl.codegen.machine import compile_object
+from tdsl.ir.device import Processor
 from tdsl.ir.errors import DeviceError
 from tdsl.runtime.cache import disk
 from tdsl.runtime.cpu.native import interfaces, launcher, memory, pool, runs, services
@@ -25,14 +27,18 @@ def _store(address: int, value: int) -> None:
     ctypes.c_uint64.from_address(address).value = value
 
 
+def compile_runtime(processor: Processor) -> bytes:
+    roots = [launcher.run, launcher.find, *memory.HANDLER_FUNCTIONS]
+    roots += dict.fromkeys([*services.LOCAL, *services.REMOTE])
+    return compile_object(module_text(roots, processor.triple), processor, optimize=False)
+
+
 def _machine_code() -> bytes:
     processor = host_processor()
     key = disk.key_of("runtime", repr(processor))
     code = disk.read(key)
     if code is None:
-        roots = [launcher.run, launcher.find, *memory.HANDLER_FUNCTIONS]
-        roots += dict.fromkeys([*services.LOCAL, *services.REMOTE])
-        code = compile_object(module_text(roots, processor.triple), processor, optimize=False)
+        code = compile_runtime(processor)
         disk.write(key, code)
     return code
 

@@ -189,9 +189,13 @@ def static_bytes(name: str, size: int) -> Word:
 
 
 def outside_address(name: str) -> Word:
-    """The address of something that is supplied by name when the code is loaded."""
+    """The address of something that is supplied by name when the code is loaded.
+
+    It is read from a word, because for Windows LLVM assumes that all data is within 2 GB.
+    """
     _writer.declarations[f"@{name} = external global i8"] = None
-    return Word(f"ptrtoint (ptr @{name} to i64)")
+    _writer.declarations[f"@{name}.address = private constant ptr @{name}"] = None
+    return Word(_writer.value(f"load volatile i64, ptr @{name}.address"))
 
 
 def outside_call(name: str, arguments: tuple[Value, ...], returns: str) -> Word:
