@@ -7,14 +7,16 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 import tdsl
-from tdsl.pytorch.decompositions import decompositions
+from tdsl.pytorch.decompositions import decompositions, mark_fresh_draws
 from tdsl.pytorch.partition import Partition
 from tdsl.pytorch.segments import Segment
+from tdsl.pytorch.updates import update_early
 
 _DEFAULTS = {"device": "cpu", "fallback": True}
 
@@ -44,6 +46,7 @@ def backend(
         raise ValueError(f"unknown options {unknown}; tdsl takes {' and '.join(_DEFAULTS)}")
     device = settings["device"]
     device = tdsl.Device.named(device) if isinstance(device, str) else device
+    default_float = torch.get_default_dtype()  # Dynamo compiles again if it changes
     reported: set[str] = set()
 
     def report(lacking: Sequence[str]) -> None:
@@ -64,16 +67,22 @@ def backend(
         report(list(dict.fromkeys(name for each in graphs for name in Partition(each).lacking)))
         return graphs
 
-    def compile_graph(name: str, graph: GraphModule, inputs: Sequence[Any]) -> Any:
+    def compile_graph(
+        name: str, graph: GraphModule, inputs: Sequence[Any], keeps_results: bool = True
+    ) -> Any:
+        update_early(graph.graph, keeps_results)
         partition = Partition(graph)
         report(partition.lacking)
-        compiled = partition.build(functools.partial(Segment, name, device=device))
-        return make_boxed_func(compiled.forward)
+        segment = functools.partial(Segment, name, device=device, default_float=default_float)
+        return make_boxed_func(partition.build(segment).forward)
 
     compile_both = aot_autograd(
+        inference_compiler=functools.partial(compile_graph, "forward", keeps_results=False),
         fw_compiler=functools.partial(compile_graph, "forward"),
         bw_compiler=functools.partial(compile_graph, "backward"),
         partition_fn=split,
         decompositions=decompositions(),
+        keep_inference_input_mutations=True,
     )
+    mark_fresh_draws(module)
     return compile_both(module, example_inputs)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._prims_common import suggest_memory_format
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_map
 
 from tdsl.pytorch.lowerings.table import lowering_of
+from tdsl.pytorch.tensors import inverse, memory_order
 
 aten = torch.ops.aten
 
@@ -18,11 +22,22 @@ _FURTHER = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update
     _batch_norm_with_update_functional _native_batch_norm_legit _native_batch_norm_legit_functional
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-    addmv batch_norm_backward dist grid_sampler_2d ldexp
+    addmv batch_norm_backward dist grid_sampler_2d
     linalg_vector_norm narrow_copy native_batch_norm native_group_norm new_empty_strided
     permute_copy tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d view_copy
 """
+# Eager mode lays out their results otherwise than their decompositions do.
+_CONTIGUOUS = "baddbmm nll_loss2d_forward"
+_KEEP_CHANNELS_LAST = "channel_shuffle max_unpool2d"
+
+
+def _laid_out(function: Callable[..., Any], keeps_format: bool) -> Callable[..., Any]:
+    def decomposition(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        layout = suggest_memory_format(x) if keeps_format else torch.contiguous_format
+        return tree_map(lambda y: y.contiguous(memory_format=layout), function(x, *args, **kwargs))
+
+    return decomposition
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -31,6 +46,37 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     mask = aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - p)
     return x * mask * (0.0 if p == 1 else 1 / (1 - p)), mask
+
+
+def _bernoulli(x: torch.Tensor, p: float, **options: Any) -> Any:
+    """This stands for `x.bernoulli_(p)`, which draws in the order of memory."""
+    order = memory_order(x)
+    if list(order) == sorted(order):
+        return NotImplemented
+    return aten.bernoulli.p(x.permute(order), p, **options).permute(inverse(order))
+
+
+def mark_fresh_draws(module: GraphModule) -> None:
+    """`torch.bernoulli(x, p)` becomes the same operator, but draws in row-major order."""
+    for node in module.graph.nodes:
+        is_draw = node.target in (torch.bernoulli, "bernoulli", aten.bernoulli, aten.bernoulli.p)
+        if is_draw and node.op.startswith("call") and node.all_input_nodes:
+            x = node.all_input_nodes[0]
+            with module.graph.inserting_before(node):
+                node.replace_input_with(x, module.graph.call_method("contiguous", (x,)))
+            module.recompile()
+
+
+def _roll(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> torch.Tensor:
+    """As eager mode does it, which decides the strides."""
+    if x.numel() == 0:
+        return x.clone()
+    if not dims:
+        return _roll(x.contiguous().view(-1), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        start = -shift % x.shape[dim]
+        x = torch.cat([x.narrow(dim, start, x.shape[dim] - start), x.narrow(dim, 0, start)], dim)
+    return x
 
 
 @cache
@@ -43,4 +89,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         for operator, function in table.items()
         if lowering_of(operator) is None and torch.Tag.nondeterministic_seeded not in operator.tags
     }
-    return kept | {aten.native_dropout.default: _dropout}
+    for name in f"{_CONTIGUOUS} {_KEEP_CHANNELS_LAST}".split():
+        operator = getattr(aten, name).default
+        kept[operator] = _laid_out(kept[operator], name in _KEEP_CHANNELS_LAST)
+    return kept | {
+        aten.native_dropout.default: _dropout,
+        aten.bernoulli.p: _bernoulli,
+        aten.roll.default: _roll,
+    }

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import sympy
 import torch
 from torch._higher_order_ops.effects import with_effects
 from torch.fx import Graph, GraphModule, Node
@@ -14,7 +15,8 @@ from torch.fx.node import map_arg
 from tdsl.lang.tracer import nested
 from tdsl.pytorch.lowerings.table import lowering_of
 from tdsl.pytorch.segments import PYTHON_FUNCTIONS, value_of
-from tdsl.pytorch.tensors import DTYPES
+from tdsl.pytorch.tensors import DTYPES, has_gaps
+from tdsl.pytorch.updates import base_of, is_update
 
 # Takes inputs, nodes and outputs.
 Compiler: TypeAlias = Callable[[Sequence[Node], Sequence[Node], Sequence[Node]], Callable[..., Any]]
@@ -52,10 +54,12 @@ def _obstacle(node: Node) -> str | None:
             return f"{name} ({each.layout if each.dtype in DTYPES else each.dtype})"
         if each.is_neg():
             return f"{name} (of a negated view)"
-    if node.target in PYTHON_FUNCTIONS:
+    if node.target in PYTHON_FUNCTIONS or is_update(node):
         return None
+    if node.target is aten.as_strided.default and base_of(node).op == "placeholder":
+        return name  # it reads the input's storage, and no guard says where in that the input is
     lowering = lowering_of(node.target)
-    if lowering is None or node.target._schema.is_mutable:
+    if lowering is None or _writes(node):
         return name
     if lowering.accepts is not None and not lowering.accepts(*args, **kwargs):
         return f"{name} (with these arguments)"
@@ -96,7 +100,8 @@ class Partition:
             if node in self._lowered:
                 waiting[node] = None
                 continue
-            if any(each in waiting for each in self._behind([node])):
+            is_barrier = node.op == "output" or _writes(node)
+            if waiting and (is_barrier or any(each in waiting for each in self._behind([node]))):
                 self._add_segment(list(waiting), compiler)
                 waiting.clear()
             self._copy(node)
@@ -122,11 +127,33 @@ class Partition:
         members, needed = set(nodes), self._behind(nodes)
         inputs = [each for each in needed if each not in members and each not in self._free]
         inside = [each for each in needed if each in members or each in self._free]
-        outputs = [each for each in nodes if self._escapes(each, members)]
+        outputs = [each for each in nodes if not is_update(each) and self._escapes(each, members)]
         arguments = tuple(self._copies[each] for each in inputs)
         call = self._graph.call_function(compiler(inputs, inside, outputs), arguments)
         for position, each in enumerate(outputs):
-            self._copies[each] = self._graph.call_function(operator.getitem, (call, position))
+            result = self._graph.call_function(operator.getitem, (call, position))
+            self._copies[each] = self._with_gaps(result, value_of(each))
+        self._copies |= {each: self._copies[each.args[0]] for each in nodes if is_update(each)}
+
+    def _with_gaps(self, result: Node, expected: torch.Tensor) -> Node:
+        """An op's results are dense, and eager mode's may not be."""
+        if not has_gaps(expected):
+            return result
+        sizes = {
+            value.node.expr: self._copies[node]
+            for node in self._module.graph.find_nodes(op="placeholder")
+            if isinstance(value := value_of(node), torch.SymInt)
+        }
+        strides = [n.node.expr if isinstance(n, torch.SymInt) else n for n in expected.stride()]
+        formulas, symbols = sympy.Tuple(*strides), list(sizes)
+        if not formulas.free_symbols <= sizes.keys():
+            return result  # a size that comes from data
+
+        def restride(x: torch.Tensor, *values: int) -> torch.Tensor:
+            steps = formulas.xreplace(dict(zip(symbols, map(sympy.Integer, values), strict=True)))
+            return x.new_empty_strided(x.shape, list(map(int, steps))).copy_(x)
+
+        return self._graph.call_function(restride, (result, *sizes.values()))
 
     def _escapes(self, node: Node, members: set[Node]) -> bool:
         stack = list(node.users)
@@ -139,6 +166,10 @@ class Partition:
         return False
 
 
+def _writes(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
 def _is_computation(node: Node) -> bool:
-    """Assertions and arithmetic on Python numbers have nothing to compile."""
-    return bool(_tensors(value_of(node))) and not _is_free(node)
+    """Assertions, arithmetic on Python numbers and updates of inputs have nothing to compile."""
+    return bool(_tensors(value_of(node))) and not (_is_free(node) or _writes(node))

@@ -14,15 +14,16 @@ import numpy as np
 import sympy
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.fx.node import map_aggregate
 
 import tdsl
 from tdsl.ir.graph.nodes import Source
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.context import current
+from tdsl.lang.tracer.primitives import as_dtype
 from tdsl.pytorch.lowerings.table import lowering_of
-from tdsl.pytorch.tensors import DTYPES, Borrower
+from tdsl.pytorch.tensors import DTYPES, Borrower, inverse, memory_order
+from tdsl.pytorch.updates import is_update
 from tdsl.runtime.calls.torch_tensors import to_tensor
 
 # What a graph does with Python values, and how that is traced.
@@ -62,7 +63,7 @@ def value_of(node: Node) -> Any:
 
 
 class Segment:
-    """Computes `outputs` from `inputs` by way of `nodes`."""
+    """Computes `outputs` from `inputs` by way of `nodes`, some of which may update inputs."""
 
     def __init__(
         self,
@@ -71,14 +72,18 @@ class Segment:
         nodes: Sequence[Node],
         outputs: Sequence[Node],
         device: tdsl.Device | str,
+        default_float: torch.dtype,
     ) -> None:
         self.__name__ = name
         self._inputs, self._nodes, self._outputs = inputs, nodes, outputs
+        self._default_float = as_dtype(DTYPES[default_float])
+        self._updated = {node.args[0] for node in nodes if is_update(node)}
         self._borrowers = [
-            Borrower() if isinstance(value_of(node), torch.Tensor) else _number for node in inputs
+            Borrower(node in self._updated) if isinstance(value_of(node), torch.Tensor) else _number
+            for node in inputs
         ]
-        self._orders = [_memory_order(value_of(node)) for node in outputs]
-        self._inverse_orders = [sorted(range(len(k)), key=k.__getitem__) for k in self._orders]
+        self._orders = [memory_order(value_of(node)) for node in outputs]
+        self._inverse_orders = list(map(inverse, self._orders))
         self._programs: dict[tuple[Any, ...], tdsl.Program] = {}
 
         def function(*arguments: Any) -> list[tdsl.Tensor]:
@@ -89,12 +94,26 @@ class Segment:
 
     def __call__(self, *values: Any) -> list[torch.Tensor]:
         arguments = list(map(operator.call, self._borrowers, values))
-        results = self._op(*arguments)
+        try:
+            results = self._op(*arguments)
+        except tdsl.WriteError:
+            arguments = self._apart(arguments)
+            results = self._op(*arguments)
         if _recordings:
             self._record(arguments)
         # NumPy does the transposing, so that autograd does not take a result for a view.
         pairs = zip(results, self._inverse_orders, strict=True)
         return [to_tensor(np.asarray(result).transpose(axes)) for result, axes in pairs]
+
+    def _apart(self, arguments: Sequence[Any]) -> list[Any]:
+        """With copies of those that overlap an updated one. The graph reads their old values."""
+        pairs = list(zip(self._inputs, arguments, strict=True))
+        written = [x for node, x in pairs if node in self._updated]
+
+        def overlaps(node: Node, x: Any) -> bool:
+            return node not in self._updated and any(np.may_share_memory(x, y) for y in written)
+
+        return [x.copy() if overlaps(node, x) else x for node, x in pairs]
 
     def _record(self, arguments: Sequence[Any]) -> None:
         key = tuple((x.shape, x.strides) if isinstance(x, np.ndarray) else x for x in arguments)
@@ -106,10 +125,17 @@ class Segment:
 
     def _trace(self, arguments: Sequence[Any]) -> list[tdsl.Tensor]:
         _tie_extents([value_of(node) for node in self._inputs], arguments)
-        values = dict(zip(self._inputs, arguments, strict=True))
+        current().default_float = self._default_float
+        given = dict(zip(self._inputs, arguments, strict=True))
+        # Copies, so that the old values outlast the updates.
+        values = {node: tdsl.copy(x) if node in self._updated else x for node, x in given.items()}
         for node in self._nodes:
             current().origin = _source_of(node) or current().origin
-            values[node] = _lower(node, values)
+            if is_update(node):
+                tdsl.copyto(given[node.args[0]], values[node.args[1]], casting="unsafe")
+                values[node] = given[node.args[0]]
+            else:
+                values[node] = _lower(node, values)
         pairs = zip(self._outputs, self._orders, strict=True)
         return [tdsl.permute_dims(values[node], order) for node, order in pairs]
 
@@ -123,13 +149,6 @@ def _source_of(node: Node) -> Source | None:
 
 def _number(value: Any) -> Any:
     return value
-
-
-def _memory_order(x: torch.Tensor) -> tuple[int, ...]:
-    """The axes from outermost to innermost. Later views, and users, count on PyTorch's strides."""
-    strides = [optimization_hint(each) for each in x.stride()]
-    lengths = [optimization_hint(each) for each in x.shape]
-    return tuple(sorted(range(x.ndim), key=lambda k: (-strides[k], lengths[k] == 1)))
 
 
 def _tie_extents(examples: Sequence[Any], arguments: Sequence[Any]) -> None:

@@ -1,6 +1,7 @@
 """Checks the backend on the samples that PyTorch tests its own operators with.
 
-python -m tests.pytorch.opinfo [--dtype float32] [--samples N] [--gradients] [--dynamic] [NAME...]
+python -m tests.pytorch.opinfo [--dtype float32] [--samples N] [--gradients] [--dynamic]
+                               [--layout gaps|permuted] [NAME...]
 """
 
 import argparse
@@ -26,11 +27,19 @@ class NotCompiled(Exception):
     """PyTorch cannot trace the sample, so it never reaches a backend."""
 
 
-def samples_of(name, dtype, count=None, gradients=False):
-    """At most `count` samples, spread evenly over those that there are."""
+def samples_of(name, dtype, count=None, gradients=False, with_axes=False):
+    """At most `count` samples, spread evenly; `with_axes`, over those with the most long axes."""
     torch.manual_seed(0)
     samples = list(OPERATORS[name].sample_inputs("cpu", dtype, requires_grad=gradients))
+    if with_axes and count:
+        most = max(map(long_axes, samples), default=0)
+        samples = [each for each in samples if long_axes(each) == most]
     return samples[:: -(-len(samples) // count)] if count and samples else samples
+
+
+def long_axes(sample):
+    shapes = [x.shape for x in tensors_in((sample.input, sample.args)) if x.numel()]
+    return max((sum(n > 1 for n in shape) for shape in shapes), default=0)
 
 
 def tensors_in(value):
@@ -48,10 +57,32 @@ def with_gradients(results, inputs):
     return [*results, *gradients]
 
 
-def check(name, sample, dynamic=False):
-    """Compare values, shapes and dtypes with eager mode. An operator that is lacking raises."""
+def laid_out(x, layout):
+    """The same values in every other element, or with the channels or else the rows innermost."""
+    if x.layout != torch.strided or not x.ndim:
+        return x
+    values = x.detach()
+    if layout == "gaps":
+        values = torch.stack([values, values], -1)[..., 1]
+    else:
+        inner = 1 if x.ndim > 2 else 0
+        values = values.movedim(inner, -1).contiguous().movedim(-1, inner)
+    return values.requires_grad_(x.requires_grad)
+
+
+def strides_of(x):
+    """Those that say anything."""
+    return [step for step, n in zip(x.stride(), x.shape, strict=True) if n > 1 and x.numel()]
+
+
+class OtherStrides(AssertionError):
+    """The values are right, but lie otherwise than in eager mode."""
+
+
+def check(name, sample, dynamic=False, layout=None):
+    """Compare with eager mode, strides too under a `layout`. An operator that is lacking raises."""
     leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
-    inputs = tensors_in(leaves)
+    inputs = [laid_out(x, layout) if layout else x for x in tensors_in(leaves)]
 
     def function(*tensors):
         remaining = iter(tensors)
@@ -60,6 +91,8 @@ def check(name, sample, dynamic=False):
         return tensors_in(OPERATORS[name].op(first, *args, **kwargs))
 
     def copies():
+        if layout:
+            return [x if x.requires_grad else laid_out(x.clone(), layout) for x in inputs]
         return [x if x.requires_grad or x._base is not None else x.clone() for x in inputs]
 
     try:
@@ -84,11 +117,16 @@ def check(name, sample, dynamic=False):
         torch.testing.assert_close(
             got, wanted, rtol=tolerance, atol=tolerance * scale / 10, equal_nan=True
         )
+    for got, wanted in zip(actual, expected, strict=True) if layout else ():
+        if strides_of(got) != strides_of(wanted):
+            raise OtherStrides(f"{got.stride()}, not {wanted.stride()}")
 
 
-def outcome(name, sample, dynamic):
+def outcome(name, sample, dynamic, layout):
     try:
-        check(name, sample, dynamic)
+        check(name, sample, dynamic, layout)
+    except OtherStrides as error:
+        return "other strides", error
     except NotCompiled as error:
         return "not traced", error
     except Exception as error:
@@ -104,6 +142,7 @@ def main():
     parser.add_argument("--samples", type=int)
     parser.add_argument("--gradients", action="store_true")
     parser.add_argument("--dynamic", action="store_true")
+    parser.add_argument("--layout", choices=("gaps", "permuted"))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     dtype, totals = getattr(torch, options.dtype), collections.Counter()
@@ -114,8 +153,9 @@ def main():
         if options.gradients and not operator.supports_autograd:
             continue
         counts, errors = collections.Counter(), {}
-        for sample in samples_of(name, dtype, options.samples, options.gradients):
-            kind, error = outcome(name, sample, options.dynamic)
+        samples = samples_of(name, dtype, options.samples, options.gradients, bool(options.layout))
+        for sample in samples:
+            kind, error = outcome(name, sample, options.dynamic, options.layout)
             counts[kind] += 1
             errors.setdefault(kind, (error, sample))
             if counts["lacking"] + counts["not traced"] == 2 and not counts["passed"]:
@@ -124,7 +164,7 @@ def main():
         for kind, (error, sample) in errors.items():
             if error is not None:
                 text = " ".join(itertools.islice(str(error).split(), 40))
-                where = f" on {sample.summary()}" if kind == "wrong" else ""
+                where = f" on {sample.summary()}" if kind in ("wrong", "other strides") else ""
                 print(f"    {kind}: {type(error).__name__}: {text}{where}")
         totals += counts
     print(dict(totals))

@@ -33,3 +33,10 @@ def test_gradients(name):
     name = name if name in OPERATORS else f"nn.functional.{name}"
     samples = samples_of(name, torch.float64, gradients=True)
     check(name, [each for each in samples if not each.kwargs.get("dropout_p")][-1])
+
+
+@pytest.mark.parametrize("name", ["baddbmm", "channel_shuffle", "max_unpool2d", "nll_loss"])
+def test_strides_for_permuted_inputs(name):
+    name = name if name in OPERATORS else f"nn.functional.{name}"
+    (sample,) = samples_of(name, torch.float32, 1, with_axes=True)
+    check(name, sample, layout="permuted")

@@ -111,7 +111,8 @@ def interface(module):
         found[name] = _parameters(value) if is_ours and name not in MADE_BY_TDSL else None
         for key in dir(value) if is_ours and inspect.isclass(value) else ():
             member = getattr(value, key, None)
-            if key[0] != "_" and not hasattr(Exception, key):
+            is_storage = inspect.ismemberdescriptor(member)  # a slot
+            if key[0] != "_" and not (is_storage or hasattr(Exception, key)):
                 found[f"{name}.{key}"] = _parameters(member) if callable(member) else None
     return found
 

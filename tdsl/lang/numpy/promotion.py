@@ -53,6 +53,10 @@ def _smallest_float(dtype: DType) -> DType:
     return {1: FLOAT16, 2: FLOAT32}.get(dtype.bytes, FLOAT64)
 
 
+def _default_float(dtype: DType) -> DType:
+    return current().default_float
+
+
 def _widest(dtype: DType) -> DType:
     return UINT64 if dtype.kind == "u" else INT64
 
@@ -173,14 +177,14 @@ TORCH = Table(
     lambda value: isinstance(value, Tensor) and 1 + (value.ndim > 0),
     _COMMON
     | _rules(
-        (f"{_FLOATING} divide reciprocal", Elementwise(FLOAT32, FLOAT32)),
+        (f"{_FLOATING} divide reciprocal", Elementwise(_default_float, _default_float)),
         ("floor_divide remainder fmod round rint", Elementwise(bools=None)),
         ("left_shift right_shift", Elementwise(bools=None, floats=None)),
         ("sign power", Elementwise()),
         ("square", Elementwise(INT64)),
         ("sum prod cumsum cumprod", Reduction(INT64, INT64)),
         ("mean var norm", Reduction(None, None)),
-        ("logsumexp", Reduction(FLOAT32, FLOAT32)),
+        ("logsumexp", Reduction(_default_float, _default_float)),
         ("all any", Reduction(result=lambda dtype: UINT8 if dtype is UINT8 else BOOL)),
     ),
 )

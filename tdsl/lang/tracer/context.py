@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tdsl.ir.dtypes import FLOAT32, FLOAT64
 from tdsl.ir.errors import DTypeError, Error, ShapeError, TraceError
 from tdsl.ir.expr.expression import Expr
 from tdsl.ir.expr.sizes import Sizes
@@ -43,6 +44,7 @@ class Trace:
     def __init__(self, sizes: Sizes, promotion: str) -> None:
         self.sizes = sizes
         self.promotion = promotion
+        self.default_float = FLOAT32 if promotion == "torch" else FLOAT64  # a front end may set it
         self.nodes: list[Node] = []
         self.checks: list[Check] = []
         self.source: Source | None = None  # set while a library function runs

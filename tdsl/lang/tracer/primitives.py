@@ -13,7 +13,6 @@ from tdsl.ir.dtypes import (
     COMPLEX64,
     COMPLEX128,
     FLOAT32,
-    FLOAT64,
     FROM_NUMPY,
     INDEX,
     INT64,
@@ -68,7 +67,7 @@ def default_dtype(value: Any) -> DType:
     if isinstance(value, bool):
         return BOOL
     if isinstance(value, float):
-        return FLOAT32 if current().promotion == "torch" else FLOAT64
+        return current().default_float
     if isinstance(value, complex):
         return COMPLEX64 if current().promotion == "torch" else COMPLEX128
     return UINT64 if type(value) is int and value > INT64.highest else INT64

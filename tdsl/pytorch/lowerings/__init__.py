@@ -7,4 +7,5 @@ from tdsl.pytorch.lowerings import (  # noqa: F401
     movement,
     reductions,
     windows,
+    writes,
 )

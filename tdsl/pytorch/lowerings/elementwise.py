@@ -58,6 +58,21 @@ def power(x: Any, y: Any) -> Tensor:
     return tdsl.pow(x, y)
 
 
+@lowers("ldexp")
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    if not x.element.is_float or exponent.element.is_float:
+        two = tdsl.asarray(2.0, x.dtype) if x.element.is_float else 2.0
+        return x * tdsl.pow(two, exponent)
+    # The power may overflow where the product does not. Of three steps, only the last can round.
+    y, rest, steps = x.astype(tdsl.float64), exponent.astype(tdsl.int64), []
+    for _ in range(3):
+        steps.append(tdsl.clip(rest, -1022, 1023))
+        rest = rest - steps[-1]
+    for step in reversed(steps):
+        y = y * ((step + 1023) << 52).view(tdsl.float64)
+    return y
+
+
 @lowers("sign")
 def sign(x: Tensor) -> Tensor:
     return x if x.dtype == tdsl.bool else tdsl.where(tdsl.isnan(x), 0, tdsl.sign(x))

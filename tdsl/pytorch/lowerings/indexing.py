@@ -66,6 +66,22 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return taken if x.ndim else taken.reshape(())
 
 
+@lowers("index_copy")
+def index_copy(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduction: str = "none"
+) -> Tensor:
+    base = tdsl.atleast_1d(x)
+    key = along(base, dim, _unwrapped(index.reshape(-1), base.shape[dim]))
+    y = scattered(base, key, source, reduction)
+    return y if x.ndim else y.reshape(())
+
+
+@lowers("index_add")
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    scaled = source if alpha == 1 else source * tdsl.asarray(alpha, x.dtype)
+    return index_copy(x, dim, index, scaled, "add")
+
+
 @lowers("gather")
 def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     if index.size == 0:
@@ -83,7 +99,8 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str = "n
     if source.ndim:
         source = source[tuple(map(slice, index.shape))]
     key = _positions(base, dim, index)
-    return scattered(base, key, source, reduce).reshape(x.shape)
+    y = scattered(base, key, source, reduce)
+    return y if x.ndim else y.reshape(())
 
 
 @lowers("scatter_add")
@@ -115,18 +132,6 @@ def index_reduce(
     source = tdsl.atleast_1d(source)
     index = per_channel(index, source.ndim, dim)
     return scatter_reduce(x, dim, tdsl.broadcast_to(index, source.shape), source, *args, **options)
-
-
-@lowers("slice_scatter")
-def slice_scatter(
-    x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Tensor:
-    return scattered(x, along(x, dim, slice(start, end, step)), source)
-
-
-@lowers("select_scatter")
-def select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
-    return scattered(x, along(x, dim, index), source)
 
 
 @lowers("diagonal_scatter")

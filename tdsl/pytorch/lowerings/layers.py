@@ -1,4 +1,4 @@
-"""Normalization and attention."""
+"""Normalization, attention and losses."""
 
 from __future__ import annotations
 
@@ -10,10 +10,32 @@ import tdsl
 from tdsl import Tensor
 from tdsl.lang.nn import normalization
 from tdsl.lang.nn.operands import widened
+from tdsl.lang.tracer.context import add_check
 from tdsl.pytorch.lowerings.reductions import safe_exponentials
 from tdsl.pytorch.lowerings.table import lowers
 
 _KEY_PADDING_MASK = 1  # the `mask_type` of a mask with a row for each batch
+_MEAN, _SUM = 1, 2  # the `reduction` of a loss
+
+
+class ProbabilityError(tdsl.Error, RuntimeError):
+    """A value is not between 0 and 1. Eager mode raises a RuntimeError."""
+
+
+@lowers("binary_cross_entropy")
+def binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
+) -> Tensor:
+    """PyTorch's decomposition leaves out the checks."""
+    x, target = widened(x), widened(target)
+    for name, values in ("input", x), ("target", target):
+        failed = ~((values >= 0) & (values <= 1)).all()
+        message = f"all elements of {name} should be between 0 and 1"
+        add_check(failed.node, ProbabilityError, message)
+    against, towards = (tdsl.maximum(each, -100) for each in (tdsl.log1p(-x), tdsl.log(x)))
+    loss = (target - 1) * against - target * towards
+    loss = loss if weight is None else loss * weight
+    return loss.mean() if reduction == _MEAN else loss.sum() if reduction == _SUM else loss
 
 
 @lowers("native_layer_norm")

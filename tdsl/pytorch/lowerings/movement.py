@@ -7,14 +7,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
 import tdsl
 from tdsl import Tensor
 from tdsl.lang.nn.operands import along, pad_or_crop
 from tdsl.pytorch.lowerings.table import lowers
 
-lowers("view.default _unsafe_view")(tdsl.reshape)
-lowers("permute prims.transpose")(tdsl.permute_dims)
-lowers("unsqueeze")(tdsl.expand_dims)
 lowers("repeat")(tdsl.tile)
 lowers("diagonal")(tdsl.diagonal)
 lowers("tril")(tdsl.tril)
@@ -134,7 +133,8 @@ def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 
 def _fills_its_storage(x: Any, *_: Any) -> bool:
-    return x.is_contiguous() and x._base is None and x.storage_offset() == 0
+    is_whole = x.untyped_storage().nbytes() == x.numel() * x.itemsize
+    return x.is_contiguous() and statically_known_true(is_whole)
 
 
 @lowers("as_strided", when=_fills_its_storage)

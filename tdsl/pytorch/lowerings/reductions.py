@@ -83,8 +83,13 @@ def _safe_softmax(x: Tensor, axis: int) -> Tensor:
     return exponentials / total
 
 
-lowers("cumsum")(_along_one_axis(tdsl.cumsum))
-lowers("cumprod")(_along_one_axis(tdsl.cumprod))
+def _running(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """PyTorch keeps a running total of floats in float64, and rounds each result."""
+    return lambda x, axis: function(x, axis, tdsl.float64 if x.dtype.kind == "f" else None)
+
+
+lowers("cumsum")(_along_one_axis(_running(tdsl.cumsum)))
+lowers("cumprod")(_along_one_axis(_running(tdsl.cumprod)))
 lowers("_softmax")(_along_one_axis(tdsl.softmax))
 lowers("_log_softmax")(_along_one_axis(tdsl.log_softmax))
 lowers("_safe_softmax")(
