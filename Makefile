@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WINDOWS := .venv/windows
+WINDOWS_TESTS ?= tests/lang tests/ir tests/codegen tests/runtime
 
-.PHONY: demo test bench gpu tutorials
+.PHONY: demo test test-windows bench gpu tutorials
 
 demo: .venv/.installed
 	$(BIN)/python -m benchmarks.demo
@@ -13,6 +15,11 @@ test: .venv/.installed-test
 	$(BIN)/lint-imports
 	$(BIN)/python -m pytest -q -n 2
 
+# Needs wine and micromamba. NumPy needs Microsoft's C runtime, which comes with this Python.
+test-windows: $(WINDOWS)/.installed
+	WINEPREFIX=$(abspath $(WINDOWS))/prefix WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;winedbg.exe=d" \
+		wine $(WINDOWS)/python/python.exe -m pytest -q $(WINDOWS_TESTS) </dev/null
+
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.race $(RACE)
 
@@ -22,6 +29,14 @@ gpu: .venv/.installed-test .venv/.installed-bench
 
 tutorials: .venv/.installed-test
 	$(BIN)/python -m tutorials.execute
+
+$(WINDOWS)/.installed: pyproject.toml | $(BIN)/python
+	micromamba create --yes --quiet --channel conda-forge --platform win-64 \
+		--prefix $(abspath $(WINDOWS))/python python=3.12
+	$(BIN)/python -m pip install -q --upgrade --only-binary :all: --platform win_amd64 \
+		--python-version 3.12 --target $(WINDOWS)/python/Lib/site-packages \
+		numpy llvmlite numba ml_dtypes rich pytest hypothesis mpmath colorama
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

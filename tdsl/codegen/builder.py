@@ -179,7 +179,8 @@ class Builder:
     def remember(self, expr: Expr, parts: Parts) -> None:
         """Keep the value of `expr` until the scope that defines it closes."""
         self.values[expr] = parts
-        self.scopes[max([part.depth for part in parts])].remembered.append(expr)
+        depth = parts[0].depth if len(parts) == 1 else max([part.depth for part in parts])
+        self.scopes[depth].remembered.append(expr)
 
     @contextmanager
     def hoisted(self, depth: int) -> Iterator[None]:

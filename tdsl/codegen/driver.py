@@ -93,6 +93,7 @@ class _DriverEmitter(StatementEmitter):
         self._blocks: dict[str, int] = {}  # the slot of each function's block, outside loops
         self._held: dict[int, Expr | str] = {}  # what those slots are known to hold
         self._read: set[Expr] = set()  # the buffers that the statement has read
+        self._fixed: dict[Expr, bool] = {}
         self._launches, self._may_be_stopped = 0, False
 
     def start(self) -> range:
@@ -134,7 +135,7 @@ class _DriverEmitter(StatementEmitter):
         self._forget_reads()
         is_blind = isinstance(statement, Launch | Comment) and not self.builder.depth
         if self._may_be_stopped and not (
-            is_blind and all(map(_reads_nothing, operands(statement)))
+            is_blind and all(map(self._is_fixed, operands(statement)))
         ):
             self._return_if_stopped()
         match statement:
@@ -265,7 +266,9 @@ class _DriverEmitter(StatementEmitter):
         return self.words - words
 
     def _is_fixed(self, expr: Expr) -> bool:
-        return self.defined.isdisjoint(expr.free) and _reads_nothing(expr)
+        if expr not in self._fixed:
+            self._fixed[expr] = self.defined.isdisjoint(expr.free) and _reads_nothing(expr)
+        return self._fixed[expr]
 
     def _greatest(self, sizes: Sequence[Expr]) -> Expr:
         """Of those that are known before the first step. The integer type spares the proofs."""

@@ -62,14 +62,18 @@ class ExpressionEmitter:
     def emit(self, root: Expr) -> Parts:
         """The value in whatever parts come cheapest: one scalar, if all its lanes are equal."""
         values = self.builder.values
-        stack = [root]
+        if root in values:
+            return values[root]
+        stack, entered = [root], set()
         while stack:
             expr = stack[-1]
             if expr in values:
                 stack.pop()
-            elif missing := [each for each in self._needs(expr) if each not in values]:
-                stack += missing[::-1]
+            elif expr not in entered:
+                entered.add(expr)
+                stack += self._needs(expr)[::-1]
             else:
+                entered.remove(expr)
                 self.builder.remember(expr, self._emit_one(stack.pop()))
         return values[root]
 
@@ -157,6 +161,8 @@ class ExpressionEmitter:
 
     def _elementwise(self, expr: Expr) -> Parts:
         builder, instruction = self.builder, INSTRUCTIONS[expr.op]
+        if expr.width == 1:
+            return [instruction(builder, expr, *[builder.values[arg][0] for arg in expr.args])]
         args = [builder.values[arg] for arg in expr.args]
         widths = [parts[0].lanes for parts in args if parts[0].lanes > 1]
         if not widths:

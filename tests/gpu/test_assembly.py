@@ -12,7 +12,11 @@ import tdsl
 from benchmarks import more_workloads  # noqa: F401  (registers its workloads)
 from benchmarks.gpu import SCALED, scaled_arguments
 from benchmarks.workloads import WORKLOADS
+from tdsl.ir.expr.algebra import load
+from tdsl.ir.loops.statements import Fail, If, Store, While
 from tests.gpu.conftest import emulated_driver
+from tests.runtime.drivers import UNIT, Drivers, N, Y
+from tests.trust.fences import no_disk_cache
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="NVIDIA has no wheels for macOS")
 
@@ -87,3 +91,12 @@ def test_a_spec_compiles_and_reports():
     assert len(program.kernels) == 1 and program.estimate().seconds > 0
     with pytest.raises(tdsl.DeviceError, match=r"no GPU.*compile\(\)"):
         program(np.ones((3, 1000), "float32"))
+
+
+def test_a_kernel_that_loops_and_fails_assembles(tmp_path, monkeypatch):
+    drivers, check = Drivers("cuda", monkeypatch), Fail(IndexError, "{}", (N,))
+    loop = While(load(Y, UNIT) > 0, (If(N > UNIT, (check,)), Store(Y, UNIT, load(Y, UNIT) >> 1)))
+    with no_disk_cache():
+        ptx = drivers.op([drivers.launch([loop], 2)]).compile(np.arange(3), 1).ir("asm")
+    assert "atom." in ptx
+    assemble(ptx, tmp_path)

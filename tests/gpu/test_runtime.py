@@ -203,7 +203,11 @@ def test_the_real_bindings_take_the_arguments_of_every_call(driver):
         missing = type(error)
     else:
         pytest.skip("made-up handles must not reach a real driver")
-    for name, args in _calls_of_a_whole_life(driver).items():
+    calls = _calls_of_a_whole_life(driver)
+    driver.failures["cuModuleLoadData"] = real.CUresult.CUDA_ERROR_INVALID_PTX
+    with pytest.raises(tdsl.DeviceError, match="INVALID_PTX"):
+        on_gpu(scale)(X)
+    for name, args in (dict(driver.calls) | calls).items():
         with pytest.raises(missing):
             getattr(real, name)(*args)
 
@@ -213,6 +217,18 @@ def test_running_out_of_memory_is_a_memory_error(driver):
         on_gpu(lambda x: x[:, None] + x)(np.ones(6000, "float32"))
     driver.finish(1)
     assert not driver.memory.blocks
+
+
+def test_refused_ptx_is_reported_with_the_assemblers_log(driver):
+    driver.failures["cuModuleLoadData"] = real.CUresult.CUDA_ERROR_INVALID_PTX
+    with pytest.raises(tdsl.DeviceError, match=r"INVALID_PTX.*\nptxas fatal: no such target$"):
+        on_gpu(scale)(X)
+
+
+def test_a_card_without_memory_pools_is_refused(driver):
+    driver.has_pools = False
+    with pytest.raises(tdsl.DeviceError, match="no memory pools"):
+        on_gpu(scale)(X)
 
 
 def test_a_card_that_is_too_old_is_refused():

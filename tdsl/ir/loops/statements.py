@@ -10,6 +10,7 @@ same statements, but the driver has no vectors, and only it may launch, allocate
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -281,7 +282,7 @@ class LoopProgram:
     steps: tuple[Statement, ...]  # the driver
     packed: tuple[tuple[Expr, Panels], ...] = ()  # which of the constants are rearranged
 
-    @property
+    @cached_property
     def functions(self) -> tuple[Function, ...]:
         """Each once; identical kernels share one."""
         launched = (step.function for step in walk(self.steps) if isinstance(step, Launch))

@@ -15,6 +15,7 @@ from tdsl.ir.loops.statements import BLOCK
 
 DEFAULT_STREAM = 1  # the legacy default stream, to the driver and to DLPack alike
 _KEPT_BYTES = 1 << 30  # of freed memory, for later calls
+_LOG_BYTES = 8192
 _REMEDY = 'without a GPU, compile() and ir("asm") still work, and device="cpu" runs the op'
 
 
@@ -87,6 +88,11 @@ class Gpu:
             raise DeviceError(
                 f"GPU {ordinal} has compute capability {architecture / 10}, "
                 f"and tdsl needs at least {OLDEST_ARCHITECTURE / 10}"
+            )
+        if not _attribute(ordinal, "MEMORY_POOLS_SUPPORTED"):
+            raise DeviceError(
+                f"GPU {ordinal} has no memory pools, which tdsl allocates from; virtual GPUs "
+                "often lack them"
             )
         self.shared_bytes = _attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = checked("cuDevicePrimaryCtxRetain", checked("cuDeviceGet", ordinal))
@@ -177,7 +183,7 @@ class LoadedModule:
 
     def __init__(self, card: Gpu, ptx: bytes, names: Sequence[str]) -> None:
         self._blocks: list[int] = []
-        module = checked("cuModuleLoadData", ptx + b"\0")
+        module = _load(ptx)
         weakref.finalize(self, _unload, card, module, self._blocks).atexit = False
         self.kernels = {
             name: checked("cuModuleGetFunction", module, name.encode()) for name in names
@@ -189,6 +195,19 @@ class LoadedModule:
     def allocate(self, size: int) -> int:
         self._blocks.append(int(checked("cuMemAlloc", max(size, 1))))
         return self._blocks[-1]
+
+
+def _load(ptx: bytes) -> Any:
+    """A failure is tried again with a log, which says what the driver's assembler objects to."""
+    try:
+        return checked("cuModuleLoadData", ptx + b"\0")
+    except DeviceError as error:
+        option, log = driver().CUjit_option, bytearray(_LOG_BYTES)
+        options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        with suppress(DeviceError):
+            return checked("cuModuleLoadDataEx", ptx + b"\0", 2, options, [log, len(log)])
+        text = log.partition(b"\0")[0].decode(errors="replace")
+        raise DeviceError(f"{error}\n{text}".rstrip()) from None
 
 
 def _unload(card: Gpu, module: Any, blocks: list[int]) -> None:

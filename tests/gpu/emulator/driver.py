@@ -25,6 +25,7 @@ def _host_bytes(address, size):
 class Driver:
     def __init__(self, capabilities=(90, 90)):
         self.capabilities, self.memory = capabilities, Memory()
+        self.has_pools = True
         self.calls = []  # (name, arguments)
         self.failures = {}  # the status that a function is to give
         self.queues = defaultdict(list)
@@ -68,7 +69,7 @@ class Driver:
 
     def _cuDeviceGetAttribute(self, attribute, device):
         major, minor = divmod(self.capabilities[int(device)], 10)
-        figures = {"MAJOR": major, "MINOR": minor, "OPTIN": 99 << 10}
+        figures = {"MAJOR": major, "MINOR": minor, "OPTIN": 99 << 10, "SUPPORTED": self.has_pools}
         return figures[attribute.name.rpartition("_")[2]]
 
     def _cuDevicePrimaryCtxRetain(self, device):
@@ -154,6 +155,13 @@ class Driver:
         handle = len(self.calls)
         self.modules[handle] = (*parse(text), int(self.contexts[-1]))
         return real.CUmodule(handle)
+
+    def _cuModuleLoadDataEx(self, image, count, options, values):
+        given = {option.name: value for option, value in zip(options, values, strict=True)}
+        log, text = given["CU_JIT_ERROR_LOG_BUFFER"], b"ptxas fatal: no such target"
+        assert count == len(given) and given["CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES"] == len(log)
+        log[: len(text)] = text
+        return self.failures.get("cuModuleLoadData") or self._cuModuleLoadData(image), None
 
     def _cuModuleUnload(self, module):
         self.modules.pop(int(module), None)
