@@ -38,8 +38,12 @@ class Exporter:
     def is_neg(self):
         return False
 
+    is_conj = is_neg
+
     def resolve_neg(self):
         return self
+
+    resolve_conj = resolve_neg
 
     def get(self):
         """As the library would read it: after the work on its current stream."""
