@@ -72,7 +72,7 @@ def _is_starved(stage: Stage, storage: Storage, context: Context) -> Expr:
 
 def _split(stage: Stage, storage: Storage, context: Context) -> list[Stage]:
     hint, tuning, most = context.sizes.hint, context.tuning, context.tuning.most_chunks
-    flat = stage.transform(storage.flatten)
+    flat = stage.transform(lambda roots: storage.flatten(roots, keeps_aliases=True))
     serial = order_by_stride(flat.serial, flat.reads, hint)
     # Only the reduced axes collapse here: the parallel ones index the partial results.
     merged = collapse_stage(Stage(Kind.REDUCE, (), serial, flat.parts))

@@ -39,6 +39,8 @@ class Tuning:
     # Fusion
     most_siblings: int = 4  # reductions that share one pass
     most_stages: int = 24  # in one kernel
+    fuses_updates: bool = False  # whether a scatter may share a kernel
+    overlaps_tiles: bool = False  # whether a stage may have a halo
     thin_product: int = 256  # a contraction with a side this short is limited by memory
 
     # Chunks. The thread count is not among these, because it may never change a result.

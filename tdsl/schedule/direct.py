@@ -56,7 +56,10 @@ class DirectTarget(Target):
         last = extent(shared[-1]) if len(shared) > 1 else None
         if last is not None and last.is_constant and last.value <= context.tuning.short_axis:
             shared = shared[:-1]
-        return {each: GridAxis.over(each, slot) for slot, each in enumerate(shared)}
+        return {
+            each: GridAxis.over(each, slot, halo=_halo(each, stages))
+            for slot, each in enumerate(shared)
+        }
 
     def plan(self, fused: Fused, context: Context) -> Plan:
         kernels = [
@@ -107,6 +110,16 @@ class DirectTarget(Target):
         return (self.plan_scan if stage.kind is Kind.SCAN else self.plan_elementwise)(stage, site)
 
 
+def _namesakes(along: Expr, stages: list[Stage]) -> dict[Expr, int]:
+    """The stages' own forms of an axis of the grid, each with its halo."""
+    own = {each: None for stage in stages for each in stage.axes if each.name == along.name}
+    return {each: (extent(each) - extent(along)).value for each in own}
+
+
+def _halo(along: Expr, stages: list[Stage]) -> int:
+    return max(_namesakes(along, stages).values())
+
+
 def _onto_grid(group: Group, storage: Storage, context: Context) -> tuple[list[Stage], list[Expr]]:
     """The stages over one set of shared axes, ordered and collapsed, with global reads flat."""
     local = {each: buffer(each.name, each.dtype, "local") for each in group.local}
@@ -121,7 +134,8 @@ def _onto_grid(group: Group, storage: Storage, context: Context) -> tuple[list[S
         roots = [
             each for stage in stages for each in (*stage.expressions, *map(extent, stage.serial))
         ]
-        merged, values = collapse(shared, index_roots(roots, shared))
+        overlapped = [each for each in shared if _halo(each, stages)]  # these stay as they are
+        merged, values = collapse(shared, index_roots(roots, shared) + overlapped)
         stages, shared = [stage.renamed(values) for stage in stages], list(merged)
     return stages, shared
 
@@ -153,6 +167,11 @@ def _into_tile(
     stages: list[Stage], grid: dict[Expr, GridAxis]
 ) -> tuple[list[Stage], dict[Expr, Expr]]:
     """The stages over one tile, and the size of each local buffer."""
+    grid = {
+        each: replace(tiled, tile=tiled.tile + halo, count=tiled.count + halo)
+        for along, tiled in grid.items()
+        for each, halo in _namesakes(along, stages).items()
+    }
     inside = {
         each: ZERO if tiled.count is ONE else axis(each.name, tiled.count)
         for each, tiled in grid.items()
@@ -187,7 +206,8 @@ def _share_scratch(
     stages: list[Stage], local: dict[Expr, Expr]
 ) -> tuple[dict[Expr, Expr], dict[Expr, Expr]]:
     """The local buffers that need memory of their own, and whose memory each other one takes."""
-    owners, heirs = {}, {}
+    owners: dict[Expr, Expr] = {}
+    heirs: dict[Expr, Expr] = {}
     for dtype in dict.fromkeys(each.dtype for each in local):
         alike = {each for each in local if each.dtype is dtype}
         uses = [[a.buffer for a in stage.accesses if a.buffer in alike] for stage in stages]

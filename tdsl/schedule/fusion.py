@@ -21,6 +21,9 @@ from tdsl.ir.stages.stage import Kind, Stage, extent
 from tdsl.ir.stages.steps import Routine, Step, expressions_of, map_blocks, stages_in, walk
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
+from tdsl.schedule.slots import agreed_slots, keeps_updates_apart
+
+_UPDATE = "an update in place comes between them"
 
 
 @record
@@ -29,12 +32,12 @@ class Join:
 
     stage: Stage
     producer: Group
-    members: Members  # of the kernel that it would make
+    kernel: Group  # that it would make
     narrows: bool  # whether its grid has fewer axes than one of the two had
 
     @property
-    def grid(self) -> tuple[Expr, ...]:
-        return self.members[self.stage]
+    def members(self) -> Members:
+        return self.kernel.members
 
     @property
     def work(self) -> Expr:
@@ -60,20 +63,14 @@ def group_stages(staged: Staged, objection: Objection, context: Context) -> Fuse
         groups.extend(new)
         return range(len(groups) - len(new), len(groups))
 
-    def group_block(stages: list[Stage]) -> range:
-        grouping, dependences = (
-            _Grouping(storage, objection, context),
-            find_dependences(stages, storage),
-        )
-        for position, stage in enumerate(stages):
-            grouping.add(stage, next(dependences), position)
-        return numbered(sorted(grouping.order, key=grouping.order.__getitem__))
+    def group_run(stages: list[Stage]) -> range:
+        return numbered(_group_block(stages, storage, objection, context))
 
     def group_routine(routine: Routine) -> range:
         return numbered([Group(dict.fromkeys(stages_in([routine]), ()), routine=routine)])
 
-    steps = tuple(map_blocks(staged.stages, group_block, group_routine))
-    return Fused(staged.name, _with_local_buffers(groups, storage), storage, steps, staged.verdicts)
+    steps = tuple(map_blocks(staged.stages, group_run, group_routine))
+    return Fused(staged.name, groups, storage, steps, staged.verdicts)
 
 
 def _shared_by_blocks(steps: list[Step]) -> set[Expr]:
@@ -91,78 +88,106 @@ def _shared_by_blocks(steps: list[Step]) -> set[Expr]:
     return {each for each, count in blocks.items() if count > 1} | buffers([*controls, *inside])
 
 
-def _with_local_buffers(groups: list[Group], storage: Storage) -> list[Group]:
-    used = [{a.buffer for stage in group.members for a in stage.accesses} for group in groups]
-    kernels = Counter(each for buffers in used for each in buffers)
-    private = {each for each, count in kernels.items() if count == 1} - storage.visible
-    pairs = zip(groups, used, strict=True)
-    return [replace(group, local=frozenset(buffers & private)) for group, buffers in pairs]
+def _group_block(
+    stages: list[Stage], storage: Storage, objection: Objection, context: Context
+) -> list[Group]:
+    """The kernels for stages that run in a row."""
+    updated = (each for stage in stages if stage.kind is Kind.SCATTER for each in stage.written)
+    never_local = storage.visible.union(updated)
+    no_halo = set(never_local)
+    while True:
+        grouping = _Grouping(no_halo, storage, objection, context)
+        dependences = find_dependences(stages, storage)
+        for position, stage in enumerate(stages):
+            grouping.add(stage, next(dependences), position)
+        groups = sorted(grouping.order, key=grouping.order.__getitem__)
+        used = {g: {a.buffer for stage in g.members for a in stage.accesses} for g in groups}
+        kernels = Counter(each for buffers in used.values() for each in buffers)
+        in_memory = never_local.union(each for each, count in kernels.items() if count > 1)
+        if not any(_overlaps_in(group, in_memory) for group in groups):
+            return [replace(group, local=frozenset(used[group] - in_memory)) for group in groups]
+        no_halo |= in_memory  # halos were granted in the hope that all the readers would follow
+
+
+def _overlaps_in(group: Group, in_memory: set[Expr]) -> bool:
+    """Whether two tiles would write the same element of memory."""
+    return any(any(group.halos(s)) for s in group.members if not in_memory.isdisjoint(s.written))
 
 
 class _Grouping:
     """Each stage in turn pulls its producers' kernels down to it, or moves up into the last."""
 
-    def __init__(self, storage: Storage, objection: Objection, context: Context) -> None:
-        self.storage, self.objection, self.context = storage, objection, context
+    def __init__(
+        self, no_halo: set[Expr], storage: Storage, objection: Objection, context: Context
+    ) -> None:
+        self.no_halo, self.storage = no_halo, storage
+        self.objection, self.context = objection, context
         self.order: dict[Group, int] = {}
         self.groups: dict[Stage, Group] = {}
         self.awaited: set[Group] = set()  # a later kernel depends on it, so it cannot move down
 
     def add(self, stage: Stage, dependences: Dependences, position: int) -> None:
-        producers = list({self.groups[each]: None for each in dependences.writers.values()})
-        producers.sort(key=self.order.__getitem__, reverse=True)
-        self.awaited.update(self.groups[each] for each in dependences.hazards)
+        # An update also gains from sharing tiles with what has just read the old values.
+        readers = (each for each in dependences.hazards if stage.written[0] not in each.written)
+        writers = {self.groups[each] for each in dependences.writers.values()}
+        producers = sorted(
+            writers.union(map(self.groups.__getitem__, readers)), key=self.order.__getitem__
+        )
+        earlier = [*producers, *(self.groups[each] for each in dependences.hazards)]
+        latest = max(earlier, key=self.order.__getitem__, default=None)
         group, is_awaited = Group({stage: stage.axes}), False
-        for producer in producers:
-            writers = {b: s for b, s in dependences.writers.items() if s in producer.members}
-            joined = self._join(group, stage, producer, writers, latest=producer is producers[0])
+        for producer in reversed(producers):
+            joined = self._join(group, stage, producer, producer in writers, producer is latest)
             if isinstance(joined, str):
-                refusal = Refusal(stage, next(iter(producer.members)), joined)
-                group = Group(group.members, (*group.refusals, refusal))
-                self.awaited.add(producer)
+                if producer in writers:
+                    refusal = Refusal(stage, next(iter(producer.members)), joined)
+                    group = Group(group.members, (*group.refusals, refusal))
                 continue
-            group = Group(joined, producer.refusals + group.refusals)
+            group = Group(joined.members, producer.refusals + group.refusals)
             place = self.order.pop(producer)
             if producer in self.awaited:
                 position, is_awaited = place, True
         self.order[group] = position
         self.groups |= dict.fromkeys(group.members, group)
-        if is_awaited:
-            self.awaited.add(group)
+        self.awaited.update(earlier, [group] if is_awaited else [])
 
     def _join(
-        self, group: Group, stage: Stage, producer: Group, writers: dict[Expr, Stage], latest: bool
-    ) -> Members | str:
-        """The members of one kernel for both groups, or the reason why there is none."""
-        if any(each.kind is Kind.SCATTER for each in (stage, *producer.members)):
-            return "an update in place comes between them"
-        if not self.storage.cuts.isdisjoint(writers):
+        self, group: Group, stage: Stage, producer: Group, is_read: bool, latest: bool
+    ) -> Group | str:
+        """One kernel for both groups, or the reason why there is none."""
+        tuning, stages = self.context.tuning, [*producer.members, *group.members]
+        updates = [each for each in stages if each.kind is Kind.SCATTER]
+        if updates and not (tuning.fuses_updates and self.context.schedule.fuse):
+            return _UPDATE
+        if updates and any(x in self.storage.checks for each in stages for x in each.written):
+            return "a check has to pass before the update"
+        cuts = self.storage.cuts.intersection(each.buffer for each in stage.reads)
+        if any(not cuts.isdisjoint(each.written) for each in producer.members):
             return "the schedule cuts between them"
         if producer in self.awaited and not latest:
             return "another kernel has to run between them"
-        if len(group.members) + len(producer.members) > self.context.tuning.most_stages:
+        if len(stages) > tuning.most_stages:
             return "the kernel is large enough"
-        agreed = _agreed_axes(stage, producer, writers)
-        slots = [(k, agreed[a]) for k, a in enumerate(group.members[stage]) if a in agreed]
-        members = {
-            **{each: tuple(axes[k] for _, k in slots) for each, axes in producer.members.items()},
-            **{each: tuple(axes[k] for k, _ in slots) for each, axes in group.members.items()},
-        }
-        narrows = len(slots) < max(len(group.shared), len(producer.shared))
-        join = Join(stage, producer, members, narrows)
-        return self.objection(join, self.storage, self.context) or members
-
-
-def _agreed_axes(stage: Stage, producer: Group, writers: dict[Expr, Stage]) -> dict[Expr, int]:
-    """The axes along which `stage` reads just its own position, and their slots in the grid."""
-    seen: dict[int, set[Expr | None]] = {}
-    for access in stage.reads:
-        if (writer := writers.get(access.buffer)) is None:
-            continue
-        target = writer.targets[writer.written.index(access.buffer)]
-        for slot, shared in enumerate(producer.members[writer]):
-            at = access.indices[target.indices.index(shared)] if access.op == "read" else None
-            same = at in stage.axes and extent(at) is extent(shared)
-            seen.setdefault(slot, set()).add(at if same else None)
-    only = {slot: found.pop() for slot, found in seen.items() if len(found) == 1}
-    return {at: slot for slot, at in only.items() if at is not None}
+        slots = [
+            slot
+            for slot in agreed_slots(stage, group, producer)
+            if all(keeps_updates_apart(slot, each) for each in updates)
+        ]
+        exact = [slot for slot in slots if len(set(map(extent, slot.values()))) == 1]
+        options = [exact]
+        if tuning.overlaps_tiles and len(exact) < len(slots):
+            options.insert(0, slots)
+        for option in options:
+            kernel = Group({each: tuple(slot[each] for slot in option) for each in stages})
+            narrows = len(option) < max(len(group.shared), len(producer.shared))
+            # Many steps in place, each in a kernel of its own, can share their code.
+            if narrows and (not is_read or any(each is not stage for each in updates)):
+                reason: str | None = _UPDATE
+            elif option is not exact and _overlaps_in(kernel, self.no_halo):
+                continue
+            else:
+                join = Join(stage, producer, kernel, narrows)
+                reason = self.objection(join, self.storage, self.context)
+            if reason is None:
+                return kernel
+        return str(reason)

@@ -22,15 +22,16 @@ class GridAxis:
     tile: Expr  # the length of a whole tile
     start: Expr  # where this tile begins
     count: Expr  # and its length, which is less at the far edge
+    halo: int = 0  # the furthest that any stage runs beyond it
 
     @staticmethod
-    def over(along: Expr, slot: int, is_tiled: bool = True) -> GridAxis:
+    def over(along: Expr, slot: int, is_tiled: bool = True, halo: int = 0) -> GridAxis:
         """A unit of work takes a single position of an axis that is not tiled."""
         start = variable(f"start{slot}", INDEX)
         if not is_tiled:
             return GridAxis(extent(along), ONE, start, ONE)
         tile, count = symbol(f"tile{slot}", lowest=1), variable(f"count{slot}", INDEX)
-        return GridAxis(extent(along), tile, start, count)
+        return GridAxis(extent(along), tile, start, count, halo)
 
     def named(self, length: Expr) -> dict[Expr, Expr]:
         """The substitution that makes the tile this long. One that is always 1 has no names."""

@@ -39,6 +39,7 @@ MINIATURE = CpuTuning(
     column_tile=(256, 8),
     scan_tile=(64, 8),
     reused_rows=1,
+    halo_tile=(2, 1),
     transposed_rows=16,
     transposed_columns=32,
     kc=32,

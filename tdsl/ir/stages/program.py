@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TypeAlias
 
 from tdsl.ir.expr.expression import Expr, axis
@@ -11,7 +12,8 @@ from tdsl.ir.stages.stage import Stage, extent
 from tdsl.ir.stages.steps import Routine, Step, Verdict
 from tdsl.ir.stages.storage import Storage
 
-# For each stage of a kernel, its own axis for each axis of the kernel's grid.
+# For each stage of a kernel, its own axis for each axis of the kernel's grid. One may be longer
+# than the grid's by a constant, its halo, and the stage then runs that far beyond each tile.
 Members: TypeAlias = dict[Stage, tuple[Expr, ...]]
 
 
@@ -43,17 +45,24 @@ class Group:
     local: frozenset[Expr] = frozenset()  # buffers that no other kernel sees
     routine: Routine | None = None  # the loop that its stages are in, if the kernel holds one
 
-    @property
+    @cached_property
     def shared(self) -> tuple[Expr, ...]:
         """The axes of the grid."""
-        first = self.routine.axes if self.routine else next(iter(self.members.values()))
-        return tuple(axis(f"g{slot}", extent(each)) for slot, each in enumerate(first))
+        shared, own = [], [self.routine.axes] if self.routine else self.members.values()
+        for slot, axes in enumerate(zip(*own, strict=True)):
+            first, *others = dict.fromkeys(map(extent, axes))
+            shortest = min([0, *((each - first).value for each in others)])
+            shared.append(axis(f"g{slot}", first + shortest))
+        return tuple(shared)
+
+    def halos(self, stage: Stage) -> tuple[int, ...]:
+        pairs = zip(map(extent, self.members[stage]), map(extent, self.shared), strict=False)
+        return tuple(0 if own is grid else (own - grid).value for own, grid in pairs)
 
     def on_grid(self, buffers: Mapping[Expr, Expr]) -> list[Stage]:
-        """The stages over the `shared` axes, with some of their buffers renamed."""
-        shared = self.shared
+        """The stages with the names of the `shared` axes, and some of their buffers renamed."""
         return [
-            stage.renamed({**dict(zip(own, shared, strict=True)), **buffers})
+            stage.renamed({**{a: axis(f"g{k}", extent(a)) for k, a in enumerate(own)}, **buffers})
             for stage, own in self.members.items()
         ]
 

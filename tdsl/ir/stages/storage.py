@@ -11,7 +11,7 @@ import numpy as np
 from tdsl.ir.dtypes import DType
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import load, read, rewrite
-from tdsl.ir.expr.expression import TRUE, ZERO, Expr, buffer
+from tdsl.ir.expr.expression import ACCESSES, TRUE, ZERO, Expr, buffer
 from tdsl.ir.graph.nodes import Check
 from tdsl.ir.loops.statements import Panels
 from tdsl.ir.records import record
@@ -94,13 +94,16 @@ class Storage:
         self.aliases[target.buffer] = block, start
         return target
 
-    def flatten(self, roots: Sequence[Expr]) -> list[Expr]:
-        """Turn reads of these buffers into loads at flat offsets."""
+    def flatten(self, roots: Sequence[Expr], keeps_aliases: bool = False) -> list[Expr]:
+        """Turn reads into loads at flat offsets. Until fusion, dependences need the aliases."""
+        aliases = {} if keeps_aliases else self.aliases
 
         def rule(expr: Expr) -> Expr:
-            if expr.op != "read" or expr.buffer not in self.layouts:
+            if expr.op not in ACCESSES or expr.buffer not in self.layouts:
                 return expr
-            block, start = self.aliases.get(expr.buffer, (expr.buffer, ZERO))
-            return load(block, start + self.layouts[expr.buffer].offset(expr.indices), expr.mask)
+            block, start = aliases.get(expr.buffer, (expr.buffer, ZERO))
+            layout = self.layouts[expr.buffer]
+            offset = layout.offset(expr.indices) if expr.op == "read" else expr.offset
+            return load(block, start + offset, expr.mask)
 
         return rewrite(roots, rule, lambda expr: not expr.args or expr.op == "axis")

@@ -27,6 +27,8 @@ def format_fused(fused: Fused, sizes: Sizes) -> str:
         group = fused.groups[number]
         steps = group.routine.body if group.routine else group.members
         lines = [f"# {refusal}" for refusal in refusals[number]]
+        for stage in (each for each in group.members if any(group.halos(each))):
+            lines.append(f"# {stage.name} has a halo of {list(group.halos(stage))}")
         lines += format_steps(steps, lambda each: format_stage(each, fused.storage, group.local))
         over = ", ".join(str(extent(each)) for each in group.shared)
         return [f"kernel{number}, over [{over}]:", *(f"  {line}" for line in lines), ""]

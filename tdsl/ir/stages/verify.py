@@ -85,8 +85,11 @@ def _buffer_faults(stage: Stage, storage: Storage, filled: set[Expr]) -> Iterato
 
 def _kernel_faults(stage: Stage, group: Group, owners: dict[Expr, Group]) -> Iterator[str]:
     own = group.members[stage]
-    if [*map(extent, own)] != [*map(extent, group.shared)] or not set(own) <= set(stage.axes):
+    beyond = [extent(a) - extent(b) for a, b in zip(own, group.shared, strict=True)]
+    if not all(each.is_constant for each in beyond) or not set(own) <= set(stage.axes):
         yield "its kernel's grid is not made of its parallel axes"
+    elif any(group.halos(stage)) and not group.local.issuperset(stage.written):
+        yield "its tiles overlap, so it may write only local buffers"
     for access in stage.accesses:
         if owners.get(access.buffer, group) is not group:
             yield f"{access.buffer} is local to another kernel"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
+from tdsl.ir.expr.algebra import read
 from tdsl.ir.expr.expression import TRUE, Expr
-from tdsl.ir.stages.program import Fused, Group, Refusal
-from tdsl.ir.stages.stage import Kind, Stage
+from tdsl.ir.stages.program import Fused, Refusal
+from tdsl.ir.stages.stage import Kind, Part, Stage, extent
 
 
 def overwrite_dying_buffers(fused: Fused) -> Fused:
@@ -41,19 +43,56 @@ def overwrite_dying_buffers(fused: Fused) -> Fused:
     # A whole chain takes the name of its last buffer, which may be a result.
     for source in reversed(successors):
         successors[source] = successors.get(successors[source], successors[source])
-    stages = {stage: _renamed(stage, successors) for stage in fused.stages}
+    return _renamed(fused, dict.fromkeys(fused.stages, successors), successors)
+
+
+def read_through_copies(fused: Fused) -> Fused:
+    """Once a temporary is copied whole into an argument, let its later readers go there."""
+    storage, stages = fused.storage, fused.stages
+    last_writer = {each: stage for stage in stages for each in stage.written}
+    kept, homes, names = storage.visible, dict[Expr, Expr](), {}
+    groups = []
+    for group in fused.groups:
+        local = set(group.local)
+        for stage in group.members:
+            names[stage] = homes
+            (target, *_), (value, *_) = stage.targets, stage.values
+            if (
+                stage.kind is Kind.SCATTER
+                and not group.routine
+                and value.op == "read"
+                and last_writer.get(value.buffer) in group.members
+                and last_writer[value.buffer].kind is not Kind.SCATTER
+                and last_writer[target.buffer] is stage
+                and target.buffer in storage.arguments
+                and value.buffer not in kept
+                and value.buffer not in local
+                and storage.layouts[value.buffer] == storage.layouts[target.buffer]
+                and stage.parts
+                == (Part((read(target.buffer, stage.axes),), (read(value.buffer, stage.axes),)),)
+                and tuple(map(extent, stage.axes)) == storage.layouts[target.buffer].shape
+            ):
+                homes = homes | {value.buffer: target.buffer}
+                local.add(value.buffer)
+        groups.append(replace(group, local=frozenset(local)))
+    return _renamed(replace(fused, groups=groups), names, ()) if homes else fused
+
+
+def _renamed(fused: Fused, names: dict[Stage, dict[Expr, Expr]], gone: Collection[Expr]) -> Fused:
+    stages = {}
+    for stage, new in names.items():
+        stages[stage] = stage.renamed(
+            {a.buffer: new[a.buffer] for a in stage.accesses if a.buffer in new}
+        )
     groups = [
-        Group(
-            {stages[stage]: axes for stage, axes in group.members.items()},
-            tuple(Refusal(stages[r.stage], stages[r.producer], r.reason) for r in group.refusals),
-            group.local.difference(successors),
-            group.routine,
+        replace(
+            group,
+            members={stages[stage]: axes for stage, axes in group.members.items()},
+            refusals=tuple(
+                Refusal(stages[r.stage], stages[r.producer], r.reason) for r in group.refusals
+            ),
+            local=group.local.difference(gone),
         )
         for group in fused.groups
     ]
     return replace(fused, groups=groups)
-
-
-def _renamed(stage: Stage, names: dict[Expr, Expr]) -> Stage:
-    used = {access.buffer for access in stage.accesses}
-    return stage.renamed({each: names[each] for each in used if each in names})

@@ -293,7 +293,8 @@ class _Block:
         }
         vectors = tuple(load(each.buffer, each.offset + lane(width)) for each in panels)
         unmasked = load(target.buffer, target.offset)
-        sums, steps, places = [], [], []
+        sums: list[State] = []
+        steps, places = [], []
         for k in range(nest.mr):
             # Rows past the end repeat the last one: they give the same values to the same place.
             real = minimum(row + k, extent(row) - 1) if k else row

@@ -13,7 +13,7 @@ from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.costs import Cost, roofline
 from tdsl.schedule.cpu import contraction, elementwise, fusion, reduction, scan, tiles
 from tdsl.schedule.cpu.accumulation import is_accumulation, plan_accumulation
-from tdsl.schedule.cpu.buffers import overwrite_dying_buffers
+from tdsl.schedule.cpu.buffers import overwrite_dying_buffers, read_through_copies
 from tdsl.schedule.cpu.prefetch import PrefetchingKernel
 from tdsl.schedule.cpu.routines import plan_routine
 from tdsl.schedule.cpu.symmetric import mirror_symmetric
@@ -53,7 +53,7 @@ class CpuTarget(DirectTarget):
         return plan(stage, site)
 
     def reuse_buffers(self, fused: Fused, context: Context) -> Fused:
-        return overwrite_dying_buffers(fused)
+        return overwrite_dying_buffers(read_through_copies(fused))
 
     def lay_grid(
         self, shared: list[Expr], stages: list[Stage], group: Group, context: Context
@@ -62,9 +62,12 @@ class CpuTarget(DirectTarget):
             # Columns on several axes run on as one in scratch, if only the first is cut.
             whole = {a for each in map(find_contraction, stages) if each for a in each.columns[1:]}
             shared = [each for each in shared if each not in whole]
-        shared = list(super().lay_grid(shared, stages, group, context))
-        first = len(shared) - CpuTuning.of(context).tiled_axes
-        return {each: GridAxis.over(each, slot, slot >= first) for slot, each in enumerate(shared)}
+        grid = super().lay_grid(shared, stages, group, context)
+        for slot, each in enumerate(list(grid)[: -CpuTuning.of(context).tiled_axes]):
+            if grid[each].halo:
+                break
+            grid[each] = GridAxis.over(each, slot, is_tiled=False)
+        return grid
 
     def plan_kernel(self, name: str, group: Group, storage: Storage, context: Context) -> Kernel:
         if group.routine:

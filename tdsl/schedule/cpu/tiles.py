@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
-from operator import add
 
 from tdsl.ir.dtypes import INDEX
+from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import cast, ceil_divide, maximum, minimum, substitute, where
-from tdsl.ir.expr.expression import ONE, ZERO, Expr
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, constant
 from tdsl.ir.loops.statements import THREADS
 from tdsl.ir.stages.stage import extent
 from tdsl.schedule.context import Context
@@ -64,17 +64,22 @@ class _Tiles:
                 for slot, each in enumerate(grid):
                     if each.count in length.free and wish.axis in nest.stage.axes:
                         ones = {other.count: ONE for other in grid}
-                        self.wishes.setdefault(slot, (wish, substitute(length, ones)))
+                        covered = substitute(length - substitute(length, {each.count: ZERO}), ones)
+                        self.wishes.setdefault(slot, (wish, covered))
                         if length is each.count:
                             self.multiples[slot] = math.lcm(self.multiples[slot], wish.multiple)
                         break
 
     def _wished(self, slot: int, least: bool = False) -> Expr:
-        if slot not in self.wishes:
+        lengths = []
+        if halo := self.grid[slot].halo:
+            lengths.append(constant(halo * self.tuning.halo_tile[least]))
+        if slot in self.wishes:
+            wish, covered = self.wishes[slot]
+            lengths.append(ceil_divide(wish.least if least else wish.best, covered))
+        if not lengths:
             return unsigned(1)
-        wish, covered = self.wishes[slot]
-        length = ceil_divide(wish.least if least else wish.best, covered)
-        return minimum(unsigned(length), self.extents[slot])
+        return minimum(unsigned(reduce(maximum, lengths)), self.extents[slot])
 
     def choose(self) -> list[Expr]:
         tiles = [self._wished(slot) for slot in range(len(self.grid))]
@@ -94,9 +99,11 @@ class _Tiles:
         """Shrink from the outermost axis inwards until the local buffers stay in the cache."""
         if not self.local:
             return
-        ones = {each.tile: ONE for each in self.grid}
-        sizes = [substitute(size, ones) * each.dtype.bytes for each, size in self.local.items()]
-        points = self.cache_bytes // 2 // unsigned(reduce(add, sizes, ZERO))
+        # The bytes for each point, as in the smallest tile that is worth its halos.
+        small = {each.tile: max(each.halo * self.tuning.halo_tile[1], 1) for each in self.grid}
+        lengths = {name: constant(length) for name, length in small.items()}
+        sizes = [(each.dtype.bytes, substitute(n, lengths)) for each, n in self.local.items()]
+        points = self.cache_bytes // 2 * math.prod(small.values()) // unsigned(index.linear(sizes))
         shrink_tiles(tiles, points, [self._wished(k, least=True) for k in range(len(tiles))])
 
     def _balance(self, tiles: list[Expr]) -> list[Expr]:
@@ -107,7 +114,8 @@ class _Tiles:
         )
         is_long = self.cycles > 4 * self.tuning.unit_cycles
         threads = where(is_long & are_few, unsigned(THREADS), 1)
-        for slot in self.wishes:
+        overlapped = [slot for slot, each in enumerate(self.grid) if each.halo]
+        for slot in dict.fromkeys([*overlapped[:1], *self.wishes]):
             others = unsigned_product([self.repeats, *counts[:slot], *counts[slot + 1 :]])
             wanted = ceil_divide(ceil_divide(counts[slot] * others, threads) * threads, others)
             most = self.extents[slot] // self._wished(slot, least=True)

@@ -13,6 +13,10 @@ class CpuTuning(Tuning):
     has_routines: bool = True
 
     # Fusion
+    fuses_updates: bool = True
+    overlaps_tiles: bool = True
+    memory_bytes_per_cycle: int = 8  # of one core, against which work in halos is weighed
+    halo_row: int = 256  # about how long the rows of a tile with halos are
     strip_columns: int = 64  # the narrowest useful tile across the rows of an array
     smallest_mirrored: int = 128  # side of a symmetric product of which just half is computed
 
@@ -24,6 +28,7 @@ class CpuTuning(Tuning):
     folded_tile: tuple[int, int] = (256, 64)
     column_tile: tuple[int, int] = (8192, 256)
     scan_tile: tuple[int, int] = (2048, 256)
+    halo_tile: tuple[int, int] = (16, 4)  # in halos
     reused_rows: int = 8  # of a reduction, that stay in the cache while they meet the others
     columns_across: int = 512  # of a tile that a whole loop runs in
     rows_across: int = 16  # the same, if each element has a cache line to itself

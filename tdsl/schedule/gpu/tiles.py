@@ -81,7 +81,7 @@ def objection(join: Join, storage: Storage, context: Context) -> str | None:
         for target in stage.targets
         if target.buffer not in visible
     )
-    grid, room = join.grid, _local_bytes(context)
+    grid, room = join.kernel.shared, _local_bytes(context)
     # A tile may have to take the whole of a short axis.
     short = [n.value for n in map(extent, grid) if n.is_constant and n.value <= tuning.short_axis]
     if not context.sizes.decide(held * min(math.prod(short), tuning.short_axis) <= room):
