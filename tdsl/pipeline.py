@@ -32,8 +32,10 @@ from tdsl.schedule.control.placing import place_loops
 from tdsl.schedule.control.regions import build_stages
 from tdsl.schedule.fusion import group_stages
 from tdsl.schedule.lowering import lower
+from tdsl.schedule.plan import Plan
 from tdsl.schedule.target import StagePass, Target
 from tdsl.schedule.targets import target_for
+from tdsl.schedule.text import format_driver
 
 verify_passes = False  # the tests switch this on
 
@@ -68,6 +70,9 @@ def passes_for(target: Target) -> dict[str, Pass]:
     def group(staged: Staged, context: Context) -> Fused:
         return group_stages(staged, target.objection, context)
 
+    def format_plan(plan: Plan, context: Context) -> str:
+        return target.format_plan(plan, context) + format_driver(plan)
+
     passes = (
         _graph_pass("traced"),
         _graph_pass("inferred", infer_shapes),
@@ -82,7 +87,7 @@ def passes_for(target: Target) -> dict[str, Pass]:
         *map(_stage_pass, target.stage_passes),
         Pass("grouped", group, _format_fused, _verify_stages),
         Pass("fused", target.reuse_buffers, _format_fused, _verify_stages),
-        Pass("scheduled", target.plan, target.format_plan),
+        Pass("scheduled", target.plan, format_plan),
         Pass("loops", lower, lambda loops, context: format_loops(loops), _verify_loops),
         Pass("llvm", target.emit),
         Pass("asm", lambda text, context: assembly(text, context.processor)),

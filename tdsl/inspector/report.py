@@ -58,6 +58,7 @@ def program_facts(summary: Summary) -> list[tuple[str, str]]:
         ("takes", _listed([f"{name}: {_format_spec(s)}" for name, s in summary.inputs.items()])),
         ("returns", _listed([_format_spec(each) for each in summary.outputs])),
         ("assumes", ", ".join(f"{name} = {value}" for name, value in summary.assumed.items())),
+        *(("loop", each) for each in summary.loops),
         ("moves", _format_traffic(total)),
         ("estimate", f"{_format_cost(total)} ({total.basis})"),
     ]

@@ -21,7 +21,13 @@ from tdsl.schedule.context import Context
 from tdsl.schedule.estimate import Estimate, estimate
 from tdsl.schedule.plan import Kernel, Plan, tile_count
 from tdsl.schedule.targets import target_for
-from tdsl.schedule.text import KernelInfo, describe_kernels, scratch_parts, tile_sizes
+from tdsl.schedule.text import (
+    KernelInfo,
+    describe_kernels,
+    describe_loops,
+    scratch_parts,
+    tile_sizes,
+)
 
 _MAP_SIDE = 64  # cells in a map of tiles
 _MOST_UNITS = 1 << 18  # that are located to draw one
@@ -77,6 +83,7 @@ class Summary:
     estimate: Estimate
     kernels: tuple[KernelSummary, ...]
     results: tuple[str, ...]
+    loops: tuple[str, ...] = ()  # what each became, and why
 
 
 def summarize(
@@ -108,6 +115,7 @@ def summarize(
         total,
         tuple(kernels),
         tuple(each.name for each, _ in plan.storage.results),
+        describe_loops(plan),
     )
 
 

@@ -42,7 +42,8 @@ def result_specs(graph: Graph, sizes: Sizes) -> tuple[TensorSpec, ...]:
 
     def extent(expr: Expr) -> int | str:
         expr = substitute(sizes.resolve(expr), known)
-        return int(sizes.hint(expr)) if sizes.assumed.isdisjoint(expr.free) else str(expr)
+        is_known = sizes.assumed.isdisjoint(expr.free) and not expr.is_dynamic
+        return int(sizes.hint(expr)) if is_known else str(expr)
 
     formats = result_formats(graph) or [TensorSpec((), n.dtype.numpy) for n in graph.results]
     pairs = zip(formats, graph.results, strict=True)

@@ -34,17 +34,19 @@ def operations(roots: Sequence[Expr]) -> Iterator[Expr]:
             yield expr
 
 
-def _points(expr: Expr, stage: Stage, context: Context) -> int:
+def _points(expr: Expr, stage: Stage, trips: Expr, context: Context) -> int:
     """How many different values `expr` has in a stage."""
     axes = [each for each in (*stage.axes, *stage.serial) if each in expr.free]
-    return int(context.sizes.hint(volume(axes)))
+    return int(context.sizes.hint(volume(axes) * trips))
 
 
 def count_flops(kernel: Kernel, context: Context) -> int:
     total = 0
-    for stage in kernel.group.members:
-        total += sum(_points(each, stage, context) for each in operations(stage.values))
-        total += sum(bool(part.combiner) for part in stage.parts) * context.sizes.hint(stage.points)
+    for stage, trips in kernel.group.trips.items():
+        total += sum(_points(each, stage, trips, context) for each in operations(stage.values))
+        total += sum(bool(part.combiner) for part in stage.parts) * context.sizes.hint(
+            stage.points * trips
+        )
     return int(total)
 
 
@@ -52,11 +54,11 @@ def roofline(kernel: Kernel, cycles: float, storage: Storage, context: Context) 
     """Each element in memory moves once, while all the cores that have work compute."""
     device, hint = context.device, context.sizes.hint
     touched: dict[tuple[Expr, bool], int] = {}
-    for stage in kernel.group.members:
+    for stage, trips in kernel.group.trips.items():
         for accesses, is_write in ((stage.reads, False), (stage.targets, True)):
             for access in (each for each in accesses if each.buffer not in kernel.group.local):
                 key = access.buffer, is_write
-                touched[key] = touched.get(key, 0) + _points(access, stage, context)
+                touched[key] = touched.get(key, 0) + _points(access, stage, trips, context)
     moved = sum(
         min(elements, hint(storage.layouts[each].size)) * each.dtype.bytes
         for (each, _), elements in touched.items()

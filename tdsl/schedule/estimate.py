@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from tdsl.ir.stages.steps import trips_around
 from tdsl.schedule.context import Context
 from tdsl.schedule.costs import count_flops
 from tdsl.schedule.plan import Plan
@@ -19,7 +20,7 @@ class Estimate:
 
     `bound` is "compute", "dram", "noc" or "launch": whichever has the most `busy_seconds`, or for
     a program whichever bounds the most of its time. `basis` says which model was used, and a
-    program's `kernels` holds an Estimate for each launch.
+    program's `kernels` holds an Estimate for each kernel, over all the trips of its loops.
     """
 
     seconds: float
@@ -35,14 +36,15 @@ class Estimate:
 def estimate(plan: Plan, context: Context) -> Estimate:
     target, kernels = target_for(context.device), []
     basis = target.cost_basis
-    for kernel in plan.kernels:
+    launches = trips_around(plan.steps)
+    for number, kernel in enumerate(plan.kernels):
         cost = target.cost(kernel, plan.storage, context)
+        count = context.sizes.hint(launches[number])
         times = (context.device.launch_seconds, cost.compute, cost.dram, cost.noc)
-        busy = dict(zip(BOUNDS, times, strict=True))
+        busy = {name: count * time for name, time in zip(BOUNDS, times, strict=True)}
         bound, flops = max(busy, key=busy.__getitem__), count_flops(kernel, context)
-        kernels.append(
-            Estimate(cost.seconds, bound, cost.dram_bytes, cost.noc_bytes, flops, busy, basis)
-        )
+        dram, noc = count * cost.dram_bytes, count * cost.noc_bytes
+        kernels.append(Estimate(count * cost.seconds, bound, dram, noc, count * flops, busy, basis))
     return Estimate(
         **{name: sum(getattr(each, name) for each in kernels) for name in _ADDITIVE},
         bound=max(BOUNDS, key=lambda name: sum(k.seconds for k in kernels if k.bound == name)),

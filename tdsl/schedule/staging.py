@@ -275,11 +275,7 @@ class Builder:
         serial = [axes[k] for k in node.axes if axes[k] is not ZERO]
         combiner, terms = COMBINERS[node.combiner], index.product([shape[k] for k in node.axes])
         if not terms.is_constant or terms.value > self.tuning.unrolled_terms:
-            if (
-                len(inputs) > 1
-                and not terms.is_dynamic
-                and self.context.sizes.decide(terms <= INT32.highest)
-            ):
+            if len(inputs) > 1 and self.context.sizes.never_exceeds(terms, INT32.highest):
                 inputs[1] = cast(inputs[1], INT32)  # positions then take half the registers
             self._add_stage(node, Kind.REDUCE, inputs, kept, serial, combiner)
             return

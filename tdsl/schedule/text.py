@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tdsl.ir.expr.algebra import substitute
 from tdsl.ir.expr.expression import Expr, constant
 from tdsl.ir.graph.nodes import Source
-from tdsl.ir.stages.text import format_refusals
+from tdsl.ir.stages.text import format_refusals, format_steps
 from tdsl.schedule.context import Context
 from tdsl.schedule.lowering import scratch_bytes
 from tdsl.schedule.plan import Kernel, Plan
@@ -61,6 +61,25 @@ def format_plan(plan: Plan, context: Context) -> str:
         ]
         lines += [f"  {n.stage.kind:8} {n.stage.name}: {n.describe()}" for n in kernel.nests]
     return "\n".join(lines) + "\n"
+
+
+def format_driver(plan: Plan) -> str:
+    """The control flow around the kernels, if there is any, and what became of each loop."""
+    if not plan.verdicts and all(isinstance(step, int) for step in plan.steps):
+        return ""
+    steps = format_steps(plan.steps, lambda number: [plan.kernels[number].name])
+    lines = ["", "driver:", *(f"  {line}" for line in steps), "", *describe_loops(plan)]
+    return "\n".join(lines).rstrip() + "\n"
+
+
+def describe_loops(plan: Plan) -> tuple[str, ...]:
+    ordered = sorted(
+        plan.verdicts, key=lambda x: (x.source.file, x.source.line) if x.source else ("", 0)
+    )
+    lines = (
+        f"{x.source.place if x.source else 'a loop'} became {x.became}: {x.reason}" for x in ordered
+    )
+    return tuple(dict.fromkeys(lines))
 
 
 def by(numbers: Sequence[int]) -> str:

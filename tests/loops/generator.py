@@ -80,6 +80,11 @@ class _Builder:
         if depth and choice < 0.55 and len(lengths) < 2:
             terms = self.value(state, [*lengths, self.length()], depth - 1)
             return terms.astype(np.int64).sum(-1).astype(terms.dtype)
+        if depth and choice < 0.65 and len(lengths) == 2:
+            depth = self.length()
+            sides = ([lengths[0], depth], [depth, lengths[1]])
+            left, right = (self.value(state, each, 0).astype(np.int32) % 5 for each in sides)
+            return (left[:, :, None] * right[None]).sum(1).astype(state[0].dtype)
         array = rng.choice([each for each in state if each.ndim >= len(lengths)])
         return get(array, *self.key(array, lengths)) if array.ndim else array
 

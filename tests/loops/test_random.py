@@ -1,9 +1,12 @@
 """Compiled loops and branches against the interpreter, bit for bit."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import tdsl
+from tdsl.schedule.cpu.target import CpuTarget
 from tests.ir.stages import interpret_stages
 from tests.loops import generator
 
@@ -25,6 +28,14 @@ def check(seed, **options):
         np.testing.assert_array_equal(got, wanted)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_random_programs(seed):
+    check(seed)
+
+
+@pytest.mark.parametrize("seed", range(40, 55))
+def test_random_programs_as_if_they_were_large(seed, monkeypatch):
+    """Their loops then run in the driver, or in tiles."""
+    tuning = replace(CpuTarget.tuning, small_work=4, fewest_across=2, fewest_chunked_terms=4)
+    monkeypatch.setattr(CpuTarget, "tuning", tuning)
     check(seed)

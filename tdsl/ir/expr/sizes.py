@@ -10,6 +10,7 @@ from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import evaluate, maximum, substitute
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, Operand, constant, symbol, wrap
 from tdsl.ir.expr.inequalities import requirements
+from tdsl.ir.expr.ranges import ceiling
 
 _TYPICAL = 64  # stands for a dynamic symbol that has no range
 
@@ -89,6 +90,11 @@ class Sizes:
             # Any will do, but a relation between sizes outlasts the bound of one.
             exclusions.append(min(unmet, key=lambda each: (-len(each.free), each.digest)))
         return all([self.decide(each < 0) for each in exclusions])
+
+    def never_exceeds(self, expr: Expr, limit: Operand) -> bool:
+        """As `decide`, where correctness depends on it and a typical value would not do."""
+        most = ceiling(self.resolve(expr))
+        return most is not None and self.decide(most <= limit)
 
     def specialize(self, expr: Expr) -> Any:
         """The value of an integer `expr` now; later calls must have the same."""

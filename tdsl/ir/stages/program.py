@@ -9,7 +9,7 @@ from typing import TypeAlias
 from tdsl.ir.expr.expression import Expr, axis
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Stage, extent
-from tdsl.ir.stages.steps import Routine, Step, Verdict
+from tdsl.ir.stages.steps import Routine, Step, Verdict, trips_around
 from tdsl.ir.stages.storage import Storage
 
 # For each stage of a kernel, its own axis for each axis of the kernel's grid. One may be longer
@@ -58,6 +58,11 @@ class Group:
     def halos(self, stage: Stage) -> tuple[int, ...]:
         pairs = zip(map(extent, self.members[stage]), map(extent, self.shared), strict=False)
         return tuple(0 if own is grid else (own - grid).value for own, grid in pairs)
+
+    @property
+    def trips(self) -> dict[Stage, Expr]:
+        """About how often each stage runs in one launch."""
+        return trips_around(self.routine.body if self.routine else self.members)
 
     def on_grid(self, buffers: Mapping[Expr, Expr]) -> list[Stage]:
         """The stages with the names of the `shared` axes, and some of their buffers renamed."""

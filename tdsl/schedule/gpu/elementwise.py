@@ -27,7 +27,7 @@ def plan_elementwise(stage: Stage, site: Site) -> Nest:
     crossing = [each for each in outer if any(is_contiguous(access, each) for access in across)]
     is_heavy = cost(stage.values) * width > GpuTuning.of(site.context).heavy_cost
     alone = stage.serial or calls_user_code(stage.values) or is_heavy
-    is_few = not outer or site.context.sizes.decide(site.points < 1 << 31)
+    is_few = not outer or site.context.sizes.never_exceeds(site.points, (1 << 31) - 1)
     return Sweep(stage, width, 1 if alone else 2, crossing[-1] if crossing else None, is_few)
 
 

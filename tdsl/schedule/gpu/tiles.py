@@ -84,7 +84,7 @@ def objection(join: Join, storage: Storage, context: Context) -> str | None:
     grid, room = join.kernel.shared, _local_bytes(context)
     # A tile may have to take the whole of a short axis.
     short = [n.value for n in map(extent, grid) if n.is_constant and n.value <= tuning.short_axis]
-    if not context.sizes.decide(held * min(math.prod(short), tuning.short_axis) <= room):
+    if not context.sizes.never_exceeds(held * min(math.prod(short), tuning.short_axis), room):
         return "what passes between them would not fit in shared memory"
     least = max(_least_tile(stage, shared, storage) for stage, shared in members.items())
     needs = {"a tile that fits in shared memory would be too small": held * least <= room}
