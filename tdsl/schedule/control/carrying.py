@@ -43,8 +43,8 @@ def hand_on(
     copies: list[Step] = []
     for ring in rings:
         if ring[-1] in following:
-            ring = [storage.new_target(ring[0].dtype, _axes(ring[0])), *ring]
-            ring.append(ring[0])
+            ring = [*ring, storage.new_target(ring[0].dtype, _axes(ring[0]))]
+            copies.append(Stage.map(ring[-1], ring[0]))
         copies += map(Stage.assignment, ring, ring[1:])
     return [replace(loop, body=(*loop.body, *copies))], {}
 
