@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import ceil_divide, load, rewrite, substitute_all
-from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis, buffer, symbol
+from tdsl.ir.expr.algebra import cast, ceil_divide, load, rewrite, substitute_all
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, buffer, symbol
 from tdsl.ir.stages.program import Fused, Group
-from tdsl.ir.stages.stage import Kind, Stage, extent
+from tdsl.ir.stages.stage import Kind, Part, Stage, extent
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import Contraction, find_contraction
 from tdsl.schedule.grid import GridAxis
 from tdsl.schedule.liveness import share_memory
-from tdsl.schedule.nest import Nest, Site
+from tdsl.schedule.nest import Nest, Site, have_points
 from tdsl.schedule.plan import Kernel, Plan
 from tdsl.schedule.target import Target
 
@@ -96,6 +96,17 @@ class DirectTarget(Target):
         )
 
     def _plan_nest(self, stage: Stage, site: Site) -> Nest:
+        nest = self._choose_nest(stage, site)
+        if stage.kind is not Kind.REDUCE or have_points(stage.serial) is TRUE:
+            return nest
+        fills = [
+            Stage(Kind.MAP, stage.axes, (), (Part((target,), (cast(value, target.dtype),)),))
+            for part in stage.parts
+            for target, value in zip(part.targets[::-1], part.identity[::-1], strict=False)
+        ]
+        return replace(nest, when_empty=tuple(self._choose_nest(each, site) for each in fills))
+
+    def _choose_nest(self, stage: Stage, site: Site) -> Nest:
         if stage.kind is Kind.REDUCE:
             stage = collapse_stage(stage)
             found = find_contraction(stage)

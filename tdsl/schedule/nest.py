@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import field
 
 from tdsl.ir.dtypes import DType
-from tdsl.ir.expr.algebra import substitute
-from tdsl.ir.expr.expression import ZERO, Expr, buffer, wrap
+from tdsl.ir.expr.algebra import all_of, substitute
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, buffer, wrap
+from tdsl.ir.loops.statements import If
 from tdsl.ir.records import record
-from tdsl.ir.stages.stage import Stage, calls_user_code, cost
+from tdsl.ir.stages.stage import Stage, calls_user_code, cost, extent
 from tdsl.schedule.context import Context
 from tdsl.schedule.vectors import Statements, widest_element
 
@@ -28,6 +29,8 @@ class Wish:
 class Nest:
     stage: Stage  # with flat loads, over axes that count from the tile's corner
     scratch: dict[Expr, Expr] = field(default_factory=dict, kw_only=True)  # elements by buffer
+    # For a reduction that may turn out to have no terms, the nests that then fill its results.
+    when_empty: tuple[Nest, ...] = field(default=(), kw_only=True)
 
     @property
     def wishes(self) -> list[Wish]:
@@ -41,7 +44,20 @@ class Nest:
         raise NotImplementedError
 
     def lower(self) -> Statements:
+        """It may take for granted that no axis is empty."""
         raise NotImplementedError
+
+    def statements(self) -> Statements:
+        if (needed := have_points([*self.stage.axes, *self.stage.serial])) is TRUE:
+            return self.lower()
+        otherwise = [each for nest in self.when_empty for each in nest.statements()]
+        return [If(needed, tuple(self.lower()), tuple(otherwise))]
+
+
+def have_points(axes: Iterable[Expr]) -> Expr:
+    """Only an extent that depends on a loop's counter or on data can be 0."""
+    lengths = [extent(each) for each in axes if each.is_dynamic]
+    return all_of(n > 0 for n in lengths if all(name.op != "axis" for name in n.free))
 
 
 @record

@@ -60,7 +60,7 @@ class Kernel:
         return type(self)
 
     def lower_nest(self, nest: Nest) -> Statements:
-        return nest.lower()
+        return nest.statements()
 
     def lower_described(self, nest: Nest) -> Statements:
         return [Comment(f"{nest.stage.name}: {nest.describe()}"), *self.lower_nest(nest)]

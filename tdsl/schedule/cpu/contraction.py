@@ -294,7 +294,8 @@ class _Block:
         vectors = tuple(load(each.buffer, each.offset + lane(width)) for each in panels)
         unmasked = load(target.buffer, target.offset)
         sums: list[State] = []
-        steps, places = [], []
+        steps: list[State] = []
+        places: list[State] = []
         for k in range(nest.mr):
             # Rows past the end repeat the last one: they give the same values to the same place.
             real = minimum(row + k, extent(row) - 1) if k else row

@@ -30,7 +30,7 @@ class PrefetchingKernel(Kernel):
     tuning: CpuTuning
 
     def lower_nest(self, nest: Nest) -> Statements:
-        return _with_prefetches(nest.lower(), (), self.tuning)
+        return _with_prefetches(nest.statements(), (), self.tuning)
 
 
 def _with_prefetches(

@@ -24,7 +24,7 @@ from tdsl.schedule.vectors import Statements
 class _BlockKernel(Kernel):
     def lower_nest(self, nest: Nest) -> Statements:
         """A nest reads what other threads stored in the one before."""
-        return nest.lower() if nest is self.nests[0] else [Barrier(), *nest.lower()]
+        return nest.statements() if nest is self.nests[0] else [Barrier(), *nest.statements()]
 
 
 class GpuTarget(DirectTarget):
