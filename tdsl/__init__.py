@@ -40,6 +40,8 @@ from tdsl.ir.errors import (
     WriteError,
 )
 from tdsl.ir.specs import Memory, TensorSpec
+from tdsl.lang.control import hooks as _hooks
+from tdsl.lang.control.forms import cond, fori_loop, scan, while_loop
 from tdsl.lang.nn.convolution import (
     avg_pool,
     avg_pool1d,

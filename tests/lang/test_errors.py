@@ -54,7 +54,6 @@ CASES = [
     (lambda x: TABLE[x.argmax(1)], tdsl.TraceError, "tdsl.asarray"),
     (lambda x: np.float32(x), tdsl.TraceError, r"x.astype\(np.float32\)"),
     (lambda x: TABLE.dot(x.T), tdsl.TraceError, "table @ x"),
-    (lambda x: x.item(0), tdsl.TraceError, r"item\(\) needs the data"),
     (lambda x: f"{x.sum():.3f}", tdsl.TraceError, "needs the data"),
     (lambda x: x.flat[0], AttributeError, "reshape"),
     (lambda x: setattr(x, "shape", (4, 3)), AttributeError, "reshape"),

@@ -70,7 +70,7 @@ def _variable(prefix: str, length: Expr) -> Element:
     trace = current()
     trace.interpret = lambda *call: _interpret(_Call(*call))
     # Each variable adds a node, so the count of nodes makes a name that sorts by age.
-    name = axis(f"{prefix}{len(trace.nodes):09}", length)
+    name = axis(f"{prefix}{trace.emitted:09}", length)
     return Element(iota((length,), lambda position: position), [name], name)
 
 

@@ -29,7 +29,7 @@ from tdsl.lang.tracer.primitives import (
     reindex,
 )
 from tdsl.lang.tracer.shapes import as_shape, distance, extent, integer, normalize_axis
-from tdsl.lang.tracer.symbolic import is_number, number
+from tdsl.lang.tracer.symbolic import is_dynamic, is_number, number
 from tdsl.lang.tracer.tensor import Tensor
 
 
@@ -114,7 +114,10 @@ def _arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) 
     if element.is_complex:
         return cast(_arange(start, stop, step, element.part), element)
     length = -((start - stop) // step) if is_whole else math.ceil((stop - start) / step)
-    shape = (extent(length) if length > 0 else ZERO,)
+    if is_dynamic(length):
+        shape = (algebra.maximum(length.expr, 0),)
+    else:
+        shape = (extent(length) if length > 0 else ZERO,)
     if is_whole and element is INT64:
         return iota(shape, lambda i: integer(start) + i * integer(step))
     if shape[0] is ZERO or shape[0] is ONE:

@@ -17,8 +17,8 @@ from tdsl.lang.numpy import selection
 from tdsl.lang.numpy.selection import Selection
 from tdsl.lang.numpy.views import ravel, reshaped, with_unit_axes
 from tdsl.lang.numpy.writing import assign, fitted, write
-from tdsl.lang.tracer import primitives
-from tdsl.lang.tracer.context import DomainError, add_check, decide, emit
+from tdsl.lang.tracer import dynamic, primitives
+from tdsl.lang.tracer.context import DomainError, add_check, current, decide, emit
 from tdsl.lang.tracer.library import library
 from tdsl.lang.tracer.primitives import ArrayLike, as_tensor, cast, fresh
 from tdsl.lang.tracer.shapes import (
@@ -57,6 +57,9 @@ def _parse_item(item: Any) -> Any:
         return integer(item)
     if isinstance(item, list | tuple) and not item:
         item = np.zeros(0, np.int64)
+    is_position = isinstance(item, Tensor) and item.is_scalar and item.element.is_integer
+    if is_position and current().scope.is_in_region:
+        return integer(item)
     tensor = None if isinstance(item, str | float) else as_tensor(item)
     if tensor is None or tensor.element.is_inexact:
         raise BoundsError(
@@ -97,6 +100,8 @@ def _axes_used(item: Any) -> int:
 
 
 def _position(position: Expr, length: Expr, axis: int) -> Expr:
+    if position.is_dynamic or length.is_dynamic:
+        return _checked_position(position, length, axis)
     is_huge = position.is_constant and abs(position.value) > INT64.highest
     wrapped = position + length if decide(position < 0) else position
     if is_huge or decide(wrapped < 0) or not decide(wrapped < length):
@@ -104,6 +109,27 @@ def _position(position: Expr, length: Expr, axis: int) -> Expr:
             f"index {hint(position)} is out of bounds for axis {axis} with size {hint(length)}"
         )
     return wrapped
+
+
+def _checked_position(position: Expr, length: Expr, axis: int) -> Expr:
+    message = f"an index is out of bounds for axis {axis}"
+    dynamic.require((position >= -length) & (position < length), BoundsError, message)
+    if dynamic.is_certain(position >= 0):
+        return position
+    if dynamic.is_certain(position < 0):
+        return position + length
+    return algebra.where(position < 0, position + length, position)
+
+
+def _clamped_bound(bound: Expr, length: Expr, first: Expr, last: Expr) -> Expr:
+    """A dynamic bound of a slice, counted from the end if negative."""
+    is_certain, from_end = dynamic.is_certain, bound + length
+    if is_certain(bound >= 0):
+        return bound if is_certain(~(last < bound)) else algebra.minimum(bound, last)
+    if is_certain(bound < 0):
+        return from_end if is_certain(from_end >= first) else algebra.maximum(from_end, first)
+    wrapped = algebra.maximum(algebra.minimum(bound, 0) + length, first)
+    return algebra.where(bound < 0, wrapped, algebra.minimum(bound, last))
 
 
 def _slice(item: slice, length: Expr) -> tuple[Expr, int, Expr]:
@@ -121,6 +147,8 @@ def _slice(item: slice, length: Expr) -> tuple[Expr, int, Expr]:
         bound = integer(given)
         if bound.is_constant and abs(bound.value) >= 1 << 62:
             return first if bound.value < 0 else last
+        if bound.is_dynamic or length.is_dynamic:
+            return _clamped_bound(bound, length, first, last)
         if bound.value < 0 if bound.is_constant else decide(bound < 0):
             return bound + length if decide(bound + length >= first) else first
         return bound if decide(bound <= last) else last
@@ -129,6 +157,8 @@ def _slice(item: slice, length: Expr) -> tuple[Expr, int, Expr]:
     stop = clamp(item.stop, last if step > 0 else first)
     span = stop - start if step > 0 else start - stop
     size = span if abs(step) == 1 else algebra.ceil_divide(span, min(abs(step), 1 << 62))
+    if size.is_dynamic:
+        return start, step, size if dynamic.is_certain(size >= 0) else algebra.maximum(size, 0)
     if decide(size > 1):
         return start, step, size
     return (start, 1, ONE) if decide(span > 0) else (ZERO, 1, ZERO)
@@ -136,16 +166,21 @@ def _slice(item: slice, length: Expr) -> tuple[Expr, int, Expr]:
 
 def _check_bounds(indices: Tensor, length: Expr, axis: int) -> None:
     node = indices.node
-    if length is ZERO:
+    if length is ZERO and not any(each.is_dynamic for each in indices.extents):
         raise BoundsError(f"cannot take elements from axis {axis}, which is empty")
-    if isinstance(node, Constant):
+    if isinstance(node, Constant) and not length.is_dynamic:
         for extreme in (node.array.min(), node.array.max()):
             _position(constant(extreme), length, axis)
         return
     wide = cast(indices, INT64)
     outside = (wide < number(-length)) | (wide >= number(length))
     failed = primitives.reduce("max", [outside], range(indices.ndim), BOOL, BOOL)
-    add_check(failed.node, BoundsError, f"an index is out of bounds for axis {axis}")
+    report = dynamic.fail_if if _is_checked_first(length) else add_check
+    report(failed.node, BoundsError, f"an index is out of bounds for axis {axis}")
+
+
+def _is_checked_first(length: Expr) -> bool:
+    return length.is_dynamic or current().scope.is_in_region
 
 
 def _joint_shape(arrays: Sequence[Tensor]) -> Shape:
@@ -192,7 +227,8 @@ def _region(x: Tensor, items: Sequence[Any]) -> _Region:
         return [start + step * positions[axis] if step else start for start, step, axis in terms]
 
     after = len(shape) - (end or 0)
-    return _Region(tuple(shape), indices, [_followed_by(cast(a, INT64), after) for a in arrays])
+    arrays = [primitives.conformed(cast(each, INT64), joint) for each in arrays]
+    return _Region(tuple(shape), indices, [_followed_by(each, after) for each in arrays])
 
 
 def _followed_by(x: Tensor, units: int) -> Tensor:
@@ -328,12 +364,14 @@ def _along_axis(x: Tensor, indices: ArrayLike, axis: int) -> _Region:
         kept = [ZERO if n is ONE else i for n, i in zip(x.extents, given, strict=True)]
         return [*kept[:axis], _clamped(operand(0), length), *kept[axis + 1 :]]
 
-    return _Region(shape, positions, [cast(indices, INT64)])
+    return _Region(shape, positions, [primitives.conformed(cast(indices, INT64), shape)])
 
 
 def _clamped(given: Expr, length: Expr) -> Expr:
     """An index from data, counted from the end if negative, and safe to use before its Check."""
     wrapped = algebra.where(given < 0, given + length, given)
+    if _is_checked_first(length):
+        return wrapped
     return algebra.maximum(algebra.minimum(wrapped, length - 1), 0)
 
 

@@ -15,6 +15,7 @@ from tdsl.lang.tracer.primitives import (
     as_tensor,
     bilinear,
     cast,
+    conformed,
     fresh,
 )
 from tdsl.lang.tracer.shapes import broadcast_shapes, describe, equate, hint
@@ -42,6 +43,7 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
         batch = broadcast_shapes(left.extents[:-2], right.extents[:-2])
     except ShapeError as error:
         raise mismatch(f"the batch {error}") from None
+    left, right = conformed(left, (*batch, rows, inner)), conformed(right, (*batch, inner, columns))
     dtype = result_type(left, right)
     if dtype.is_complex:
         a, b = (cast(x, dtype if x.element.is_complex else dtype.part) for x in (x1, x2))

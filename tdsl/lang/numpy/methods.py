@@ -9,13 +9,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tdsl.ir.dtypes import BOOL
-from tdsl.ir.errors import DTypeError, Error, TraceError
+from tdsl.ir.errors import DTypeError, Error, ShapeError
+from tdsl.ir.expr.expression import ONE, Expr, constant, wrap
+from tdsl.ir.graph.nodes import Argument, Iota, Map, Node
 from tdsl.lang.numpy.dispatch import call_function, call_ufunc, call_ufunc_on_numbers
 from tdsl.lang.tracer import nested
-from tdsl.lang.tracer.context import current, located
+from tdsl.lang.tracer.context import active, current, located, needs_value
 from tdsl.lang.tracer.library import FUNCTIONS
-from tdsl.lang.tracer.primitives import known_value
-from tdsl.lang.tracer.symbolic import Symbolic, concrete
+from tdsl.lang.tracer.primitives import as_number, known_value
+from tdsl.lang.tracer.shapes import equate
+from tdsl.lang.tracer.symbolic import UNKNOWN_TEXT, Symbolic, concrete, is_dynamic, unwrapped
 from tdsl.lang.tracer.tensor import Tensor
 
 
@@ -72,22 +75,40 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
     return plain, reflected, in_place
 
 
-def _needs_value(convert: Callable[..., Any], what: str) -> Any:
+_NOT_REWRITTEN = (
+    "It compiles where it is written in a function whose source can be read, but not inside a "
+    "library, a generator, or code from exec or a prompt; there, use tdsl.where, tdsl.cond, "
+    "tdsl.while_loop or @tdsl.scalar"
+)
+_NOT_AN_ARRAY = (
+    "Data can index and slice arrays, but not lists, tuples or dicts, so make those arrays with "
+    "np.array. Sizes and axes can be passed as Python ints"
+)
+
+
+def _is_scalar_argument(node: Node) -> bool:
+    """Whether it comes from 0-d arguments alone. A call can be traced again with their values."""
+    if isinstance(node, Map):
+        return all(map(_is_scalar_argument, node.inputs))
+    return not node.shape and isinstance(node, Argument | Iota)
+
+
+def _needs_value(convert: Callable[..., Any], what: str, advice: str = _NOT_REWRITTEN) -> Any:
     def method(self: Tensor, *args: Any) -> Any:
         value = known_value(self)
         if value is None:
             current().needs_tensors |= convert in (int, float)  # as in `array[0] = tensor`
-            raise located(
-                TraceError(
-                    f"{what} needs the data of a tensor, which is not known while tracing. Choose "
-                    "between values with tdsl.where, or put the control flow in a @tdsl.scalar "
-                    "function. Sizes and counts can be passed as Python ints"
-                )
+            raise needs_value(
+                self.node,
+                f"{what} needs the data of a tensor, which is not known while tracing. {advice}",
             )
         return convert(value, *args)
 
     method.__doc__ = "As NumPy's, for a tensor whose value is known while tracing."
     return method
+
+
+_formatted = _needs_value(format, "formatting", "Return the value, and format it outside the op")
 
 
 class UnsupportedAttribute(Error, AttributeError):
@@ -134,9 +155,29 @@ class _TensorMethods:
     __bool__ = _needs_value(bool, "a branch (if, while, and, or, not, min, max)")
     __int__, __float__ = _needs_value(int, "int()"), _needs_value(float, "float()")
     __complex__ = _needs_value(complex, "complex()")
-    __index__ = _needs_value(operator.index, "use as a Python integer")
-    item = _needs_value(lambda value, *at: value.item(*at), "item()")
-    tolist = _needs_value(lambda value: value.tolist(), "tolist()")
+    __index__ = _needs_value(operator.index, "use as a Python integer", _NOT_AN_ARRAY)
+
+    def item(self: Any, *at: Any) -> Any:
+        """One element as a Python number."""
+        if len(at) == 1 and not isinstance(at[0], tuple):
+            return as_number(self.ravel()[at[0]])
+        if not at and not all(equate(length, ONE) for length in self.extents):
+            raise located(ShapeError("only an array of size 1 can be converted to a Python number"))
+        return as_number(self[at[0] if len(at) == 1 else at] if at else self)
+
+    def tolist(self: Any) -> Any:
+        """A 0-d tensor as a Python number."""
+        if self.extents:
+            raise needs_value(
+                self.node, "tolist() needs the data of a tensor; use the array itself"
+            )
+        return as_number(self)
+
+    def _as_index(self: Any) -> Expr:
+        is_integer = self.element.is_integer and not self.extents
+        if not is_integer or (not current().scope.is_in_region and _is_scalar_argument(self.node)):
+            return constant(operator.index(self))
+        return wrap(unwrapped(as_number(self)))
 
     all, any = _method("all"), _method("any")
     argmax, argmin = _method("argmax"), _method("argmin")
@@ -186,7 +227,9 @@ class _TensorMethods:
         return (self[position] for position in range(len(self)))
 
     def __format__(self: Any, specification: str) -> str:
-        return format(self.item(), specification) if specification else repr(self)
+        if active.trace and active.trace.is_describing and known_value(self) is None:
+            return repr(self) if self.extents else UNKNOWN_TEXT
+        return _formatted(self, specification) if specification else repr(self)
 
     def __getattr__(self: Any, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(np.ndarray, name):
@@ -196,8 +239,9 @@ class _TensorMethods:
 
     def __array__(self: Any, dtype: Any = None, copy: Any = None) -> NoReturn:
         current().needs_tensors = True
-        raise located(
-            TraceError(
+        raise needs_value(
+            self.node,
+            (
                 "a tensor has no data while tracing, so it cannot become, index or be stored in a "
                 "NumPy array.\n"
                 "  For table[x] or table.dot(x), write tdsl.asarray(table)[x] or table @ x\n"
@@ -205,7 +249,7 @@ class _TensorMethods:
                 "  For np.float32(x) and the like, write x.astype(np.float32)\n"
                 "  For a function of another library, such as SciPy, use tdsl's or call it "
                 "outside the op"
-            )
+            ),
         )
 
     def __array_namespace__(self: Any, *, api_version: str | None = None) -> Any:
@@ -226,5 +270,7 @@ class _NumberMethods:
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if any(each is not Symbolic and not issubclass(each, np.ndarray) for each in types):
             return NotImplemented
+        if any(map(is_dynamic, nested.leaves((args, kwargs)))):
+            return call_function(function, args, kwargs)
         args, kwargs = nested.map_leaves(concrete, (args, kwargs))
         return function(*args, **kwargs)

@@ -15,7 +15,7 @@ from tdsl.lang.numpy.promotion import reduction_types
 from tdsl.lang.numpy.ufuncs import converted
 from tdsl.lang.numpy.views import reshaped, with_unit_axes
 from tdsl.lang.numpy.writing import fitted, store
-from tdsl.lang.tracer import primitives
+from tdsl.lang.tracer import dynamic, primitives
 from tdsl.lang.tracer.context import DomainError, add_check, current
 from tdsl.lang.tracer.library import library
 from tdsl.lang.tracer.primitives import (
@@ -84,6 +84,10 @@ class _Domain:
                 f"axes {self.axes} of shape {describe(self.x.extents)} hold no element, and this "
                 "reduction has no identity"
             )
+        for length in (self.x.extents[axis] for axis in self.axes):
+            if length.is_dynamic:
+                message = "an axis holds no element, and this reduction has no identity"
+                dynamic.require(length > 0, ShapeError, message)
         if self.mask is not None:
             message = "the mask picks no element, and this reduction has no identity; pass initial="
             add_check((self.size() == 0).any().node, ShapeError, message)

@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tdsl.ir.dtypes import FLOAT32, FLOAT64
+from tdsl.ir.dtypes import BOOL, FLOAT32, FLOAT64
 from tdsl.ir.errors import DTypeError, Error, ShapeError, TraceError
 from tdsl.ir.expr.expression import Expr
-from tdsl.ir.expr.sizes import Sizes
-from tdsl.ir.graph.nodes import Check, Node, Source
+from tdsl.ir.expr.sizes import Sizes, Undecided
+from tdsl.ir.graph.nodes import Assert, Check, Constant, Node, Source
+from tdsl.lang.tracer.scopes import Scope
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 
@@ -40,12 +41,33 @@ class DomainError(Error, ValueError):
     """A value that the operation does not accept."""
 
 
+class TooLong(TraceError):
+    """The trace has more nodes than could be compiled."""
+
+
 class Trace:
     def __init__(self, sizes: Sizes, promotion: str) -> None:
         self.sizes = sizes
         self.promotion = promotion
         self.default_float = FLOAT32 if promotion == "torch" else FLOAT64  # a front end may set it
-        self.nodes: list[Node] = []
+        self.scope = Scope(None, 0, is_region=True)  # where nodes go now
+        self.nodes = self.scope.nodes  # those outside every region
+        self.emitted = self.scopes = 0  # counts, of discarded ones too
+        self.origins: dict[str, Any] = {}  # of the dynamic symbols, by name
+        self.needed: Any = None  # the node or expression whose value Python last asked for in vain
+        self.unrolled: Collection[Source] | None = ()  # loops to run as Python; None for all
+        self.could_unroll: set[Source] = set()  # loops that were compiled but need not have been
+        self.copies_of_code = 1  # that the short loops around this point make
+        self.passes: list[Any] = []  # over the bodies of the compiled loops around this point
+        self.overflow_checks: list[Node] = []
+        self.copies: list[tuple[Any, Any]] = []  # containers that regions copied, with their items
+        self.has_growing_lists = False
+        self.refusal: Exception | None = None  # one that the user's `try` may have swallowed
+        self.outside_state: list[Any] = []
+        self.catching = 0  # how many of the user's `try` statements are open
+        self.defers_comparisons = False  # they give symbolic bools, and no guards
+        self.is_describing = False  # text is for a person, so an unknown value needs no digits
+        sizes.facts = self.scope.facts
         self.checks: list[Check] = []
         self.source: Source | None = None  # set while a library function runs
         self.origin: Source | None = None  # the user's line, if a front end knows it better
@@ -53,6 +75,16 @@ class Trace:
         self.constants: dict[int, Node] = {}  # by the id of the captured array
         self.synonyms: dict[Expr, Expr] = {}  # extents, such as 4 * (n // 4), that equal a symbol
         self.needs_tensors = False  # NumPy was asked to put a tensor into an array of its own
+
+    def must_unroll(self, loop: Source) -> bool:
+        return self.unrolled is None or loop in self.unrolled
+
+    def raise_refusal(self) -> None:
+        if self.refusal is not None:
+            raise self.refusal
+
+    def forget_refusal(self) -> None:
+        self.refusal = self.needed = None
 
 
 class _Active(threading.local):
@@ -66,6 +98,10 @@ def current() -> Trace:
     if active.trace is None:
         raise TraceError("a traced value was used after its op finished; return it from the op")
     return active.trace
+
+
+def is_library_file(name: str) -> bool:
+    return name.startswith(_LIBRARIES)
 
 
 def is_user_code(frame: FrameType) -> bool:
@@ -97,21 +133,53 @@ def emit(kind: type[AnyNode], **fields: Any) -> AnyNode:
     node = kind(source=trace.source or user_source(), **fields)
     if len(node.shape) > MOST_AXES:
         raise AxisError(f"an array has at most {MOST_AXES} axes, and this has {len(node.shape)}")
-    if len(trace.nodes) >= MOST_NODES:
-        raise TraceError(
-            f"the op has grown past {MOST_NODES:,} operations. A Python loop is unrolled, so move "
-            "a long one outside the op, or write it with array functions or @tdsl.scalar"
+    if len(trace.scope.nodes) >= MOST_NODES:
+        raise TooLong(
+            f"the op has grown past {MOST_NODES:,} operations, because a loop is unrolled. Move it "
+            "outside the op, or make it run over a range or an array"
         )
-    trace.nodes.append(node)
+    (trace.nodes if kind is Constant else trace.scope.nodes).append(node)
+    trace.emitted += 1
     return node
 
 
 def add_check(failed: Node, error: type[Error], message: str) -> None:
     """Make the compiled call raise if the 0-d bool `failed` turns out true."""
     trace = current()
-    trace.checks.append(Check(failed, error, str(located(error(message), trace.source))))
+    if trace.scope.parent is None:
+        trace.checks.append(Check(failed, error, failure_message(message)))
+    else:
+        text = failure_message(message)
+        emit(Assert, shape=(), dtype=BOOL, inputs=(failed,), error=error, message=text)
+
+
+def failure_message(message: str) -> str:
+    """What the compiled call will say, with the user's line."""
+    trace = current()
+    if trace.catching:
+        message += " (this is found as the compiled op runs, so `except` inside it cannot catch it)"
+    return str(located(Error(message), trace.source))
+
+
+def needs_value(of: Node | Expr | Source, message: str) -> Error:
+    """The error for a value that Python wants now. Unrolling a loop may yet provide it."""
+    trace = current()
+    trace.needed = of
+    return located(TraceError(message), trace.source)
+
+
+UNKNOWN_NUMBER = (
+    "this needs a number now, while tracing, that depends on data or on the counter of a compiled "
+    "loop. Such a number can index and slice arrays, but not lists, tuples or dicts, so make those "
+    "arrays with np.array. If it decides a shape or an axis, pass it as a Python int"
+)
 
 
 def decide(condition: Expr) -> bool:
     """Whether `condition` holds in this call. Other calls that use the trace will agree."""
-    return bool(condition.value) if condition.is_constant else current().sizes.decide(condition)
+    if condition.is_constant:
+        return bool(condition.value)
+    try:
+        return current().sizes.decide(condition)
+    except Undecided:
+        raise needs_value(condition, UNKNOWN_NUMBER) from None

@@ -26,11 +26,28 @@ from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, constant, wrap
 from tdsl.ir.expr.scalar_ops import ScalarFunction
 from tdsl.ir.graph.nodes import Constant, Iota, Map, Node, Reduce, Reindex, Shape, axes_of
-from tdsl.lang.tracer import nested
-from tdsl.lang.tracer.context import RangeError, current, emit, user_source
+from tdsl.lang.tracer import arithmetic, dynamic, nested
+from tdsl.lang.tracer.context import (
+    UNKNOWN_NUMBER,
+    RangeError,
+    current,
+    emit,
+    needs_value,
+    user_source,
+)
 from tdsl.lang.tracer.library import FUNCTIONS
-from tdsl.lang.tracer.shapes import broadcast_shapes, broadcasts_to, describe
-from tdsl.lang.tracer.symbolic import Symbolic, as_float, concrete, fits, is_number
+from tdsl.lang.tracer.shapes import broadcast_shapes, broadcasts_to, describe, integer, stretch
+from tdsl.lang.tracer.symbolic import (
+    Symbolic,
+    SymbolicComplex,
+    as_float,
+    concrete,
+    fits,
+    is_dynamic,
+    is_number,
+    number,
+    unwrapped,
+)
 from tdsl.lang.tracer.tensor import Tensor, View
 
 ArrayLike: TypeAlias = Any  # a tensor, an array, a number, or nested lists of them
@@ -82,10 +99,17 @@ def literal(value: Any, dtype: DType) -> Expr:
     if dtype.is_float:
         return algebra.cast(as_float(value), dtype)
     if dtype is BOOL:
-        return as_float(value).differs(0.0) if isinstance(value, Symbolic) else wrap(value, BOOL)
+        return arithmetic.as_truth(unwrapped(value))
+    if isinstance(value, bool):
+        return algebra.cast(wrap(unwrapped(value), BOOL), dtype)
     if isinstance(value, float):
         value = value.__trunc__()
-    if current().promotion == "numpy" and not fits(value, dtype.lowest, dtype.highest):
+    if current().promotion == "numpy" and is_dynamic(value):
+        if dtype is not INT64 and not dynamic.lies_within(value.expr, dtype.lowest, dtype.highest):
+            within = unwrapped((value >= dtype.lowest) & (value <= dtype.highest))
+            message = f"a Python integer is out of bounds for {dtype.numpy}"
+            dynamic.require(wrap(within, BOOL), RangeError, message)
+    elif current().promotion == "numpy" and not fits(value, dtype.lowest, dtype.highest):
         shown = current().sizes.hint(value.expr) if isinstance(value, Symbolic) else value
         raise RangeError(
             f"Python integer {shown} is out of bounds for {dtype.numpy}; "
@@ -148,6 +172,8 @@ def _capture(array: np.ndarray[Any, Any]) -> Tensor:
 def iota(shape: Shape, value: Callable[..., Expr]) -> Tensor:
     """The tensor whose elements are `value(*positions)`. An index becomes an int64."""
     expr = value(*axes_of(shape))
+    if expr.is_dynamic:
+        return Tensor(dynamic.materialize(expr, shape))
     expr = algebra.cast(expr, INT64) if expr.dtype is INDEX else expr
     return Tensor(emit(Iota, shape=shape, dtype=expr.dtype, value=expr))
 
@@ -157,8 +183,19 @@ def apply(
 ) -> Tensor:
     """A scalar operation on inputs that broadcast, each read as its `compute` dtype."""
     shape = broadcast_shapes(*[each.extents for each in inputs])
-    nodes = tuple([each.node for each in inputs])
+    nodes = tuple([conformed(each, shape).node for each in inputs])
     return Tensor(emit(Map, shape=shape, dtype=dtype, inputs=nodes, op=op, compute=tuple(compute)))
+
+
+def conformed(x: Tensor, shape: Shape) -> Tensor:
+    """An operand with the very extents of a shape that it broadcasts to, where one is dynamic."""
+    pairs = list(zip(x.extents, shape[len(shape) - x.ndim :], strict=True))
+    if all(n is m or n is ONE or not (integer(n) - integer(m)).is_dynamic for n, m in pairs):
+        return x
+    own = tuple(ONE if n is ONE else m for n, m in pairs)
+    return reindex(
+        x, "broadcast", own, lambda *at: [stretch(*p, i) for p, i in zip(pairs, at, strict=True)]
+    )
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -218,6 +255,8 @@ def reindex(
 ) -> Tensor:
     """A new tensor of `x[indices(*positions)] if mask(*positions) else fill`."""
     axes = axes_of(shape)
+    if fill is not None and not dynamic.is_index_arithmetic(fill):
+        raise needs_value(fill, UNKNOWN_NUMBER)
     node = emit(
         Reindex,
         shape=shape,
@@ -254,8 +293,8 @@ def broadcast(x: Tensor, shape: Shape) -> Tensor:
         raise ShapeError(f"cannot broadcast shape {describe(x.extents)} to {describe(shape)}")
 
     def indices(*positions: Expr) -> list[Expr]:
-        pairs = zip(x.extents, positions[len(shape) - x.ndim :], strict=True)
-        return [ZERO if length is ONE else position for length, position in pairs]
+        first = len(shape) - x.ndim
+        return list(map(stretch, x.extents, shape[first:], positions[first:]))
 
     return view(x, "broadcast", shape, indices, writable=False)
 
@@ -284,6 +323,21 @@ def reduce(
     return Tensor(node)
 
 
+def as_number(x: Tensor) -> Any:
+    """The one element of a tensor as a Python number, which is dynamic if it comes from data."""
+    if (value := known_value(x)) is not None:
+        return value.item()
+    if x.element.is_complex:
+        return SymbolicComplex(*map(as_number, parts(x)))
+    if x.extents:
+        x = reindex(x, "element", (), lambda: [ZERO] * x.ndim)
+    node = x.node
+    is_cast = isinstance(node, Iota) and node.dtype is INT64 and node.value.op == "cast"
+    if is_cast and (position := vars(node)["value"].args[0]).dtype is INDEX:
+        return number(position)
+    return number(dynamic.from_node(node))
+
+
 def known_value(x: Tensor) -> Any:
     """The NumPy scalar in a tensor made from Python numbers alone, such as `np.ceil(n / 2)`."""
     values: dict[Node, Expr] = {}
@@ -295,6 +349,8 @@ def known_value(x: Tensor) -> Any:
         if missing := [each for each in node.inputs if each not in values]:
             pending += missing
         elif isinstance(node, Iota):
+            if node.value.is_dynamic:
+                return None
             values[pending.pop()] = node.value
         elif isinstance(node.op, str) and node.op != "bitcast":
             args = list(map(algebra.cast, [values[each] for each in node.inputs], node.compute))

@@ -1,7 +1,8 @@
 """Python numbers whose values arrive with each call: extents, and int and float arguments.
 
 They keep Python's semantics. Arithmetic stays symbolic where a machine number gives the same
-answer; whatever needs the value gets the value of this call, under a guard.
+answer; whatever needs the value gets the value of this call, under a guard. A dynamic number, such
+as a loop's counter, has no value while tracing, and `arithmetic` gives its operators.
 """
 
 from __future__ import annotations
@@ -13,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir.dtypes import FLOAT64, INDEX, INT64
+from tdsl.ir.dtypes import BOOL, FLOAT64, INDEX, INT64
 from tdsl.ir.errors import DTypeError
 from tdsl.ir.expr.algebra import apply, bitcast, cast
 from tdsl.ir.expr.expression import Expr, constant
-from tdsl.lang.tracer.context import current, decide
+from tdsl.lang.tracer import arithmetic
+from tdsl.lang.tracer.context import UNKNOWN_NUMBER, active, current, decide, needs_value
 
 # The magnitude below which integer operands give Python's result in 64 bits.
 _INTEGER_LIMITS = {
@@ -30,10 +32,11 @@ _INTEGER_LIMITS = {
 }
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _LARGEST_UNROLLED_POWER = 4
+UNKNOWN_TEXT = "<computed as the op runs>"
 
 
 def number(expr: Expr) -> Any:
-    """An INDEX or FLOAT64 expression as the Python number that user code sees."""
+    """An INDEX, FLOAT64 or BOOL expression as the Python number that user code sees."""
     if not expr.is_constant:
         expr = current().sizes.resolve(expr)
     return expr.value if expr.is_constant else Symbolic(expr)
@@ -44,6 +47,16 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float | complex) and not isinstance(value, np.generic)
 
 
+def is_dynamic(value: Any) -> bool:
+    """Whether `value` is a number that no guard decides: a dynamic one, or a symbolic bool."""
+    return type(value) is Symbolic and (value.expr.dtype is BOOL or value.expr.is_dynamic)
+
+
+def unwrapped(value: Any) -> Any:
+    """The expression of a symbolic number, or a Python number as it is."""
+    return current().sizes.resolve(value.expr) if isinstance(value, Symbolic) else value
+
+
 def concrete(value: Any) -> Any:
     """`value` itself, or if it is symbolic, what it is in this call."""
     if not isinstance(value, Symbolic):
@@ -51,6 +64,10 @@ def concrete(value: Any) -> Any:
     if isinstance(value, SymbolicComplex):
         return complex(concrete(value.real), concrete(value.imag))
     sizes = current().sizes
+    if value.expr.dtype is BOOL:
+        return decide(value.expr)
+    if value.expr.is_dynamic:
+        raise needs_value(value.expr, UNKNOWN_NUMBER)
     if value.expr.dtype is INDEX:
         return int(sizes.specialize(value.expr))
     hint = float(sizes.hint(value.expr))
@@ -100,7 +117,9 @@ def _arithmetic(op: Callable[..., Any], left: Any, right: Any) -> Any:
     return number(op(*exprs))
 
 
-def _compare(op: Callable[..., Any], left: Any, right: Any) -> bool:
+def _compare(op: Callable[..., Any], left: Any, right: Any) -> Any:
+    if current().defers_comparisons and current().source is None:
+        return _when_running(op, left, right)
     exprs = _operands(left, right, 1 << 63)
     if exprs is None:
         return bool(op(concrete(left), concrete(right)))
@@ -145,16 +164,25 @@ def _complex_arithmetic(op: Callable[..., Any], left: Any, right: Any) -> Any:
     return op(concrete(left), concrete(right))
 
 
+def _when_running(op: Callable[..., Any], left: Any, right: Any) -> Any:
+    return number(arithmetic.binary(op, unwrapped(left), unwrapped(right)))
+
+
 def _binary(rule: Callable[..., Any], op: Callable[..., Any]) -> tuple[Any, Any]:
+    def compute(left: Any, right: Any) -> Any:
+        is_real = not isinstance(left, complex) and not isinstance(right, complex)
+        is_later = is_real and op is not divmod and (is_dynamic(left) or is_dynamic(right))
+        return (_when_running if is_later else rule)(op, left, right)
+
     def forward(self: Symbolic, other: Any) -> Any:
         if is_number(other) and isinstance(other, complex):
             return _complex_arithmetic(op, self, other)
-        return rule(op, self, other) if is_number(other) else NotImplemented
+        return compute(self, other) if is_number(other) else NotImplemented
 
     def reflected(self: Symbolic, other: Any) -> Any:
         if is_number(other) and isinstance(other, complex):
             return _complex_arithmetic(op, other, self)
-        return rule(op, other, self) if is_number(other) else NotImplemented
+        return compute(other, self) if is_number(other) else NotImplemented
 
     return forward, reflected
 
@@ -163,8 +191,18 @@ def _of_value(function: Callable[..., Any]) -> Any:
     return lambda self, *args: function(concrete(self), *args)
 
 
+def _as_text(function: Callable[..., str]) -> Any:
+    def method(self: Symbolic, *args: Any) -> str:
+        is_unknown = is_dynamic(self) and current().is_describing
+        return UNKNOWN_TEXT if is_unknown else function(concrete(self), *args)
+
+    return method
+
+
 def _rounding(name: str) -> Any:
     def method(self: Symbolic) -> Any:
+        if is_dynamic(self):
+            return number(arithmetic.rounded(name, self.expr))
         if self.expr.dtype is INDEX:
             return self
         if abs(self) < 2.0**62:
@@ -175,7 +213,7 @@ def _rounding(name: str) -> Any:
 
 
 class Symbolic:
-    """Stands for an `int` or a `float`, and says so to `isinstance`."""
+    """Stands for an `int`, a `float` or a `bool`, and says so to `isinstance`."""
 
     __slots__ = ("expr",)
 
@@ -184,7 +222,7 @@ class Symbolic:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return int if self.expr.dtype is INDEX else float
+        return int if self.expr.dtype is INDEX else bool if self.expr.dtype is BOOL else float
 
     __add__, __radd__ = _binary(_arithmetic, operator.add)
     __sub__, __rsub__ = _binary(_arithmetic, operator.sub)
@@ -203,26 +241,37 @@ class Symbolic:
     __lshift__, __rlshift__ = _binary(_on_values, operator.lshift)
     __rshift__, __rrshift__ = _binary(_on_values, operator.rshift)
     __floor__, __ceil__, __trunc__ = _rounding("floor"), _rounding("ceil"), _rounding("trunc")
-    __index__, __invert__ = _of_value(operator.index), _of_value(operator.invert)
-    __int__, __float__, __round__ = _of_value(int), _of_value(float), _of_value(round)
-    __hash__, __format__, __str__ = _of_value(hash), _of_value(format), _of_value(str)
+    __index__, __int__, __float__ = _of_value(operator.index), _of_value(int), _of_value(float)
+    __hash__, __format__, __str__ = _of_value(hash), _as_text(format), _as_text(str)
+
+    def __invert__(self) -> Any:
+        is_later = is_dynamic(self) and self.expr.dtype is not FLOAT64
+        return -1 - self if is_later else ~concrete(self)
+
+    def __round__(self, digits: Any = None) -> Any:
+        if is_dynamic(self) and digits is None:
+            return number(arithmetic.rounded("rint", self.expr))
+        return round(concrete(self), digits)
 
     def __neg__(self) -> Any:
-        return 0 - self if self.expr.dtype is INDEX else number(-self.expr)
+        return number(-self.expr) if self.expr.dtype is FLOAT64 else 0 - self
 
     def __pos__(self) -> Any:
         return self
 
     def __abs__(self) -> Any:
+        if is_dynamic(self):
+            return number(arithmetic.absolute(self.expr))
         if self.expr.dtype is INDEX and not fits(self, -INT64.highest, INT64.highest):
             return abs(concrete(self))
         return number(abs(self.expr))
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return decide(arithmetic.as_truth(self.expr)) if is_dynamic(self) else bool(self != 0)
 
     def __repr__(self) -> str:
-        return repr(self.expr)
+        trace = active.trace
+        return str(self) if trace and self.expr.is_dynamic else repr(self.expr)
 
     def __deepcopy__(self, memo: Any = None) -> Symbolic:
         return self

@@ -14,16 +14,22 @@ import numpy as np
 
 from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import TraceError
-from tdsl.ir.expr.expression import Expr
-from tdsl.ir.graph.nodes import Node, Reindex, Shape
+from tdsl.ir.expr.expression import FALSE, TRUE, Expr
+from tdsl.ir.graph.nodes import Map, Node, Reindex, Shape, Source
 from tdsl.ir.records import record
-from tdsl.lang.tracer.context import DomainError, current, emit, is_user_code
+from tdsl.lang.tracer import dynamic
+from tdsl.lang.tracer.context import DomainError, current, decide, emit, is_user_code, needs_value
+from tdsl.lang.tracer.scopes import Scope
 from tdsl.lang.tracer.shapes import count
 from tdsl.lang.tracer.symbolic import number
 
 _UNKNOWN_LAYOUT = (
     "a reshape shares memory with its input only for some layouts, the layout here is not known, "
     "and one of the two was written to; copy() the input of the reshape"
+)
+_UNKNOWN_SHARING = (
+    "after the loop or branch at {}, two arrays may or may not share memory, and one of them was "
+    "written to; copy() the array that is assigned or appended there"
 )
 
 
@@ -40,31 +46,99 @@ class View:
     derive: Callable[[Tensor], Tensor] | None = None
 
 
+@record
+class Alias:
+    """Another array that a base tensor may be, by the way that a branch or a loop went."""
+
+    other: Tensor
+    condition: Expr | None  # under which they are the same; None if they may merely overlap
+    region: Scope
+    site: Source  # of the branch or loop
+
+
+@record
+class Doubt:
+    """Why a tensor's elements are not known."""
+
+    reason: str
+    cause: Tensor | None = None  # the alias that was written
+    site: Source | None = None
+
+
 class Tensor:
     """An array inside an op. It has a shape and a dtype, NumPy's operators and methods, no data."""
 
     def __init__(self, node: Node, link: View | None = None, read_only: str | None = None) -> None:
         self._trace = current()
-        self._in_doubt = False
+        self._scope = self._trace.scope
+        self._doubt: Doubt | None = None
+        self._aliases: tuple[Alias, ...] = ()
         self.is_argument = False
         self.link = link
         self.origin: Node | None = node  # what decides the order in memory; None for row-major
         self.read_only = read_only  # the reason
-        self.node = node
+        self._node = node
+        self._seen = link and link.parent._node
 
     @property
     def node(self) -> Node:
         """The present value in the graph."""
         if self._trace is not current():
             raise TraceError("a tensor of another trace was used; pass it as an argument")
+        if not self._scope.is_visible:
+            raise needs_value(self._node, dynamic.ESCAPED)
         for tensor in reversed(self.lineage()):
             tensor._refresh()
         return self._node
 
     @node.setter
     def node(self, node: Node) -> None:
+        self._replace(node)
+        for alias in self._aliases:
+            self._write_through(alias)
+
+    @property
+    def _state(self) -> tuple[Any, ...]:
+        """What a region may change, and its scope then undoes."""
+        return self._node, self._seen, self._doubt, self._aliases
+
+    @_state.setter
+    def _state(self, state: tuple[Any, ...]) -> None:
+        self._node, self._seen, self._doubt, self._aliases = state
+
+    def _will_change(self) -> None:
+        scope = self._trace.scope
+        if self._scope.number < scope.number and id(self) not in scope.changed:
+            scope.changed[id(self)] = self, self._state
+
+    def _replace(self, node: Node) -> None:
+        self._will_change()
         self._node = node
         self._seen = self.link and self.link.parent._node
+
+    def _set_doubt(self, doubt: Doubt | None) -> None:
+        self._will_change()
+        self._doubt = doubt
+
+    def _write_through(self, alias: Alias) -> None:
+        """Give a write to this tensor its effect on one that may be the same array."""
+        other, same = alias.other, alias.condition
+        if same is not None and not same.is_dynamic:
+            same = TRUE if decide(same) else FALSE
+        if same is FALSE or other._doubt:
+            return
+        if same is not None and other.read_only:
+            message = f"the destination is read-only: {other.read_only}"
+            dynamic.require(~same, DomainError, message)
+        elif same is TRUE:
+            other._replace(self._node)
+        elif same is not None and alias.region is self._trace.scope.region:
+            inputs = (dynamic.materialize(same), self._node, other.node)
+            compute = tuple(each.dtype for each in inputs)
+            fields = {"shape": other.extents, "dtype": other.element, "compute": compute}
+            other._replace(emit(Map, op="where", inputs=inputs, **fields))
+        else:  # in an inner region, that would copy the whole array for each element written
+            other._set_doubt(Doubt(_UNKNOWN_SHARING.format(alias.site.place), self, alias.site))
 
     def lineage(self) -> list[Tensor]:
         """This tensor, its parent, and so on to the base."""
@@ -75,9 +149,9 @@ class Tensor:
 
     def _refresh(self) -> None:
         if self.link is not None and self.link.parent._node is not self._seen:
-            self._in_doubt = self.settle() is None
-        if self._in_doubt:
-            raise TraceError(_UNKNOWN_LAYOUT)
+            self._set_doubt(Doubt(_UNKNOWN_LAYOUT) if self.settle() is None else None)
+        if self._doubt:
+            raise needs_value(self._doubt.site or self._node, self._doubt.reason)
         if self.link is not None and self.link.parent._node is not self._seen:
             parent, link = self.link.parent._node, self.link
             fields = {"shape": self.extents, "dtype": self.element, "inputs": (parent,)}
@@ -104,7 +178,8 @@ class Tensor:
                 raise DomainError(f"the destination is read-only: {tensor.read_only}")
             if tensor.link is not None and not (shared := tensor.settle()):
                 # The old base is usually a temporary, so the doubt is an error only if it is read.
-                chain[-1]._in_doubt |= shared is None
+                if shared is None:
+                    chain[-1]._set_doubt(Doubt(_UNKNOWN_LAYOUT))
                 return chain[: depth + 1]
         return chain
 

@@ -1,0 +1,309 @@
+"""What Python's own functions mean on traced values, where those cannot say so themselves."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from types import BuiltinMethodType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from tdsl.ir.dtypes import FROM_NUMPY
+from tdsl.ir.errors import DTypeError
+from tdsl.ir.expr import algebra
+from tdsl.ir.expr.expression import Expr
+from tdsl.lang.control import sequences
+from tdsl.lang.control.branches import BREAK, Jump, branch, choose, negate, truth
+from tdsl.lang.control.lists import GrowingList, call_with_list, unmarked
+from tdsl.lang.control.loops import for_loop
+from tdsl.lang.control.places import Holder
+from tdsl.lang.control.rewriting import rewritten, with_code
+from tdsl.lang.tracer import arithmetic, dynamic
+from tdsl.lang.tracer.context import active, is_library_file, located
+from tdsl.lang.tracer.library import FUNCTIONS
+from tdsl.lang.tracer.primitives import as_dtype, as_number, as_tensor, known_value
+from tdsl.lang.tracer.symbolic import Symbolic, is_dynamic, is_number, number, unwrapped
+from tdsl.lang.tracer.tensor import Tensor
+
+
+def is_unknown(value: Any) -> bool:
+    """Whether this is a number or a tensor whose value no guard could give."""
+    return known_value(value) is None if isinstance(value, Tensor) else is_dynamic(value)
+
+
+def _scalar(value: Any) -> Any:
+    """A tensor of one element as a Python number."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.ndim:
+        raise located(DTypeError("only a 0-d array can be converted to a Python number"))
+    return as_number(value)
+
+
+def _int(*args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1 or kwargs or not isinstance(args[0], Tensor | Symbolic):
+        return int(*args, **kwargs)
+    return math.trunc(_scalar(args[0]))
+
+
+def _float(*args: Any) -> Any:
+    if len(args) != 1 or not isinstance(args[0], Tensor | Symbolic):
+        return float(*args)
+    return number(arithmetic.as_real(unwrapped(_scalar(args[0]))))
+
+
+def _bool(*args: Any) -> Any:
+    return truth(*args) if args else False
+
+
+def _len(value: Any, /) -> Any:
+    if type(value := unmarked(value)) is GrowingList:
+        return value.count
+    return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
+
+
+def _round(number: Any, ndigits: Any = None) -> Any:
+    if isinstance(number, Tensor) and not number.ndim and ndigits is None:
+        return round(as_number(number))
+    return round(number, ndigits)
+
+
+def _numpy_scalar(kind: type, *args: Any) -> Any:
+    if len(args) == 1 and (isinstance(args[0], Tensor) or is_dynamic(args[0])):
+        return FUNCTIONS["array"](args[0], kind)
+    return kind(*args)
+
+
+def _better(name: str, best: Any, other: Any) -> Any:
+    """One step of `min` or `max`, which keep the earlier unless the later compares beyond it."""
+    pair = best, other
+    if not any(map(is_unknown, pair)):
+        return getattr(builtins, name)(best, other)
+    if all(isinstance(each, int) and not isinstance(each, bool) for each in pair):
+        left, right = (arithmetic.as_integer(unwrapped(each)) for each in pair)
+        return number(algebra.apply(f"{name}imum", left, right))
+    is_beyond = operator.lt if name == "min" else operator.gt
+    if not all(is_number(each) or getattr(each, "ndim", None) == 0 for each in pair):
+        return choose(is_beyond(other, best), lambda: other, lambda: best)
+    kinds = [np.dtype(x.__class__ if is_number(x) else x.dtype).kind for x in pair]
+    for k in (0, 1):
+        if type(pair[k]) is float and math.isinf(pair[k]) and kinds[1 - k] != "f":
+            return pair[k] if is_beyond(pair[k], 0) else pair[1 - k]
+    if all(map(is_number, pair)):
+        return choose(is_beyond(other, best), lambda: other, lambda: best)
+    if set(kinds) <= set("iu"):
+        return FUNCTIONS[f"{name}imum"](*_holding_both(best, other))
+    return FUNCTIONS["where"](is_beyond(other, best), other, best)
+
+
+def _holding_both(*pair: Any) -> list[Any]:
+    """Integers, with a Python one made an int64 unless the other's dtype holds it."""
+    dtype = next(as_dtype(each.dtype) for each in pair if not is_number(each))
+
+    def fits(value: Any) -> bool:
+        return dynamic.lies_within(
+            arithmetic.as_integer(unwrapped(value)), dtype.lowest, dtype.highest
+        )
+
+    return [as_tensor(each) if is_number(each) and not fits(each) else each for each in pair]
+
+
+class _Fold(Holder):
+    """`sum`, `min`, `max`, `any` or `all`, of the items that are appended to it."""
+
+    def __init__(self, name: str, start: Any = 0) -> None:
+        self.name = name
+        self.value: Any = {"sum": start, "any": False, "all": True}.get(name)
+
+    def append(self, item: Any) -> Jump | None:
+        if self.name in ("any", "all"):
+            self.value = truth(item)
+            return branch(self.value if self.name == "any" else negate(self.value), lambda: BREAK)
+        if self.name == "sum":
+            self.value = self.value + item
+        else:
+            self.value = (
+                (item,) if self.value is None else (_better(self.name, self.value[0], item),)
+            )
+        return None
+
+    def result(self) -> Any:
+        if self.name in ("min", "max"):
+            return getattr(builtins, self.name)(()) if self.value is None else self.value[0]
+        return self.value
+
+
+def _is_traced(iterable: Any) -> bool:
+    return type(iterable) in (GrowingList, sequences.Indexed) or isinstance(iterable, Tensor)
+
+
+def _folded(name: str, iterable: Iterable[Any], *start: Any) -> Any:
+    fold = _Fold(name, *start)
+    for_loop(iterable, lambda item: fold.append(item))
+    return fold.result()
+
+
+def _extreme(name: str, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or not args:
+        return getattr(builtins, name)(*args, **kwargs)
+    items = unmarked(args[0]) if len(args) == 1 else args
+    if _is_traced(items):
+        return _folded(name, items)
+    return (
+        functools.reduce(functools.partial(_better, name), items)
+        if (items := list(items))
+        else min(())
+    )
+
+
+def _sum(iterable: Any, /, start: Any = 0) -> Any:
+    iterable = unmarked(iterable)
+    return _folded("sum", iterable, start) if _is_traced(iterable) else sum(iterable, start)
+
+
+def fold(function: Any, iterable: Any, run: Callable[[Any, Any], Any]) -> Any:
+    """`function(generator)`, where `run` appends each of the generator's items to a list."""
+    name = getattr(function, "__name__", "")
+    if function is not vars(builtins).get(name) or active.trace is None:
+        return callee(function)(iter(run(iterable, [])[1]))
+    if name == "sum" and not (_is_traced(iterable) or type(iterable) is range):
+        return _sum(run(iterable, [])[1])  # since 3.12, Python sums its own floats more exactly
+    return run(iterable, _Fold(name))[1].result()
+
+
+def _math(name: str, op: str, arity: int) -> Callable[..., Any]:
+    def function(*args: Any) -> Any:
+        if len(args) != arity or not any(map(is_unknown, args)):
+            if name == "log" and len(args) == 2 and any(map(is_unknown, args)):
+                return function(args[0]) / function(args[1])
+            return getattr(math, name)(*args)
+        operands = [arithmetic.as_real(unwrapped(_scalar(each))) for each in args]
+        result = algebra.apply(op, *operands)
+        if name not in _TOTAL:
+            _require_defined(name, result, operands)
+        return number(result)
+
+    return function
+
+
+def _require_defined(name: str, result: Expr, operands: list[Expr]) -> None:
+    """As in C's library: NaN from numbers is a domain error, and infinity a pole or an overflow."""
+    from_numbers = algebra.all_of(each.equals(each) for each in operands)
+    is_blown = algebra.all_of(map(dynamic.is_finite, operands)) & abs(result).equals(math.inf)
+    is_pole = is_blown if name in _POLES else algebra.all_of([])
+    if name == "pow":
+        is_pole = is_blown & operands[0].equals(0.0)
+    is_undefined = from_numbers & result.differs(result)
+    dynamic.require(
+        ~(is_undefined | is_pole if name in (*_POLES, "pow") else is_undefined),
+        ValueError,
+        "math domain error",
+    )
+    if name in _GROWING:
+        dynamic.require(~is_blown, OverflowError, "math range error")
+
+
+_TOTAL = ("tanh", "atan", "atan2", "asinh", "erf", "fabs", "copysign", "cbrt", "hypot", "nextafter")
+_POLES = ("log", "log2", "log10", "log1p", "atanh")
+_GROWING = ("exp", "exp2", "expm1", "sinh", "cosh", "pow")
+_UNDEFINED_SOMEWHERE = ("sqrt", "sin", "cos", "tan", "asin", "acos", "acosh", "fmod")
+_BINARY = ("atan2", "copysign", "hypot", "nextafter", "pow", "fmod")
+
+
+def _on_number(function: Callable[..., Any], formula: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda value: formula(_scalar(value)) if is_unknown(value) else function(value)
+
+
+def _is_finite(value: Any) -> Any:
+    return abs(_float(value)) < math.inf
+
+
+MEANINGS: dict[Any, Callable[..., Any]] = {
+    int: _int,
+    float: _float,
+    bool: _bool,
+    len: _len,
+    round: _round,
+    range: sequences.lazy_range,
+    sum: _sum,
+    **{each: functools.partial(_extreme, each.__name__) for each in (min, max)},
+    **{each: functools.partial(_folded, each.__name__) for each in (any, all)},
+    **{each.type: functools.partial(_numpy_scalar, each.type) for each in FROM_NUMPY},
+    **{
+        getattr(math, name): _math(
+            name, {"fabs": "abs", "pow": "power"}.get(name, name), 1 + (name in _BINARY)
+        )
+        for name in (*_TOTAL, *_POLES, *_GROWING, *_UNDEFINED_SOMEWHERE)
+    },
+    **{each: _on_number(each, each) for each in (math.floor, math.ceil, math.trunc)},
+    math.isfinite: _on_number(math.isfinite, _is_finite),
+    math.isinf: _on_number(math.isinf, lambda value: abs(_float(value)) == math.inf),
+    math.isnan: _on_number(math.isnan, lambda value: value != value),
+    math.radians: _on_number(math.radians, lambda value: value * (math.pi / 180)),
+    math.degrees: _on_number(math.degrees, lambda value: value * (180 / math.pi)),
+}
+_BY_IDENTITY = {id(function): meaning for function, meaning in MEANINGS.items()}
+_ITERATED = {id(function): meaning for function, meaning in sequences.ITERATED.items()}
+
+
+def callee(function: Any) -> Any:
+    """What to call in place of a function that rewritten code calls."""
+    if (trace := active.trace) is None:
+        return function
+    if (meaning := _BY_IDENTITY.get(id(function))) is not None:
+        return meaning
+    kind = type(function)
+    if kind is BuiltinMethodType and type(owner := unmarked(function.__self__)) is GrowingList:
+        return getattr(owner, function.__name__)
+    is_numpy = trace.has_growing_lists and getattr(function, "__module__", "") in ("numpy", "tdsl")
+    if is_numpy and getattr(function, "__name__", "") in FUNCTIONS:
+        return functools.partial(_call_on_list, function)
+    if kind is MethodType:
+        return MethodType(callee(function.__func__), function.__self__)
+    if kind is FunctionType and not is_library_file(function.__code__.co_filename):
+        return with_code(function, rewritten(function.__code__))
+    return function
+
+
+def iterated_callee(function: Any) -> Any:
+    """As `callee`, where a loop runs over the result."""
+    return (active.trace and _ITERATED.get(id(function))) or callee(function)
+
+
+def _call_on_list(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if args and type(growing := unmarked(args[0])) is GrowingList:
+        return call_with_list(function.__name__, growing, *args[1:], **kwargs)
+    return function(*args, **kwargs)
+
+
+class _Table:
+    """A NumPy array, or a list or tuple of numbers, that a traced value may index."""
+
+    def __init__(self, items: Any) -> None:
+        self.items = items
+
+    def __getitem__(self, key: Any) -> Any:
+        items, parts = self.items, key if type(key) is tuple else (key,)
+        parts = [x for p in parts for x in ((p.start, p.stop) if type(p) is slice else (p,))]  # type: ignore[assignment]
+        if not any(map(is_unknown, parts)):
+            return items[key]
+        if type(items) is np.ndarray:
+            return as_tensor(items)[key]
+        kinds = set(map(type, items))
+        is_position = type(key) is Symbolic or getattr(key, "ndim", None) == 0
+        if is_position and len(kinds) == 1 and kinds <= {bool, int, float}:
+            table = np.array(items)
+            if table.dtype.kind in "bif":
+                within = (min(items), max(items)) if int in kinds else None
+                return number(dynamic.from_node(as_tensor(table)[key].node, within))
+        return items[key]
+
+
+def indexed(value: Any) -> Any:
+    if active.trace is None or type(value) not in (list, tuple, np.ndarray):
+        return value
+    return unmarked(value) if type(unmarked(value)) is GrowingList else _Table(value)

@@ -1,0 +1,180 @@
+"""What rewritten code calls. On plain values, each hook does what the syntax did."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from builtins import AssertionError
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tdsl.ir.errors import TraceError
+from tdsl.lang.control import regions
+from tdsl.lang.control.branches import (
+    BREAK,
+    CONTINUE,
+    Block,
+    Jump,
+    branch,
+    choose,
+    negate,
+    then,
+    truth,
+)
+from tdsl.lang.control.calls import callee, fold, indexed, is_unknown, iterated_callee
+from tdsl.lang.control.loops import for_loop, while_loop
+from tdsl.lang.control.outlines import Partial, Unusable
+from tdsl.lang.tracer import dynamic
+from tdsl.lang.tracer.context import active, current, user_source
+from tdsl.lang.tracer.symbolic import Symbolic, is_dynamic, number, unwrapped
+from tdsl.lang.tracer.tensor import Tensor
+
+__all__ = [
+    "BREAK",
+    "CONTINUE",
+    "AssertionError",
+    "branch",
+    "callee",
+    "choose",
+    "fold",
+    "for_loop",
+    "indexed",
+    "iterated_callee",
+    "negate",
+    "then",
+    "truth",
+    "while_loop",
+]
+
+
+def read(value: Any) -> Any:
+    """The value of a variable that a loop or a branch may have left without one."""
+    if type(value) is Unusable:
+        raise regions.refusal(value.reason, value.site)
+    if type(value) is not Partial:
+        return value
+    if value.otherwise is not None:
+        dynamic.require(value.is_present, UnboundLocalError, f"{value.name} has not been assigned")
+    elif not dynamic.is_certain(value.is_present):
+        reason = f"{value.name} is None on some paths; test for that, or give it a value beforehand"
+        if value.site in current().could_unroll or current().passes:
+            raise regions.refusal(reason, value.site)
+        dynamic.require(value.is_present, TraceError, reason)
+    return value.value
+
+
+def is_none(value: Any) -> Any:
+    if type(value) is Partial and value.otherwise is None:
+        return number(~value.is_present)
+    return read(value) is None
+
+
+def identical(left: Any, right: Any) -> Any:
+    """`left is right`."""
+    for this, other in ((left, right), (right, left)):
+        if type(this) is Symbolic and isinstance(this, bool) and isinstance(other, bool):
+            return this == other
+    if left is right or not all(
+        isinstance(x, Tensor) and hasattr(x, "_aliases") for x in (left, right)
+    ):
+        return left is right
+    same = [alias.condition for alias in left._aliases if alias.other is right]
+    return number(same[0]) if same and same[0] is not None else False
+
+
+def is_in(item: Any, container: Any) -> Any:
+    is_scalar = is_dynamic(item) or (isinstance(item, Tensor) and not item.ndim)
+    if not (is_scalar and type(container) in (tuple, list, set, frozenset) and is_unknown(item)):
+        return item in container
+    return functools.reduce(operator.or_, [truth(item == each) for each in container], False)
+
+
+def both(left: Any, right: Block) -> Any:
+    return choose(left, right, lambda: False if isinstance(left, bool) else left)
+
+
+def either(left: Any, right: Block) -> Any:
+    return choose(left, lambda: True if isinstance(left, bool) else left, right)
+
+
+def chain(
+    left: Any, right: Any, links: Sequence[Callable[..., Any]], later: Sequence[Block]
+) -> Any:
+    """`left < right < later[0]() ...`, with the comparisons in `links`."""
+    holds = links[0](left, right)
+    return both(holds, lambda: chain(right, later[0](), links[1:], later[1:])) if later else holds
+
+
+def returning(value: Any) -> Jump:
+    return Jump(True, True, True, value)
+
+
+def result(jump: Jump | None) -> Any:
+    """What a function returns."""
+    if jump is None:
+        return None
+    if jump.returns is not True and jump.value is not None:
+        message = "the function returns a value on some paths, but on this one it returns None"
+        dynamic.require(unwrapped(jump.returns), TraceError, message)
+    return jump.value
+
+
+def certain(jump: Jump | None) -> Jump | None:
+    if jump is not None and jump.skips is not True:
+        reason = "it jumps out of `finally`, or out of a `try` that has an `else`; move it outside"
+        raise regions.refusal(reason, user_source())
+    return jump
+
+
+def each(iterable: Any, body: Callable[[Any], Any]) -> Jump | None:
+    """One `for` of a comprehension. A break ends them all."""
+
+    def trip(item: Any) -> Jump | None:
+        jump = body(item)
+        return jump and Jump(jump.leaves, jump.leaves, jump.leaves, None)
+
+    jump = for_loop(iterable, trip)
+    return jump and Jump(jump.returns, jump.returns, False)
+
+
+def collect(iterable: Any, run: Callable[[Any, Any], Any]) -> Any:
+    """A list comprehension."""
+    return run(iterable, [])[1]
+
+
+def describing(block: Block) -> Any:
+    """Evaluate something whose text only a person reads."""
+    if (trace := active.trace) is None:
+        return block()
+    outer, trace.is_describing = trace.is_describing, True
+    try:
+        return block()
+    finally:
+        trace.is_describing = outer
+
+
+def exception(block: Block) -> Any:
+    """What a `raise` raises, marked as the program's own."""
+    error = describing(block)
+    if isinstance(error, type) and issubclass(error, BaseException):
+        error = error()
+    if isinstance(error, BaseException) and active.trace and active.trace.scope.is_in_region:
+        vars(error)["is_explicit"] = True
+    return error
+
+
+class _Catching:
+    """The body of a `try` statement."""
+
+    def __enter__(self) -> None:
+        if active.trace:
+            active.trace.catching += 1
+
+    def __exit__(self, kind: Any, error: Any, _: Any) -> None:
+        if trace := active.trace:
+            trace.catching -= 1
+            if isinstance(error, TraceError):
+                trace.refusal = trace.refusal or error
+
+
+CATCHING = _Catching()

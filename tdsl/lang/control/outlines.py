@@ -1,0 +1,430 @@
+"""What the values that meet in one place have in common, and passing them on as tensors.
+
+A variable has one value at the end of each side of a branch, or at the start of each trip of a
+loop. Their *outline* is fixed while tracing, and its *leaves* are what the region passes on.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tdsl.ir.dtypes import BOOL, FLOAT64, INDEX, DType
+from tdsl.ir.expr.expression import FALSE, TRUE, Expr, constant, wrap
+from tdsl.ir.graph.nodes import Shape, Source
+from tdsl.ir.records import record
+from tdsl.lang.control.places import UNBOUND, Snapshot
+from tdsl.lang.numpy.promotion import result_type
+from tdsl.lang.tracer import arithmetic, dynamic, shapes
+from tdsl.lang.tracer.context import current
+from tdsl.lang.tracer.dynamic import WIDEST, Interval
+from tdsl.lang.tracer.primitives import as_dtype, as_tensor, iota
+from tdsl.lang.tracer.scopes import Scope
+from tdsl.lang.tracer.symbolic import Symbolic, SymbolicComplex, is_number, number, unwrapped
+from tdsl.lang.tracer.tensor import Tensor
+
+Leaf: TypeAlias = Tensor | Expr
+
+# Where no value will be read, as for the result of a function that has not returned.
+ABSENT: Any = type("Absent", (), {})()
+
+# An integer that a loop carries is taken to stay below _REACH if it starts there and no trip adds
+# more than _CREEP, since no loop lives for the 2**53 trips that would double it.
+_REACH, _CREEP = (1 << 61) - 1, 256
+
+
+@record(eq=False)
+class Partial:
+    """What a variable holds if it has a value on some paths, and on others None or nothing."""
+
+    value: Any
+    is_present: Expr
+    otherwise: Any  # None or UNBOUND
+    name: str
+    site: Source
+
+
+@record(eq=False)
+class Unusable:
+    """What a variable holds if its values could not be passed on. Reading it is an error."""
+
+    reason: str
+    site: Source
+
+
+@record(eq=False)
+class Meeting:
+    """Where values meet. It notes what `join` did to them."""
+
+    name: str
+    site: Source
+    is_loop: bool
+    notes: set[str]
+
+
+CONVERTED = "the first value was converted"
+ROUNDED = "a value changed in being converted"
+
+
+class Outline:
+    def pack(self, value: Any) -> list[Leaf]:
+        return self.blanks() if value is ABSENT else self.leaves(value)
+
+    def leaves(self, value: Any) -> list[Leaf]:
+        return []
+
+    def blanks(self) -> list[Leaf]:
+        return []
+
+    def unpack(self, leaves: Iterator[Leaf]) -> Any:
+        raise NotImplementedError
+
+    def join(self, other: Any, meeting: Meeting) -> Outline | None:
+        """With an outline of the same class: this one if it covers the other, None if none does."""
+        return None
+
+
+@record(eq=False)
+class Same(Outline):
+    """One object, which exists outside the region."""
+
+    value: Any
+
+    def unpack(self, leaves: Iterator[Leaf]) -> Any:
+        return self.value
+
+
+@record(eq=False)
+class Number(Outline):
+    dtype: DType  # BOOL, INDEX or FLOAT64
+    interval: Interval = WIDEST
+
+    def leaves(self, value: Any) -> list[Leaf]:
+        convert = {BOOL: arithmetic.as_truth, INDEX: arithmetic.as_integer}
+        return [convert.get(self.dtype, arithmetic.as_real)(unwrapped(value))]
+
+    def blanks(self) -> list[Leaf]:
+        return [constant(max(self.interval[0], 0), self.dtype)]
+
+    def unpack(self, leaves: Iterator[Leaf]) -> Any:
+        leaf = next(leaves)
+        return number(
+            leaf if isinstance(leaf, Expr) else dynamic.from_node(leaf.node, self.interval)
+        )
+
+    def join(self, other: Number, meeting: Meeting) -> Outline:
+        dtype = max(self.dtype, other.dtype, key=[BOOL, INDEX, FLOAT64].index)
+        (a, b), (c, d) = self.interval, other.interval
+        low, high = (min(a, c), max(b, d)) if dtype is INDEX else WIDEST
+        if meeting.is_loop:
+            low = 0 if low >= 0 else -_REACH if low >= -_REACH - _CREEP else WIDEST[0]
+            high = _REACH if high <= _REACH + _CREEP else WIDEST[1]
+        is_same = dtype is self.dtype and (dtype is not INDEX or (low, high) == self.interval)
+        return self if is_same else Number(dtype, (low, high))
+
+
+@record(eq=False)
+class Array(Outline):
+    shape: Shape
+    dtype: DType
+
+    def leaves(self, value: Any) -> list[Leaf]:
+        tensor = as_tensor(value, self.dtype)
+        pairs = zip(tensor.extents, self.shape, strict=True)
+        if any(n is not m and (n.is_dynamic or m.is_dynamic) for n, m in pairs):
+            return [tensor.reshape(self.shape)]
+        return [tensor]
+
+    def blanks(self) -> list[Leaf]:
+        return [iota(self.shape, lambda *_: constant(0, self.dtype))]
+
+    def unpack(self, leaves: Iterator[Leaf]) -> Any:
+        return next(leaves)
+
+    def join(self, other: Array, meeting: Meeting) -> Outline | None:
+        if len(self.shape) != len(other.shape) or not all(map(_are_equal, self.shape, other.shape)):
+            return None
+        if self.dtype is other.dtype:
+            return self
+        if self.shape:
+            return None
+        dtype = result_type(_example(self), _example(other))
+        return self if dtype is self.dtype else Array((), dtype)
+
+
+def _are_equal(left: Expr, right: Expr) -> bool:
+    if (shapes.integer(left) - shapes.integer(right)).is_dynamic:
+        return dynamic.is_certain(left.equals(right))
+    return shapes.equate(left, right)
+
+
+def _example(scalar: Number | Array) -> Any:
+    zero = constant(0, scalar.dtype)
+    return iota((), lambda: zero) if isinstance(scalar, Array) else zero.value
+
+
+@record(eq=False)
+class Nest(Outline):
+    """A tuple, list, dict or dataclass, which is made anew from its items."""
+
+    like: Any
+    keys: tuple[Any, ...]
+    items: tuple[Outline, ...]
+    shared: tuple[Any, ...]  # mutable ones that it stands for, and that other names may reach
+
+    def leaves(self, value: Any) -> list[Leaf]:
+        contents = contents_of(value) or {}
+        return [
+            x for k, item in zip(self.keys, self.items, strict=True) for x in item.pack(contents[k])
+        ]
+
+    def blanks(self) -> list[Leaf]:
+        return [leaf for item in self.items for leaf in item.blanks()]
+
+    def unpack(self, leaves: Iterator[Leaf]) -> Any:
+        made = self.build([item.unpack(leaves) for item in self.items])
+        if self.shared:
+            current().copies += [(each, contents_of(each)) for each in (made, *self.shared)]
+        return made
+
+    def build(self, items: Sequence[Any]) -> Any:
+        kind = type(self.like)
+        if issubclass(kind, tuple | list):
+            return kind(*items) if hasattr(kind, "_fields") else kind(items)
+        if kind is dict:
+            return dict(zip(self.keys, items, strict=True))
+        made = copy.copy(self.like)
+        for key, item in zip(self.keys, items, strict=True):
+            object.__setattr__(made, key, item)
+        return made
+
+    def join(self, other: Nest, meeting: Meeting) -> Outline | None:
+        if type(self.like) is not type(other.like) or set(self.keys) != set(other.keys):
+            return None
+        others = dict(zip(other.keys, other.items, strict=True))
+        items = [_join(a, others[k], meeting) for k, a in zip(self.keys, self.items, strict=True)]
+        if any(item is None or isinstance(item, Optional) for item in items):
+            return None
+        shared = {id(each): each for each in (*self.shared, *other.shared)}
+        if items == list(self.items) and (self.shared or not shared):
+            return self
+        return Nest(self.like, self.keys, tuple(items), tuple(shared.values()))  # type: ignore[arg-type]
+
+
+def contents_of(value: Any) -> dict[Any, Any] | None:
+    kind = type(value)
+    if kind in (tuple, list) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(kind) and not kind.__module__.startswith("tdsl."):
+        names = [field.name for field in dataclasses.fields(kind)]
+        return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+    return dict(value) if kind is dict else None
+
+
+@record(eq=False)
+class Optional(Outline):
+    present: Outline
+    otherwise: Any
+    name: str
+    site: Source
+
+    def leaves(self, value: Any) -> list[Leaf]:
+        if type(value) is Partial:
+            flag = (
+                TRUE if dynamic.is_certain(value.is_present, may_guard=False) else value.is_present
+            )
+            return [*self.present.pack(value.value), flag]
+        return self.blanks() if value is self.otherwise else [*self.present.pack(value), TRUE]
+
+    def blanks(self) -> list[Leaf]:
+        return [*self.present.blanks(), FALSE]
+
+    def unpack(self, leaves: Iterator[Leaf]) -> Any:
+        value = self.present.unpack(leaves)
+        flag = wrap(unwrapped(Number(BOOL).unpack(leaves)), BOOL)
+        if flag.is_constant:
+            return value if flag is TRUE else self.otherwise
+        return Partial(value, flag, self.otherwise, self.name, self.site)
+
+
+def is_array(value: Any) -> bool:
+    return issubclass(type(value), Tensor | np.ndarray | np.generic)
+
+
+def is_outside(expr: Expr, scope: Scope) -> bool:
+    return all(origin.scope.number < scope.number for origin in dynamic.origins(expr))
+
+
+def outline_of(value: Any, scope: Scope, snapshot: Snapshot, meeting: Meeting) -> Outline:
+    """For a value at the end of a scope."""
+
+    def inner(item: Any) -> Outline:
+        return outline_of(item, scope, snapshot, meeting)
+
+    def refuse(reason: str) -> Outline:
+        return Same(Unusable(f"{meeting.name} {reason}", meeting.site))
+
+    kind = type(value)
+    if hasattr(kind, "outline"):
+        return value.outline(inner, meeting)  # type: ignore[no-any-return]
+    if kind is Partial:
+        present = inner(value.value)
+        if not is_usable(present):
+            return present
+        return Optional(present, value.otherwise, value.name, value.site)
+    if issubclass(kind, Tensor):
+        if not hasattr(value, "_scope"):
+            return refuse("is the result of indexing with a mask")
+        if value._scope.number < scope.number:
+            return Same(value)
+        if doubts := [each._doubt for each in value.lineage() if each._doubt]:
+            return refuse(f"is not known: {doubts[0].reason}")
+        if not all(is_outside(length, scope) for length in value.extents):
+            return refuse(
+                "has a shape that changes; use an array of the largest shape, and a count"
+            )
+    elif kind is SymbolicComplex:
+        pass
+    elif kind is Symbolic:
+        if is_outside(value.expr, scope):
+            return Same(value)
+    elif id(value) not in snapshot.reached and (contents := contents_of(value)) is not None:
+        items = tuple(map(inner, contents.values()))
+        if unusable := [item for item in items if not is_usable(item)]:
+            return unusable[0]
+        if issubclass(kind, tuple) and all(type(item) is Same for item in items):
+            return Same(value)
+        return Nest(value, tuple(contents), items, ())
+    else:
+        return Same(value)
+    return _opened(Same(value)) or refuse("has no dtype that can be compiled")
+
+
+def _opened(outline: Outline) -> Outline | None:
+    """What one object has in common with others of its kind."""
+    if type(outline) is not Same:
+        return outline
+    value = outline.value
+    if is_array(value):
+        if isinstance(value, Tensor):
+            return Array(value.extents, value.element)
+        is_real = value.dtype.kind in "biufc"
+        return Array(tuple(map(constant, value.shape)), as_dtype(value.dtype)) if is_real else None
+    if isinstance(value, complex):
+        return Array((), as_dtype(complex))
+    if is_number(value):
+        operand = unwrapped(value)
+        dtype = arithmetic.kind_of(operand)
+        if dtype is not INDEX:
+            return Number(dtype, (0, 1) if dtype is BOOL else WIDEST)
+        if isinstance(operand, Expr):
+            return Number(INDEX, dynamic.interval(operand))
+        return Number(INDEX, (operand, operand)) if WIDEST[0] <= operand <= WIDEST[1] else None
+    if (contents := contents_of(value)) is None:
+        return None
+    shared = () if isinstance(value, tuple) else (value,)
+    return Nest(value, tuple(contents), tuple(map(Same, contents.values())), shared)
+
+
+def is_usable(outline: Outline) -> bool:
+    return not (type(outline) is Same and type(outline.value) is Unusable)
+
+
+def _is_same(left: Any, right: Any) -> bool:
+    kind = type(left)
+    if left is right or kind is not type(right):
+        return left is right
+    if kind is Symbolic:
+        return left.expr is right.expr
+    is_immutable = issubclass(kind, int | float | complex | str | bytes | np.generic)
+    return is_immutable and pickle.dumps(left) == pickle.dumps(right)
+
+
+def join(first: Outline, second: Outline, meeting: Meeting) -> Outline:
+    """An outline for the values of both, which is `first` itself if that covers `second`."""
+    for each in (first, second):
+        if not is_usable(each):
+            return each
+    joined = _join(first, second, meeting)
+    if joined is not None:
+        return joined
+    when = "before a trip and {} after it" if meeting.is_loop else "on one side and {} on the other"
+    reason = (
+        f"{meeting.name} is {_described(first)} {when.format(_described(second))}. Only numbers, "
+        "arrays of one shape and dtype, and tuples, lists and dicts of them may differ"
+    )
+    return Same(Unusable(reason, meeting.site))
+
+
+def _join(first: Outline, second: Outline, meeting: Meeting) -> Outline | None:
+    values = [each.value if type(each) is Same else each for each in (first, second)]
+    if _is_same(*values) or values[1] is ABSENT:
+        return first
+    if values[0] is ABSENT:
+        return second
+    if any(type(each) is Optional or each is None or each is UNBOUND for each in values):
+        return _join_optional(first, second, meeting)
+    a, b = _opened(first), _opened(second)
+    if a is None or b is None:
+        return None
+    joined = a.join(b, meeting) if type(a) is type(b) else None
+    if isinstance(a, Number | Array) and isinstance(b, Number | Array):
+        if type(a) is not type(b) and not getattr(a, "shape", ()) and not getattr(b, "shape", ()):
+            dtype = result_type(_example(a), _example(b))
+            joined = a if type(a) is Array and a.dtype is dtype else Array((), dtype)
+        if isinstance(joined, Number | Array):
+            if (type(a), a.dtype) != (type(joined), joined.dtype):
+                meeting.notes.add(CONVERTED if _survives(values[0], joined.dtype) else ROUNDED)
+            if b.dtype.is_float != joined.dtype.is_float:
+                meeting.notes.add(ROUNDED)
+    return joined
+
+
+def _survives(value: Any, dtype: DType) -> bool:
+    """Whether a scalar is sure to keep its value in another dtype."""
+    if type(value) in (bool, int, float) and dtype is not INDEX:
+        return dtype.lowest <= value <= dtype.highest and constant(value, dtype).value == value
+    return is_array(value) or dtype.bytes == 8
+
+
+def _join_optional(first: Outline, second: Outline, meeting: Meeting) -> Outline | None:
+    presents, missing = [], []
+    for each in (first, second):
+        if type(each) is Optional:
+            presents.append(each.present)
+            missing.append(each.otherwise)
+        elif type(each) is Same and (each.value is None or each.value is UNBOUND):
+            missing.append(each.value)
+        else:
+            presents.append(each)
+    if not presents:
+        return Optional(Same(None), UNBOUND, meeting.name, meeting.site)
+    present = presents[0] if len(presents) == 1 else _join(presents[0], presents[1], meeting)
+    if present is None or type(present) is Optional or missing[0] is not missing[-1]:
+        is_covered = type(first) is Optional and type(first.present) is Same
+        return first if is_covered and not presents[1:] and first.present.value is None else None  # type: ignore[attr-defined]
+    if type(first) is Optional and present is first.present:
+        return first
+    return Optional(present, missing[0], meeting.name, meeting.site)
+
+
+def _described(outline: Outline) -> str:
+    opened = _opened(outline)
+    if isinstance(opened, Array):
+        shape = f"array of shape {shapes.describe(opened.shape)}" if opened.shape else "scalar"
+        return f"a {opened.dtype.numpy} {shape}"
+    if isinstance(opened, Nest):
+        return f"a {type(opened.like).__name__} ({', '.join(map(_described, opened.items))})"
+    if isinstance(opened, Number):
+        return "a number"
+    if isinstance(opened, Optional):
+        return _described(opened.present)
+    value = getattr(outline, "value", [])
+    if value is None or value is UNBOUND:
+        return "None" if value is None else "unassigned"
+    return f"the string {value!r}" if type(value) is str else f"a {type(value).__name__}"
