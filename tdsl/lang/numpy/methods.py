@@ -165,7 +165,7 @@ class _TensorMethods:
             raise located(ShapeError("only an array of size 1 can be converted to a Python number"))
         return as_number(self[at[0] if len(at) == 1 else at] if at else self)
 
-    def tolist(self: Any) -> Any:
+    def tolist(self: Any, *args: Any) -> Any:
         """A 0-d tensor as a Python number."""
         if self.extents:
             raise needs_value(
