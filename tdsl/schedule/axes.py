@@ -38,16 +38,17 @@ def _even_division(
         if expr.dtype is not INDEX or expr.op not in ("floor_divide", "remainder"):
             continue
         dividend, divisor = expr.args
-        if any(name.op != "symbol" for name in divisor.free) or index.bounds(divisor)[0] < 0:
+        if any(name.op != "symbol" for name in divisor.free):
             continue
         for parts in pieces.values():
             for each in parts:
                 step = index.coefficient(dividend, each)
                 inner = None if step is None else index.exact_quotient(divisor, step)
                 outer = None if inner is None else index.exact_quotient(extent(each), inner)
-                if inner is None or outer is None or index.bounds(inner)[0] < 0:
+                if inner is None or outer is None or ONE in (inner, outer):
                     continue
-                if inner is not ONE and outer is not ONE:
+                # The extent is not negative, so neither factor is if the other is positive.
+                if index.bounds(inner)[0] >= 0 or index.bounds(outer)[0] > 0:
                     return parts, each, outer, inner
     return None
 

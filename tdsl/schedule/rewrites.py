@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tdsl.ir.expr.expression import ONE, ZERO, Expr
 from tdsl.ir.expr.index import product
-from tdsl.ir.graph.nodes import Graph
+from tdsl.ir.graph.nodes import Graph, Reindex
 from tdsl.ir.stages.stage import Kind, Stage, accesses
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.axes import collapse, index_roots
@@ -30,6 +30,17 @@ def specialize_short_axes(graph: Graph, context: Context) -> None:
             if not sizes.decide((length <= tuning.short_axis) & (large | length.is_constant)):
                 break
             sizes.specialize(length)
+    # So is the count of a repeat, which staging makes an axis of.
+    for node in (each for each in graph.nodes if isinstance(each, Reindex) and each.indices):
+        if node.indices[-1].op == "floor_divide":
+            _, count = node.indices[-1].args
+            is_size = not count.is_dynamic and all(name.op == "symbol" for name in count.free)
+            if (
+                is_size
+                and not count.is_constant
+                and sizes.decide((count <= tuning.short_axis) & large)
+            ):
+                sizes.specialize(count)
     # A transposition can make an outer axis of an argument the innermost one.
     for shape, points in volumes.items():
         varies = len(shape) > 1 and not sizes.resolve(shape[-1]).is_constant

@@ -277,7 +277,8 @@ class Builder:
         if not terms.is_constant or terms.value > self.tuning.unrolled_terms:
             if len(inputs) > 1 and self.context.sizes.never_exceeds(terms, INT32.highest):
                 inputs[1] = cast(inputs[1], INT32)  # positions then take half the registers
-            self._add_stage(node, Kind.REDUCE, inputs, kept, serial, combiner)
+            order = self._operand_order(inputs[0], kept) if node in self.any_order else None
+            self._add_stage(node, Kind.REDUCE, inputs, kept, serial, combiner, order)
             return
         state = combiner.identity(inputs[0].dtype)
         renamed = dict(zip(kept, live_axes(node.shape), strict=True))

@@ -193,3 +193,61 @@ def test_planes_become_channels_for_any_number_of_them():
     for planes in (3, 4, 2, 9, 3):
         x = integers((planes, 201, 307))
         np.testing.assert_array_equal(op(x), op.__wrapped__(x), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "plan"),
+    [
+        (lambda x: np.roll(x, 3), (70_001,), "in 2 pieces"),
+        (lambda x: np.append(x, x[0]), (70_001,), "in 2 pieces"),
+        (lambda x: np.pad(x, 5, "symmetric"), (301, 257), "in 3 pieces"),
+        (lambda x: np.pad(x, ((4, 1), (2, 3), (0, 0))), (131, 107, 3), "in 3 pieces"),
+        (lambda x: np.hstack([x, x[::-1]]), (131, 107, 3), "in 2 pieces"),
+        (lambda x: np.concatenate([x, x]), (9001, 10), "in 2 pieces"),
+        (lambda x: np.concatenate([x.T] * 2), (301, 257), "transposed in registers, in 2"),
+        (lambda x: np.roll(x, (1, -1), (0, 1)) + np.roll(x, 2, 1), (301, 257), "in 3 pieces"),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_pieces_of_any_length_along_any_axis(function, shape, plan, dtype):
+    op = tdsl.op(function)
+    assert plan in op.compile(integers(shape, dtype)).ir("scheduled")
+    for first in (shape[0], shape[0] + 2, 6):
+        x = integers((first, *shape[1:]), dtype)
+        np.testing.assert_array_equal(op(x), function(x), strict=True)
+
+
+def test_a_repeat_divides_no_index():
+    op, x = tdsl.op(lambda x, k: x.repeat(k, 0).repeat(k, 1)), integers((67, 71), "uint8")
+    for count in (4, 11, 13, 1, 0):
+        np.testing.assert_array_equal(op(x, count), op.__wrapped__(x, count), strict=True)
+    assert all("//" not in op.compile(x, count).ir("fused") for count in (4, 11))
+
+
+@pytest.mark.parametrize("name", ["any", "all", "argmax", "argmin"])
+@pytest.mark.parametrize("axis", [None, 1])
+def test_a_search_stops_at_the_first_answer(name, axis):
+    op, length = tdsl.op(lambda x: getattr(x, name)(axis=axis)), 1100
+    for x in np.eye(length + 1, length, dtype=bool), np.tri(length + 1, length, -1, bool)[::-1]:
+        for each in (x[300:], ~x, np.zeros_like(x), np.ones_like(x)):
+            each = np.ascontiguousarray(each)
+            np.testing.assert_array_equal(op(each), getattr(each, name)(axis=axis), strict=True)
+    assert "until one settles it" in op.compile(each).ir("scheduled")
+
+
+def test_rows_that_a_mask_leaves_out_are_skipped():
+    def scale(x, chosen):
+        x[...] = np.where(chosen[:, None], x * 2, x)
+
+    x, chosen = integers((301, 257)), np.arange(301) % 7 == 0
+    expected, program = np.where(chosen[:, None], x * 2, x), tdsl.op(scale).compile(x, chosen)
+    program(x, chosen)
+    np.testing.assert_array_equal(x, expected)
+    assert "where" not in program.ir("loops").split("def scale")[0].split("prefetch")[-1]
+
+
+def test_a_reduction_lies_as_its_operand_does():
+    x = integers((5, 6, 7, 8)).transpose(3, 0, 2, 1)
+    got = tdsl.op(lambda x: x.max(-1))(x)
+    np.testing.assert_array_equal(got, x.max(-1))
+    assert got.strides == x.max(-1).strides

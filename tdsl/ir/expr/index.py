@@ -197,15 +197,16 @@ def _prove(terms: Polynomial, depth: int) -> bool:
         return False
     # Measured from its least value every atom is nonnegative, so positive coefficients suffice.
     shifted: Polynomial = {}
-    for factors, scale in terms.items():
+    unbounded = {atom for factors in terms for atom in factors if math.isinf(bounds(atom)[0])}
+    if unbounded and not any(unbounded & a.free for f in terms for a in f if a.op == "axis"):
+        return False  # only the ceiling of an axis can cancel a number of unknown sign
+    for factors, scale in () if unbounded else terms.items():
         term: Polynomial = {(): scale}
         for atom in factors:
             low = bounds(atom)[0]
-            if math.isinf(low):
-                return False
             term = _times(term, {(atom,): 1, (): int(low)} if low else {(atom,): 1})
         _accumulate(shifted, term)
-    if all(scale >= 0 for scale in shifted.values()):
+    if not unbounded and all(scale >= 0 for scale in shifted.values()):
         return True
     # Otherwise push one subtracted atom to its ceiling, which can only lower the total.
     # The counter of an inner loop goes first, since its ceiling may cancel an outer one's.

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from itertools import pairwise
 
-from tdsl.ir.dtypes import BOOL, INDEX
-from tdsl.ir.expr.algebra import all_of, load, maximum, minimum, substitute
-from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, constant, lane, postorder
-from tdsl.ir.expr.index import bounds, coefficient
-from tdsl.ir.loops.statements import For
+from tdsl.ir.expr.algebra import load, minimum, substitute
+from tdsl.ir.expr.expression import TRUE, Expr, axis, constant, lane
+from tdsl.ir.loops.statements import For, If
 from tdsl.ir.records import record
-from tdsl.ir.stages.stage import Stage, accesses, cost, extent, volume
+from tdsl.ir.stages.stage import Stage, cost, extent, volume
 from tdsl.schedule.axes import is_contiguous, positions_in, stride
 from tdsl.schedule.cpu.lanes import (
     VectorLoop,
     best_axis,
     masked_loop,
+    overlapping_loop,
     split_loop,
     unrolled_width,
     usual_loop,
@@ -25,7 +23,7 @@ from tdsl.schedule.cpu.lanes import (
 from tdsl.schedule.cpu.transposing import TRANSPOSE_BLOCK, transposing_copy
 from tdsl.schedule.cpu.tuning import CpuNest, CpuTuning
 from tdsl.schedule.nest import Nest, Site, Wish
-from tdsl.schedule.vectors import Lanes, Statements, at, loop, loops, store
+from tdsl.schedule.vectors import Statements, at, loop, loops, store
 
 _ROW_PADDING = 16  # rows a power of two apart would share a few cache sets
 
@@ -42,7 +40,7 @@ def plan_elementwise(stage: Stage, site: Site) -> Nest:
         inner = best_axis(site, stage, stage.axes)
     width = unrolled_width(site, stage, inner, 2)
     sweep = Sweep(stage, tuning, inner, width, _vector_loop(stage, inner, site))
-    return _transposing(sweep, inner, site) or _piecewise(sweep, inner, site) or sweep
+    return _transposing(sweep, inner, site) or sweep
 
 
 def _vector_loop(stage: Stage, along: Expr, site: Site) -> VectorLoop:
@@ -51,7 +49,13 @@ def _vector_loop(stage: Stage, along: Expr, site: Site) -> VectorLoop:
     # Spreading a mask over the gaps of a strided load costs more than the load.
     steps = [stride(each, along) for each in stage.reads]
     has_gaps = any(step is not None and step.is_constant and step.value > 1 for step in steps)
-    return split_loop if has_gaps and site.matters(TRUE) else usual_loop(site)
+    chosen = split_loop if has_gaps and site.matters(TRUE) else usual_loop(site)
+    # Without mask registers, no instruction moves just some of a vector's bytes.
+    is_narrow = min(each.dtype.bytes for each in stage.accesses) < 4
+    if is_narrow and usual_loop(site) is split_loop and not extent(along).is_constant:
+        (target, value), is_large = _written(stage), site.matters(TRUE)
+        return overlapping_loop if is_large and target.buffer not in value.free else chosen
+    return chosen
 
 
 def _written(stage: Stage) -> list[Expr]:
@@ -81,57 +85,11 @@ class Sweep(CpuNest):
         if self.along is None:
             return loops(outer, store(*_written(stage)))
 
-        def body(lanes: Lanes) -> Statements:
-            return store(*lanes.of(_written(stage)))
-
-        return loops(outer, self.vector_loop(self.along, self.width, body))
-
-
-def _piecewise(sweep: Sweep, along: Expr, site: Site) -> Nest | None:
-    stage = sweep.stage
-    flips: dict[Expr, dict[Expr, bool]] = {}  # by position, what each test gives before it
-    for test in postorder(stage.expressions):
-        if test.op == "less" and test.args[0].dtype is INDEX and not accesses([test]):
-            smaller, larger = test.args
-            gap = larger - smaller
-            first, slope = substitute(gap, {along: ZERO}), coefficient(gap, along)
-            if slope is ONE:
-                flips.setdefault(1 - first, {})[test] = False
-            elif slope is constant(-1):
-                flips.setdefault(first, {})[test] = True
-    if not 0 < len(flips) < sweep.tuning.most_pieces:
-        return None
-    cuts = sorted(flips, key=site.hint)
-    if any(bounds(later - earlier)[0] < 0 for earlier, later in pairwise(cuts)):
-        return None
-    lengths = [b - a for a, b in pairwise([ZERO, *cuts, extent(along)])]
-    if not site.matters(all_of(length >= site.lanes(stage) for length in lengths)):
-        return None
-    ends = [ZERO, *(minimum(maximum(cut, 0), extent(along)) for cut in cuts), extent(along)]
-    pieces = []
-    for number, (start, stop) in enumerate(pairwise(ends)):
-        known = {
-            test: constant(before == (number <= place), BOOL)
-            for place, cut in enumerate(cuts)
-            for test, before in flips[cut].items()
-        }
-        within = axis(along.name, stop - start)
-        piece = stage.swap(known).substitute({along: start + within})
-        pieces.append(replace(sweep, stage=replace(piece, axes=(within,), serial=()), along=within))
-    return Piecewise(stage, sweep.tuning, along, sweep.width, sweep.vector_loop, tuple(pieces))
-
-
-@record
-class Piecewise(Sweep):
-    """Each stretch of a joined row has its own loop, which leaves out the others' work."""
-
-    pieces: tuple[Sweep, ...]
-
-    def describe(self) -> str:
-        return f"{Sweep.describe(self)}, in {len(self.pieces)} pieces"
-
-    def lower(self) -> Statements:
-        return loops(self.outer, [each for piece in self.pieces for each in piece.lower()])
+        (target, value), needed = _written(stage), TRUE
+        if value.op == "where" and value.args[2] is target and self.along not in value.args[0].free:
+            needed, value, _ = value.args  # the other rows are left as they are
+        row = self.vector_loop(self.along, self.width, lambda at: store(*at.of([target, value])))
+        return loops(outer, row if needed is TRUE else [If(needed, tuple(row))])
 
 
 def _folded(stage: Stage, lanes: int, tuning: CpuTuning) -> Nest | None:

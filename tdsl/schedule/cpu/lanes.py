@@ -31,15 +31,23 @@ def tail(along: Expr, width: int, body: Body) -> Statements:
     return [If(needed, tuple(body(Lanes.clipped(along, width, start))))]
 
 
-def split_loop(along: Expr, width: int, body: Body) -> Statements:
-    """Whole vectors with no mask, and then the tail."""
+def split_loop(along: Expr, width: int, body: Body, last: VectorLoop = tail) -> Statements:
+    """Whole vectors with no mask, and then the `last` one."""
     stop = extent(along) // width * width
-    whole = (
-        []
-        if stop is ZERO
-        else [For(along, stop, tuple(body(Lanes(along, along, width))), step=width)]
-    )
-    return [*whole, *tail(along, width, body)]
+    whole = For(along, stop, tuple(body(Lanes(along, along, width))), step=width)
+    return [*([] if stop is ZERO else [whole]), *last(along, width, body)]
+
+
+def overlapping_loop(along: Expr, width: int, body: Body) -> Statements:
+    """The last vector ends with the axis, and so repeats some of the one before."""
+
+    def last(along: Expr, width: int, body: Body) -> Statements:
+        length = extent(along)
+        whole = body(Lanes(along, length - width, width))
+        short = body(Lanes.clipped(along, width, ZERO))
+        return [If(length % width > 0, (If(length >= width, tuple(whole), tuple(short)),))]
+
+    return split_loop(along, width, body, last)
 
 
 def usual_loop(site: Site) -> VectorLoop:

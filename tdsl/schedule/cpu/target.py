@@ -5,15 +5,16 @@ from __future__ import annotations
 from tdsl.ir.device import Device
 from tdsl.ir.expr.expression import Expr
 from tdsl.ir.stages.program import Fused, Group
-from tdsl.ir.stages.stage import Stage
+from tdsl.ir.stages.stage import Stage, extent
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.chunks import split_long_reductions
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.costs import Cost, roofline
-from tdsl.schedule.cpu import contraction, elementwise, fusion, reduction, scan, tiles
+from tdsl.schedule.cpu import contraction, fusion, reduction, scan, tiles
 from tdsl.schedule.cpu.accumulation import is_accumulation, plan_accumulation
 from tdsl.schedule.cpu.buffers import overwrite_dying_buffers, read_through_copies
+from tdsl.schedule.cpu.pieces import cuts_along, plan_pieces
 from tdsl.schedule.cpu.prefetch import PrefetchingKernel
 from tdsl.schedule.cpu.routines import plan_routine
 from tdsl.schedule.cpu.symmetric import mirror_symmetric
@@ -49,7 +50,7 @@ class CpuTarget(DirectTarget):
         refuse_options(schedule, device, "grid", "depth", "row_wise", remedy=remedy)
 
     def plan_elementwise(self, stage: Stage, site: Site) -> Nest:
-        plan = plan_accumulation if is_accumulation(stage) else elementwise.plan_elementwise
+        plan = plan_accumulation if is_accumulation(stage) else plan_pieces
         return plan(stage, site)
 
     def reuse_buffers(self, fused: Fused, context: Context) -> Fused:
@@ -62,8 +63,16 @@ class CpuTarget(DirectTarget):
             # Columns on several axes run on as one in scratch, if only the first is cut.
             whole = {a for each in map(find_contraction, stages) if each for a in each.columns[1:]}
             shared = [each for each in shared if each not in whole]
+        tuning = CpuTuning.of(context)
+        is_cut = [any(cuts_along(each, along, ()) for each in stages) for along in shared[-2:]]
+        if is_cut == [True, False]:  # a piece's rows can run on as one, if no tile cuts them
+            rows, length = (extent(each) for each in shared[-2:])
+            if context.sizes.decide(
+                (length <= tuning.longest_joined_row) & (rows * length >= tuning.small_work)
+            ):
+                shared = shared[:-1]
         grid = super().lay_grid(shared, stages, group, context)
-        for slot, each in enumerate(list(grid)[: -CpuTuning.of(context).tiled_axes]):
+        for slot, each in enumerate(list(grid)[: -tuning.tiled_axes]):
             if grid[each].halo:
                 break
             grid[each] = GridAxis.over(each, slot, is_tiled=False)
