@@ -67,7 +67,7 @@ def _emit_function(module: Module, function: Function, numbers: Mapping[Fail | C
     for local in function.locals:
         offset = emitter.scalar(local.offset)
         emitter.bind(local.buffer, advance(builder, Value("ptr", "%scratch"), "i8", offset))
-    *start, unit = with_polls([For(function.unit, ZERO, function.body)])
+    *start, unit = with_polls([For(function.unit, ZERO, function.body)], function.polls)
     emitter.block(start)
     emitter.loop(unit, Value("i64", "%first"), Value("i64", "%stop"))
     builder.line("ret void")

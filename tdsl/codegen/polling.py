@@ -18,10 +18,33 @@ _ITERATIONS = constant(1 << 16)  # between polls
 _ITERATIONS_A_LAUNCH = 64  # a small one; the runtime polls at the others
 
 
-def with_polls(body: Sequence[Statement]) -> Sequence[Statement]:
-    if not any(map(is_users_loop, walk(body))):
+def with_polls(body: Sequence[Statement], everywhere: bool = False) -> Sequence[Statement]:
+    """With `everywhere`, every loop that is around another polls too."""
+    if not everywhere and not any(map(is_users_loop, walk(body))):
         return body
-    return Assign((FUEL,), (_ITERATIONS,)), *_counted(body, False)
+
+    def counted(body: Sequence[Statement], is_inside: bool) -> tuple[Statement, ...]:
+        result: list[Statement] = []
+        for each in body:
+            if isinstance(each, If):
+                inner, other = counted(each.body, is_inside), counted(each.otherwise, is_inside)
+                each = If(each.condition, inner, other)
+            elif isinstance(each, For) and is_users_loop(each) and _is_innermost(each):
+                *before, each = _in_strips(each)
+                result += before
+            elif isinstance(each, For | While):
+                if is_users_loop(each) or (everywhere and not _is_innermost(each)):
+                    each = replace(each, body=(*_spend(ONE), *counted(each.body, True)))
+                elif isinstance(each, For):
+                    turns = [Assign((FUEL,), (FUEL - abs(each.stop - each.start),))]
+                    result += turns if is_inside else []
+                    each = replace(each, body=counted(each.body, is_inside))
+            elif isinstance(each, Launch) and is_inside:
+                result.append(Assign((FUEL,), (FUEL - _ITERATIONS_A_LAUNCH,)))
+            result.append(each)
+        return tuple(result)
+
+    return Assign((FUEL,), (_ITERATIONS,)), *counted(body, False)
 
 
 def is_users_loop(statement: Statement) -> bool:
@@ -30,28 +53,7 @@ def is_users_loop(statement: Statement) -> bool:
     return is_counted or isinstance(statement, While)
 
 
-def _counted(body: Sequence[Statement], is_inside: bool) -> tuple[Statement, ...]:
-    result: list[Statement] = []
-    for each in body:
-        if isinstance(each, If):
-            inner, other = _counted(each.body, is_inside), _counted(each.otherwise, is_inside)
-            each = If(each.condition, inner, other)
-        elif isinstance(each, For) and is_users_loop(each) and _is_innermost(each):
-            *before, each = _in_strips(each)
-            result += before
-        elif isinstance(each, For | While) and is_users_loop(each):
-            each = replace(each, body=(*_spend(ONE), *_counted(each.body, True)))
-        elif isinstance(each, For):
-            if is_inside:
-                result.append(Assign((FUEL,), (FUEL - abs(each.stop - each.start),)))
-            each = replace(each, body=_counted(each.body, is_inside))
-        elif isinstance(each, Launch) and is_inside:
-            result.append(Assign((FUEL,), (FUEL - _ITERATIONS_A_LAUNCH,)))
-        result.append(each)
-    return tuple(result)
-
-
-def _is_innermost(loop: For) -> bool:
+def _is_innermost(loop: For | While) -> bool:
     return not any(isinstance(each, For | While | Break | Launch) for each in walk(loop.body))
 
 

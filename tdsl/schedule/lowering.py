@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 
 from tdsl.ir.expr.algebra import maximum, substitute, substitute_all
 from tdsl.ir.expr.expression import ZERO, Expr, axis, buffer, postorder, symbol
+from tdsl.ir.expr.index import bounds
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Shape
 from tdsl.ir.loops.statements import (
@@ -21,6 +23,8 @@ from tdsl.schedule.context import Context
 from tdsl.schedule.driver import lower_driver, share_temporaries
 from tdsl.schedule.plan import Kernel, Plan, tile_count
 
+_CYCLES_OF_A_LONG_UNIT = 1 << 30
+
 
 def lower(plan: Plan, context: Context) -> LoopProgram:
     storage, resolve = plan.storage, context.sizes.resolve
@@ -28,8 +32,10 @@ def lower(plan: Plan, context: Context) -> LoopProgram:
 
     def launch(kernel: Kernel) -> Launch:
         buffers, key = _signature(kernel)
+        polls = _has_long_units(kernel, context.sizes)
+        key += (polls,)
         if key not in functions:
-            functions[key] = _lower_kernel(kernel), buffers
+            functions[key] = _lower_kernel(kernel, polls), buffers
         function, first_buffers = functions[key]
         given = dict(zip(first_buffers, buffers, strict=True)) | _tile_arguments(kernel)
         arguments = tuple(resolve(given.get(each, each)) for each in function.parameters)
@@ -84,7 +90,15 @@ def _signature(kernel: Kernel) -> tuple[list[Expr], tuple[object, ...]]:
     return buffers, (*shared, *shapes, *substitute_all(roots, neutral))
 
 
-def _lower_kernel(kernel: Kernel) -> Function:
+def _has_long_units(kernel: Kernel, sizes: Sizes) -> bool:
+    """Ctrl-C is noticed between units, which grow with the work only if their number cannot."""
+    most_units = math.prod(bounds(each.extent)[1] for each in kernel.grid)
+    if not most_units < 1 << 32 or kernel.cycles.is_dynamic:
+        return False
+    return sizes.decide(kernel.cycles > int(most_units) * _CYCLES_OF_A_LONG_UNIT)
+
+
+def _lower_kernel(kernel: Kernel, polls: bool) -> Function:
     unit = axis("unit", symbol("units", lowest=1))
     body = [*kernel.locate(unit), *kernel.lower_body()]
     local = tuple(Local(*pair) for pair in kernel.scratch_offsets()[0].items())
@@ -96,4 +110,4 @@ def _lower_kernel(kernel: Kernel) -> Function:
     ]
     parameters.sort(key=lambda each: (each.op, each.name))
     is_sequential = kernel.group.routine is not None
-    return Function(kernel.name, tuple(parameters), unit, local, tuple(body), is_sequential)
+    return Function(kernel.name, tuple(parameters), unit, local, tuple(body), is_sequential, polls)

@@ -1,6 +1,7 @@
 """Complex numbers, against NumPy."""
 
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -31,6 +32,8 @@ def test_zeros_infinities_and_branch_cuts(name):
     values = [0.0, 1e-200, 0.5, 1.0, 2.0, 700.0, 1e200, np.inf, np.nan]
     values += [-each for each in values]
     z = np.array([complex(*pair) for pair in itertools.product(values, values)])
+    if sys.platform == "win32":  # NumPy has Microsoft's functions there, which stray from C99's
+        z = z[abs(z) < 3]
     with np.errstate(all="ignore"):
         wanted = getattr(np, name)(z)
     got = run(getattr(np, name), z)

@@ -81,13 +81,26 @@ def test_a_loop_that_a_worker_is_left_in(on_cpu, threads):
 
 
 @pytest.mark.parametrize("number", [1, 3])
-def test_one_long_parallel_kernel(threads, number):
+@pytest.mark.parametrize("axis", [1, None], ids=["many units", "few units"])
+def test_one_long_parallel_kernel(threads, number, axis):
     threads(number)
-    op, a = tdsl.op(lambda a: np.sin(a[:, None] * a).sum(1)), np.linspace(0, 1, 2_000_000)
-    op.compile(a)
+    op, a = tdsl.op(lambda a: np.sin(a[:, None] * a).sum(axis)), np.linspace(0, 1, 4_000_000)
+    op.compile(a[:9000]), op.compile(a)
     with interrupted():
         op(a)
-    np.testing.assert_allclose(op(a[::2000].copy()), op.__wrapped__(a[::2000]))
+    np.testing.assert_allclose(op(a[::4000].copy()), op.__wrapped__(a[::4000]))
+
+
+def test_polling_changes_no_result(monkeypatch):
+    def function(a):
+        return np.sin(a[:, None] * a).sum(), (a * a).cumsum()
+
+    a = np.linspace(0, 1, 3000)
+    expected = tdsl.op(function)(a)
+    monkeypatch.setattr("tdsl.schedule.lowering._CYCLES_OF_A_LONG_UNIT", 1)
+    program = tdsl.op(function).compile(a)
+    assert "fuel" in program.ir("llvm")
+    assert all(map(np.array_equal, program(a), expected))
 
 
 def test_a_handler_that_returns_lets_the_call_go_on(on_cpu):

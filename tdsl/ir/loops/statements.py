@@ -176,6 +176,7 @@ class Function:
     locals: tuple[Local, ...]
     body: tuple[Statement, ...]
     optimize: bool = False  # whether LLVM's scalar passes run on it, as pays for sequential code
+    polls: bool = False  # whether Ctrl-C can stop its outer loops, and not only the user's
 
 
 @record
