@@ -10,7 +10,7 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_flatten
 
 from tdsl.pytorch.lowerings.table import lowering_of
 from tdsl.pytorch.tensors import inverse, memory_order
@@ -28,16 +28,26 @@ _FURTHER = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d view_copy
 """
 # Eager mode lays out their results otherwise than their decompositions do.
-_CONTIGUOUS = "baddbmm nll_loss2d_forward"
-_KEEP_CHANNELS_LAST = "channel_shuffle max_unpool2d"
+_CONTIGUOUS = "baddbmm log_sigmoid_forward nll_loss2d_forward"
+_KEEP_CHANNELS_LAST = """
+    _native_batch_norm_legit _native_batch_norm_legit_functional channel_shuffle max_unpool2d
+    native_batch_norm
+"""
 
 
 def _laid_out(function: Callable[..., Any], keeps_format: bool) -> Callable[..., Any]:
     def decomposition(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         layout = suggest_memory_format(x) if keeps_format else torch.contiguous_format
-        return tree_map(lambda y: y.contiguous(memory_format=layout), function(x, *args, **kwargs))
+        (first, *others), structure = tree_flatten(function(x, *args, **kwargs))
+        return structure.unflatten([first.contiguous(memory_format=layout), *others])
 
     return decomposition
+
+
+def _batch_norm(x: torch.Tensor, *args: Any) -> Any:
+    """It has a lowering, whose result PyTorch would lay out as the input."""
+    dense = x.contiguous(memory_format=suggest_memory_format(x))
+    return NotImplemented if dense is x else aten._native_batch_norm_legit_no_training(dense, *args)
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -90,10 +100,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         if lowering_of(operator) is None and torch.Tag.nondeterministic_seeded not in operator.tags
     }
     for name in f"{_CONTIGUOUS} {_KEEP_CHANNELS_LAST}".split():
-        operator = getattr(aten, name).default
-        kept[operator] = _laid_out(kept[operator], name in _KEEP_CHANNELS_LAST)
+        for operator in get_decompositions([getattr(aten, name)]).keys() & kept.keys():
+            kept[operator] = _laid_out(kept[operator], name not in _CONTIGUOUS.split())
     return kept | {
         aten.native_dropout.default: _dropout,
+        aten._native_batch_norm_legit_no_training.default: _batch_norm,
         aten.bernoulli.p: _bernoulli,
         aten.roll.default: _roll,
     }

@@ -64,6 +64,19 @@ def test_strides(dynamic):
         assert_close(compiled(*inputs), function(*inputs), check_stride=True)
 
 
+def test_strides_of_layers():
+    def function(x, mean):
+        return (
+            functional.logsigmoid(x),
+            functional.batch_norm(x, mean, mean.abs()),
+            functional.batch_norm(x, None, None, training=True),
+        )
+
+    for x in channels_last(2, 4, 3, 5), torch.randn(2, 5, 4).mT:
+        mean = torch.randn(4)
+        assert_close(whole(function, False)(x, mean), function(x, mean), check_stride=True)
+
+
 def test_as_strided_reads_the_storage():
     def function(x):
         return [each.as_strided((2, 2), (1, 2), 1) + 0 for each in (x, x.view(2, 3), (x * 2)[:2])]

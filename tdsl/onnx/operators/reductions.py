@@ -36,7 +36,11 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
         x: Tensor, axes: Numbers | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Tensor:
         axis = tuple(axes or ()) if axes or noop_with_empty_axes else None
-        return tdsl.asarray(function(widened(x), axis=axis, keepdims=bool(keepdims)), x.dtype)
+        y = function(widened(x), axis=axis, keepdims=bool(keepdims))
+        if is_float(y) and x.element.is_integer:  # it saturates, as in ONNX Runtime
+            within = tdsl.maximum(tdsl.nan_to_num(y), x.element.lowest).astype(x.dtype)
+            return tdsl.where(y >= x.element.highest, x.element.highest, within)
+        return tdsl.asarray(y, x.dtype)
 
     return reduce
 
