@@ -96,7 +96,8 @@ def check(name, sample, dynamic=False, layout=None):
         return [x if x.requires_grad or x._base is not None else x.clone() for x in inputs]
 
     try:
-        expected = with_gradients(function(*copies()), inputs)
+        results = function(*copies())
+        expected = with_gradients(results, inputs)
         if dynamic:
             torch.compiler.reset()
             options = {"fallback": False}
@@ -117,7 +118,7 @@ def check(name, sample, dynamic=False, layout=None):
         torch.testing.assert_close(
             got, wanted, rtol=tolerance, atol=tolerance * scale / 10, equal_nan=True
         )
-    for got, wanted in zip(actual, expected, strict=True) if layout else ():
+    for got, wanted in zip(actual, results if layout else (), strict=False):  # not the gradients
         if strides_of(got) != strides_of(wanted):
             raise OtherStrides(f"{got.stride()}, not {wanted.stride()}")
 

@@ -20,8 +20,8 @@ lowers("tril")(tdsl.tril)
 lowers("triu")(tdsl.triu)
 
 
-@lowers("alias clone detach lift_fresh lift_fresh_copy prims.view_of")
-def same(x: Tensor) -> Tensor:
+@lowers("alias clone detach lift_fresh lift_fresh_copy prims.copy_strided prims.view_of")
+def same(x: Tensor, strides: Any = None) -> Tensor:
     return x
 
 
