@@ -1,5 +1,6 @@
 """Objects for every operating system link wherever their outside symbols are, and load safely."""
 
+import ctypes
 import math
 import struct
 import sys
@@ -95,6 +96,15 @@ def test_code_for_macos_runs_where_the_calling_convention_is_the_same():
         x = np.linspace(0.5, 9, 77)
         got = tdsl.op(lambda x: factorial(x) + np.fmod(np.exp(x), 3))(x)
     np.testing.assert_allclose(got, [math.gamma(v + 1) + math.exp(v) % 3 for v in x], 1e-9)
+
+
+def test_a_frame_of_many_pages():
+    """Windows wants each page of a stack touched in turn, by a function of its own."""
+    body = "%p = alloca [99999 x i8]\nstore volatile i32 7, ptr %p\n%v = load volatile i32, ptr %p"
+    loaded = load_object(
+        compile_object(f"define i32 @f() {{\n{body}\nret i32 %v}}", host_processor())
+    )
+    assert ctypes.CFUNCTYPE(ctypes.c_int32)(loaded.address("f"))() == 7
 
 
 def test_a_missing_symbol_is_an_error():

@@ -115,6 +115,20 @@ def test_a_handler_that_returns_lets_the_call_go_on(on_cpu):
         signal.signal(signal.SIGINT, before)
 
 
+def test_a_process_exits_while_another_thread_is_in_a_long_call(run_script):
+    source = """
+        import threading, time
+        op, a = tdsl.op(lambda a: np.sin(a[:, None] * a).sum()), np.ones(4_000_000)
+        threading.Thread(target=op.compile(a), args=(a,), daemon=True).start()
+        class Slow:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)
+        last = Slow()
+        time.sleep(0.1)
+    """
+    assert run_script(source, TDSL_NUM_THREADS="3") == ""
+
+
 @needs_fences
 def test_nothing_leaks(on_cpu):
     op = on_cpu.op([Allocate(A, constant(99)), Allocate(Y, constant(8)), While(N > 0, ())], 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,6 +63,7 @@ class Runtime:
         self.run, self.find = self._builtin(launcher.run), self._builtin(launcher.find)
         self._pool_address = self._code.address("tdsl_pool")
         self._install_memory_handler()
+        self._note_main_thread(threading.main_thread().ident or 0)
         self.local_services, self.remote_services = (
             _words(*[self._code.address(each.name) for each in table])
             for table in (services.LOCAL, services.REMOTE)
@@ -86,6 +88,10 @@ class Runtime:
         """A forked child has none of the threads, and starts its own when it needs them."""
         start = self._pool_address + pool.Pool.offset("seats")
         ctypes.memset(start, 0, pool.JOB_OFFSET + pool.Job.SIZE - pool.Pool.offset("seats"))
+        self._note_main_thread(threading.get_ident())
+
+    def _note_main_thread(self, identifier: int) -> None:
+        _store(self._code.address("tdsl_main_thread"), identifier)
 
     def _builtin(self, function: Native) -> Callable[..., Any]:
         name = ctypes.create_string_buffer(function.name.encode())

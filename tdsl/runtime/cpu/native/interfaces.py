@@ -46,7 +46,7 @@ start_thread = _Function("PyThread_start_new_thread", "i32")  # a C long, so com
 new_lock = _Function("PyThread_allocate_lock")
 lock = _Function("PyThread_acquire_lock_timed", "i32")  # (lock, microseconds or -1, 0)
 unlock = _Function("PyThread_release_lock")
-thread_id = _Function("PyThread_get_thread_ident", "i32" if sys.platform == "win32" else "i64")
+_thread_id = _Function("PyThread_get_thread_ident")
 new_array, scalar_if_0d = _Function("PyArray_NewFromDescr"), _Function("PyArray_Return")
 set_memory_handler = _Function("PyDataMem_SetHandler")
 EQUAL = 2  # Py_EQ
@@ -75,6 +75,10 @@ def default_allocator() -> Word:
 
 def yield_core() -> None:
     outside_call("tdsl_yield", (), "i32")
+
+
+def thread_id() -> Word:
+    return _thread_id() & (0xFFFFFFFF if sys.platform == "win32" else -1)  # a C long
 
 
 def copy(target: Word, source: Word, size: Word) -> None:

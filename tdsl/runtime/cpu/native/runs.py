@@ -14,6 +14,7 @@ from tdsl.runtime.cpu.native.words import (
     repeat,
     return_,
     return_if,
+    static_bytes,
     when,
 )
 
@@ -39,7 +40,6 @@ class Run(Record):
     thread_state: Word  # set while the GIL is released
     last_unit: Word  # later units need not run; RAISED once a Python exception is set
     lock: Word  # over `last_unit` and the failure
-    thread: Word  # the caller
     next_check: Word
     failure: Word  # its number, and then its values
     first: Word
@@ -89,10 +89,10 @@ def poll(record: Word, unit: Word) -> Value:
     run = Run(record)
     return_if(unit > run.address_of("last_unit").load_atomic(), 1)
     with when(run.thread_state == 0):
-        run.set(thread=c.thread_id(), next_check=0)
         run.thread_state = c.release_gil()
         return_(0)
-    return_if(c.thread_id() != run.thread)
+    # Only the main thread handles signals. At exit, another would end on asking for the GIL.
+    return_if(c.thread_id() != static_bytes("tdsl_main_thread", 8)[0])
     now = c.milliseconds()
     return_if(now < run.next_check)
     with when(run.next_check), holding_gil(run), when(c.check_signals()):

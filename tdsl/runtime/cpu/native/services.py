@@ -136,7 +136,7 @@ REMOTE = [fail if name == "fail" else _forwarded(name) for name in SERVICES]
 def run_driver(description: Word, frame: Word, record: Word) -> Word:
     """Whether the program ran to its end; if not, an exception is set."""
     driver, run = Driver(description), Run(record)
-    for word in range(Run.index("thread")):
+    for word in range(Run.index("failure")):
         record[word] = 0
     run.services, run.bindings, run.handler = driver.services, driver.bindings, driver.handler
     run.threads = frame[tables.THREADS_SLOT]
