@@ -31,9 +31,11 @@ from tdsl.ir.device import Device
 from tdsl.ir.dtypes import BFLOAT16 as _BFLOAT16
 from tdsl.ir.errors import (
     BoundsError,
+    ConversionWarning,
     DeviceError,
     DTypeError,
     Error,
+    RecompileWarning,
     ScheduleError,
     ShapeError,
     TraceError,

@@ -6,55 +6,51 @@ the graph into Dask layers, and `blocks` turns a part of the graph into an op on
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import dask.array as da
-import numpy as np
 
 from tdsl.dask.stages import lazy_results
 from tdsl.ir.errors import WriteError
 from tdsl.ir.expr.expression import constant
-from tdsl.ir.graph.nodes import Graph
-from tdsl.ir.specs import TensorSpec
 from tdsl.lang.tracer import nested
-from tdsl.lang.tracer.tracing import Slot
 from tdsl.passes.simplify import expand_composites
 from tdsl.pipeline import Compilation
-from tdsl.runtime.cpu import host
+from tdsl.runtime.calls.arguments import as_array, cleaned
+from tdsl.runtime.calls.signature import ArrayLeaf
 
 if TYPE_CHECKING:
-    from tdsl.runtime.executor import Executor
+    from tdsl.runtime.calls.recording import Recorder, Recording
+    from tdsl.schedule.context import Context
 
 
-def call_lazily(executor: Executor, out: Any, given: Sequence[Any]) -> Any:
-    """What the op returns, with a lazy Dask array for each array."""
+def lazy_launch(recorder: Recorder, recording: Recording, context: Context, out: Any) -> Any:
+    """What stands for the launcher in one call. It gives a lazy Dask array for each result."""
     if out is not None:
         raise WriteError(
-            f"{executor.name}: out= does not go with Dask arrays; use dask.array.store"
+            f"{recorder.name}: out= does not go with Dask arrays; use dask.array.store"
         )
-    graph, structure, arrays = executor.recorder.retrying(given, lambda: _trace(executor, given))
+    sizes = context.sizes
+    sizes.replacements = {name: constant(n, name.dtype) for name, n in sizes.hints.items()}
+    graph = Compilation(recording.traced.graph, context).after("legalized")[0]
+    graph = expand_composites(graph, sizes)
     if graph.updates:
         raise WriteError(
-            f"{executor.name} updates {graph.updates[0].argument.name}, which a lazy call on Dask "
+            f"{recorder.name} updates {graph.updates[0].argument.name}, which a lazy call on Dask "
             "arrays cannot do; copy() it in the op and return the copy"
         )
-    results = lazy_results(graph, arrays, executor.recorder.options)
-    return nested.map_leaves(lambda x: results[x.position] if type(x) is Slot else x, structure)
 
+    def launch(variants: None, out: None, *given: Any) -> Any:
+        leaves = zip(given, recording.signature.leaves, recording.signature.names, strict=True)
+        arrays = [
+            value if isinstance(value, da.Array) else cleaned(as_array(value, name), name)
+            for value, leaf, name in leaves
+            if isinstance(leaf, ArrayLeaf)
+        ]
+        results, structure = (
+            lazy_results(graph, arrays, recorder.options),
+            recording.traced.structure,
+        )
+        return nested.map_leaves(lambda slot: slot and results[slot.position], structure)
 
-def _trace(executor: Executor, given: Sequence[Any]) -> tuple[Graph, Any, list[Any]]:
-    """A legalized graph without symbols, how its results nest, and the array for each argument."""
-    leaves = executor.convert(given)[1]
-    arrays = [
-        original if isinstance(original, da.Array) else leaf
-        for original, leaf in zip(given, leaves, strict=True)
-        if isinstance(leaf, np.ndarray | TensorSpec)
-    ]
-    specs = [TensorSpec(x.shape, x.dtype) if isinstance(x, np.ndarray) else x for x in leaves]
-    with host.compiling():
-        recording, context = executor.record(specs)
-        sizes = context.sizes
-        sizes.replacements = {name: constant(n, name.dtype) for name, n in sizes.hints.items()}
-        graph = Compilation(recording.traced.graph, context).after("legalized")[0]
-        return expand_composites(graph, sizes), recording.traced.structure, arrays
+    return launch

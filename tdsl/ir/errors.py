@@ -31,3 +31,11 @@ class WriteError(Error, ValueError):
 
 class DeviceError(Error, RuntimeError):
     """The device is not there, or its driver reported a failure."""
+
+
+class RecompileWarning(UserWarning):
+    """An op keeps being compiled again, for the same cause."""
+
+
+class ConversionWarning(UserWarning):
+    """An op reads the values of a labelled array, and so does not follow its library's rules."""

@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from tdsl.ir.device import Device, Processor
-from tdsl.ir.errors import TraceError, WriteError
-from tdsl.ir.specs import TensorSpec
+from tdsl.ir.errors import WriteError
+from tdsl.lang.tracer.foreign import check_labels
 from tdsl.passes.formats import result_formats
 from tdsl.pipeline import Compilation
 from tdsl.runtime.cache.binary import Binary, build
 from tdsl.runtime.cache.variants import Cache, Variant
 from tdsl.runtime.calls import arguments
 from tdsl.runtime.calls.recording import Recorder, Recording
-from tdsl.runtime.calls.writes import Writes
 from tdsl.runtime.cpu import host
 from tdsl.runtime.cpu.variant import Guards
 from tdsl.schedule.context import Context
@@ -48,8 +47,8 @@ class Executor(ABC):
     ) -> Variant: ...
 
     @abstractmethod
-    def call(self, out: Any, given: Sequence[Any]) -> Any:
-        """`given` holds the leaves as the caller passed them."""
+    def launch(self, variants: list[Any], out: Any, given: Sequence[Any]) -> Any:
+        """Run the first that fits, or give NotImplemented. `given` holds the unconverted leaves."""
 
     def release_memory(self) -> None:
         host.release_memory()
@@ -57,19 +56,21 @@ class Executor(ABC):
     def as_array(self, value: Any, owner: str) -> Any:
         return arguments.as_array(value, owner)
 
-    def convert(self, given: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def owners(self, variant: Variant) -> list[str]:
+        """What an error calls each leaf."""
+        return [f"{self.name}: {name}" for name in variant.writes.names]
+
+    def convert(self, given: Sequence[Any], owners: Sequence[str]) -> tuple[list[Any], list[Any]]:
         """The leaves as arrays over the caller's memory, and as the launcher can read them."""
-        owners = self.recorder.owners(given)
-        arrays = list(map(self.as_array, self.recorder.pinned(given), owners))
+        arrays = list(map(self.as_array, given, owners))
         return arrays, list(map(arguments.cleaned, arrays, owners))
 
-    def device(self, leaves: Sequence[Any]) -> Device:
+    def device(self, placement: Any = None) -> Device:
         return Device.named(self.recorder.options.device)
 
-    def record(self, leaves: Sequence[Any]) -> tuple[Recording, Context]:
-        recording = self.recorder.record(leaves, host.get_num_threads())
-        options, device = self.recorder.options, self.device(leaves)
-        return recording, Context(
+    def context(self, recording: Recording) -> Context:
+        options, device = self.recorder.options, self.device(recording.signature.placement)
+        return Context(
             recording.signature.sizes,
             device,
             self.processor(),
@@ -79,27 +80,18 @@ class Executor(ABC):
             result_formats(recording.traced.graph),
         )
 
-    def variant_for(self, recording: Recording, context: Context) -> Variant:
+    def variant_for(self, recording: Recording, context: Context, cause: str = "") -> Variant:
         """The caller holds the compile lock."""
         make = partial(build, kernels=self.kernels, is_remote=self.is_remote)
-        return self.cache.variant_for(recording, context, make, self.load)
-
-    def missed(self, leaves: Sequence[Any]) -> Variant:
-        """The variant for a call that found none. The caller holds the compile lock."""
-        if any(isinstance(leaf, TensorSpec) for leaf in leaves):
-            raise TraceError(f"{self.name} needs arrays; a TensorSpec goes to {self.name}.compile")
-        variant = self.variant_for(*self.record(leaves))
-        self.cache.misses += 1
-        return variant
-
-    def changed(self) -> TraceError:
-        return TraceError(f"{self.name}: an argument or a name that it reads changed in the call")
+        return self.cache.variant_for(recording, context, make, self.load, cause)
 
     def can_update(self, value: Any) -> bool:
-        """A NumPy scalar may be updated in its copy, since `x += 1` only rebinds the name."""
-        return isinstance(value, np.ndarray | np.generic) or hasattr(value, "__dlpack__")
+        return isinstance(value, np.ndarray) or hasattr(value, "__dlpack__")
 
-    def check_updates(self, writes: Writes, given: Sequence[Any], arrays: Sequence[Any]) -> None:
+    def check_call(self, variant: Variant, given: Sequence[Any], arrays: Sequence[Any]) -> None:
+        """What the launcher cannot tell from the converted leaves."""
+        writes = variant.writes
+        check_labels(self.name, dict(zip(writes.names, given, strict=True)))
         for position in writes.written:
             if not self.can_update(given[position]):
                 raise WriteError(

@@ -14,11 +14,9 @@ from tdsl.ir.errors import TraceError
 from tdsl.ir.specs import TensorSpec
 from tdsl.lang.numpy.promotion import TABLES
 from tdsl.runtime.cache.variants import CacheInfo
-from tdsl.runtime.calls import arguments
 from tdsl.runtime.calls.recording import Options
 from tdsl.runtime.cpu import host
 from tdsl.runtime.dispatch import Dispatcher
-from tdsl.runtime.executor import Executor
 from tdsl.runtime.program import Program, result_specs
 from tdsl.schedule.options import Schedule
 from tdsl.schedule.targets import check_options
@@ -36,7 +34,7 @@ class Op:
         functools.update_wrapper(self, function, updated=())
         self._dispatcher = dispatcher = Dispatcher(function, self.__name__, options)
         self._recorder, self._cache = dispatcher.recorder, dispatcher.cache
-        self._entry = self._recorder.parameters.entry(self._cache.variants, dispatcher.call)
+        self._entry = self._recorder.parameters.entry(dispatcher.direct, dispatcher.call)
 
     if TYPE_CHECKING:
 
@@ -48,17 +46,13 @@ class Op:
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program:
         """Compile without running. Each array may be given as a `TensorSpec`."""
-        return self._with_leaves(args, kwargs, functools.partial(Program, self._entry))
+        return Program(self._entry, self._dispatcher, self._row(args, kwargs))
 
     def output_specs(self, /, *args: Any, **kwargs: Any) -> tuple[TensorSpec, ...]:
         """The shape and dtype of each result, from tracing alone. Takes what `compile` takes."""
-
-        def specs(executor: Executor, leaves: list[Any]) -> tuple[TensorSpec, ...]:
-            with host.compiling():
-                recording, context = executor.record(leaves)
-                return result_specs(recording.traced.graph, context.sizes)
-
-        return self._with_leaves(args, kwargs, specs)
+        with host.compiling():
+            recording, context, _ = self._dispatcher.record(self._row(args, kwargs))
+            return result_specs(recording.traced, context.sizes)
 
     def cache_info(self) -> CacheInfo:
         """The counts `compiles`, `hits`, `disk_hits` and `variants`."""
@@ -66,19 +60,17 @@ class Op:
 
     def cache_clear(self) -> None:
         """Forget all traces, machine code and counts, so that the next call starts afresh."""
-        with host.compiling():
-            self._cache.clear()
-        self._dispatcher.executor().release_memory()
+        self._dispatcher.clear()
 
-    def _with_leaves(
-        self, args: Any, kwargs: Any, use: Callable[[Executor, list[Any]], Any]
-    ) -> Any:
+    def _inline(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A call from inside another op."""
+        return self._recorder.inline(*self._recorder.parameters.row(*args, **kwargs))
+
+    def _row(self, args: Any, kwargs: Any) -> list[Any]:
         out, row = self._recorder.parameters.row(*args, **kwargs)
         if out is not None:
             raise TraceError(f"{self.__name__}: pass out= when calling, not when compiling")
-        given = arguments.flatten(row)
-        executor = self._dispatcher.executor(given)
-        return self._recorder.retrying(given, lambda: use(executor, executor.convert(given)[1]))
+        return row
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)

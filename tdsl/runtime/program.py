@@ -15,14 +15,14 @@ from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.expr.algebra import substitute
 from tdsl.ir.expr.expression import Expr, constant
 from tdsl.ir.expr.sizes import Sizes
-from tdsl.ir.graph.nodes import Graph
 from tdsl.ir.specs import TensorSpec, is_plain
+from tdsl.lang.state.tracing import Traced
 from tdsl.passes.formats import result_formats
 from tdsl.pipeline import STAGES
 from tdsl.runtime.calls import arguments
-from tdsl.runtime.calls.signature import nesting_of, stored_specs
+from tdsl.runtime.calls.signature import stored_specs
 from tdsl.runtime.cpu import host
-from tdsl.runtime.executor import Executor
+from tdsl.runtime.dispatch import Dispatcher
 from tdsl.runtime.tiled.device_tensor import DeviceTensor, check_spec
 from tdsl.schedule.context import Context
 from tdsl.schedule.estimate import Estimate, estimate
@@ -32,8 +32,9 @@ if TYPE_CHECKING:
     from tdsl.inspector import Profile, Summary
 
 
-def result_specs(graph: Graph, sizes: Sizes) -> tuple[TensorSpec, ...]:
+def result_specs(traced: Traced, sizes: Sizes) -> tuple[TensorSpec, ...]:
     """Extents are numbers, except where they depend on the names in a TensorSpec."""
+    graph = traced.graph
     known = {
         name: constant(hint)
         for name, hint in sizes.hints.items()
@@ -46,7 +47,7 @@ def result_specs(graph: Graph, sizes: Sizes) -> tuple[TensorSpec, ...]:
         return int(sizes.hint(expr)) if is_known else str(expr)
 
     formats = result_formats(graph) or [TensorSpec((), n.dtype.numpy) for n in graph.results]
-    pairs = zip(formats, graph.results, strict=True)
+    pairs = list(zip(formats, graph.results, strict=True))[: traced.returned_count]
     return tuple(replace(spec, shape=tuple(map(extent, node.shape))) for spec, node in pairs)
 
 
@@ -62,38 +63,46 @@ class Program:
     _bound: tuple[Any, ...] = ()  # the instance, if the op is a method
 
     def __init__(
-        self, entry: Callable[..., Any], executor: Executor, leaves: Sequence[Any]
+        self, entry: Callable[..., Any], dispatcher: Dispatcher, row: Sequence[Any]
     ) -> None:
-        self._executor, self._entry, self._nesting = executor, entry, nesting_of(leaves[0])
-        self._specs = [
-            spec or TensorSpec(leaf.shape, leaf.dtype)
-            if isinstance(leaf, np.ndarray | TensorSpec)
-            else None
-            for leaf, spec in zip(leaves, stored_specs(leaves), strict=True)
-        ]
-        self._owners = executor.recorder.owners(leaves)
+        self._entry, self._dispatcher, self._name = entry, dispatcher, dispatcher.recorder.name
+        self._parts = self._named(row).keys()
         with host.compiling():
-            recording, context = executor.record(leaves)
+            recording, context, given = dispatcher.record(row)
             self._hints = context.sizes.hints
-            self.output_specs = result_specs(recording.traced.graph, context.sizes)
-            self._variant = executor.variant_for(recording, context)
+            self.output_specs = result_specs(recording.traced, context.sizes)
+            self._variant = dispatcher.variant_for(recording, context, given, row)
             self._compilation = self._variant.compilation
+        names, leaves = recording.signature.names, self._converted(given)
+        self._specs = {
+            name: spec or TensorSpec(leaf.shape, leaf.dtype)
+            for name, leaf, spec in zip(names, leaves, stored_specs(leaves), strict=True)
+            if isinstance(leaf, np.ndarray | TensorSpec)
+        }
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._checked(args, kwargs)
         return self._entry(*self._bound, *args, **kwargs)
 
+    def _named(self, row: Sequence[Any]) -> dict[str, Any]:
+        names = self._dispatcher.recorder.parameters.names(len(row))
+        pairs = zip(row, names, strict=True)
+        return dict(part for pair in pairs for part in arguments.named_parts(*pair))
+
+    def _converted(self, given: Sequence[Any]) -> list[Any]:
+        return self._dispatcher.convert(given, self._dispatcher.executor().owners(self._variant))
+
     def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """The leaves of a call, which must be what the program was compiled for."""
-        _, row = self._executor.recorder.parameters.row(*self._bound, *args, **kwargs)
-        given = arguments.flatten(row)
-        if given[0] != self._nesting or len(given) != len(self._specs):
+        """The row of a call, whose arrays must be what the program was compiled for."""
+        _, row = self._dispatcher.recorder.parameters.row(*self._bound, *args, **kwargs)
+        parts, named = self._named(row), dict[str, int]()
+        # A function that stores things may well change how its arguments nest.
+        if parts.keys() != self._parts and not self._variant.recording.traced.has_stores:
             raise ShapeError(f"{self!r} got arguments of another number or nesting")
-        named: dict[str, int] = {}
-        for position, spec in enumerate(self._specs):
-            if spec is not None:
-                self._check(given[position], spec, self._owners[position], named)
-        return given
+        for name, spec in self._specs.items():
+            if name in parts:
+                self._check(parts[name], spec, f"{self._name}: {name}", named)
+        return row
 
     def _check(self, value: Any, spec: TensorSpec, owner: str, named: dict[str, int]) -> None:
         remedy = "call the op itself, or compile it for these arguments"
@@ -101,7 +110,8 @@ class Program:
             array: Any = value
             check_spec(value, spec, owner)
         else:
-            array = value if type(value) is np.ndarray else self._executor.as_array(value, owner)
+            as_array = self._dispatcher.executor().as_array
+            array = value if type(value) is np.ndarray else as_array(value, owner)
             if not isinstance(array, np.ndarray):
                 raise DTypeError(f"{owner} is a {type(value).__name__}, not {spec}; {remedy}")
             if array.dtype != spec.dtype and array.dtype.newbyteorder("=") != spec.dtype:
@@ -158,11 +168,12 @@ class Program:
         """Run for about 0.2 s on these arguments, which stay as they are, and time each kernel."""
         from tdsl import inspector
 
-        leaves = self._executor.convert(self._checked(args, kwargs))[1]
-        if any(isinstance(leaf, TensorSpec) for leaf in leaves):
-            raise TraceError(f"{self._executor.name}: profile needs arrays, and not a TensorSpec")
+        row = self._checked(args, kwargs)
         # Other sizes or strides may run other code, and do another amount of work.
-        actual = Program(self._entry, self._executor, leaves)
+        actual = Program(self._entry, self._dispatcher, row)
+        leaves = actual._converted([None, *actual._variant.recording.traced.script.gather(row)])
+        if any(isinstance(leaf, TensorSpec) for leaf in leaves):
+            raise TraceError(f"{self._name}: profile needs arrays, and not a TensorSpec")
         return inspector.profile(actual._summary(), actual._variant, leaves)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
@@ -184,10 +195,8 @@ class Program:
     def _summary(self) -> Summary:
         from tdsl import inspector
 
-        pairs = zip(self._owners, self._specs, strict=True)
-        inputs = {owner.removeprefix(f"{self._executor.name}: "): s for owner, s in pairs if s}
         with host.compiling():
-            return inspector.summarize(inputs, self.output_specs, *self._plan())
+            return inspector.summarize(self._specs, self.output_specs, *self._plan())
 
     def _plan(self) -> tuple[Any, Context]:
         """The code may have been planned for other sizes, so the context gets this program's."""
@@ -197,5 +206,5 @@ class Program:
         return plan, replace(context, sizes=sizes)
 
     def __repr__(self) -> str:
-        specs = ", ".join(f"{spec.dtype}{list(spec.shape)}" for spec in self._specs if spec)
-        return f"<Program {self._executor.name}({specs})>"
+        specs = ", ".join(f"{spec.dtype}{list(spec.shape)}" for spec in self._specs.values())
+        return f"<Program {self._name}({specs})>"

@@ -82,7 +82,9 @@ def test_updates_and_out_leave_the_gaps_alone(driver):
 
 
 def test_captured_arrays_go_up_once_and_are_freed(driver):
-    op = on_gpu(lambda x: x + X)
+    frozen = X.copy()
+    frozen.flags.writeable = False
+    op = on_gpu(lambda x: x + frozen)
     assert_equal(op(op(X)), 3 * X)
     assert driver.count("cuMemAlloc") == 1
     op.cache_clear()
@@ -94,7 +96,7 @@ def test_resident_arrays_stay_there_on_the_current_stream(driver, resident):
     x = resident(X, ordinal=1)
     for view, expected in [(x, X), (x[::2, 1:], X[::2, 1:]), (x.transpose((1, 0)), X.T)]:
         result = on_gpu(scale)(view)
-        assert type(result) is type(x) and result.ordinal == 1 and view.streams == [STREAM]
+        assert type(result) is type(x) and result.ordinal == 1 and set(view.streams) == {STREAM}
         assert len(driver.queues[STREAM]) == 1  # one kernel, which nothing has waited for
         assert_equal(result.get(), expected * 2)
     assert not any(name.startswith(("cuMemcpy", "cuMemAlloc")) for name, _ in driver.calls)
@@ -133,7 +135,7 @@ def test_a_bad_index_raises_and_writes_nothing(driver, resident):
 def test_any_other_exporter_is_read_in_place(driver):
     x = Exporter.of(driver, X)
     assert_equal(on_gpu(scale)(x), X * 2)
-    assert x.streams == [1] and not driver.count("cuMemcpyHtoDAsync")
+    assert set(x.streams) == {1} and not driver.count("cuMemcpyHtoDAsync")
     with pytest.raises(tdsl.Error, match="read-only"):
         on_gpu(add_to)(x, X)
 

@@ -1,17 +1,13 @@
 """A function's graph after each pass, verified."""
 
 from tdsl.ir.expr import index
-from tdsl.ir.expr.expression import constant, symbol
-from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.interpreter import interpret
-from tdsl.ir.graph.nodes import Argument
 from tdsl.ir.graph.verify import verify
-from tdsl.lang.tracer.primitives import as_dtype
-from tdsl.lang.tracer.tracing import trace
 from tdsl.passes.infer import infer_shapes
 from tdsl.passes.legalize import legalize_broadcasts
 from tdsl.passes.promote import promote_types
 from tdsl.passes.simplify import expand_composites, simplify_graph
+from tests.lang.harness import Leaves, traced_with
 
 # Each pass, and the stage whose rules hold after it.
 PASSES = {
@@ -24,24 +20,21 @@ PASSES = {
 }
 
 
+class _DenseLeaves(Leaves):
+    def fixed(self, value, name):
+        return "x" + super().fixed(value, name)[1:]
+
+    def extent(self, name, length):
+        return super().extent(f"n{len(self.sizes.hints)}", length)
+
+    def strides(self, name, value, shape):
+        return tuple(index.product(shape[k + 1 :]) for k in range(value.ndim))
+
+
 def graphs_of(function, *arrays):
     """The graphs by name, and their Sizes. Every extent above 1 starts as a symbol of its own."""
-    sizes = Sizes()
-
-    def extent(length):
-        if length < 2:
-            return constant(length)
-        name = symbol(f"n{len(sizes.hints)}", lowest=2)
-        sizes.hints[name] = length
-        return name
-
-    arguments = []
-    for number, array in enumerate(arrays):
-        shape = tuple(map(extent, array.shape))
-        strides = tuple(index.product(shape[k + 1 :]) for k in range(array.ndim))
-        dtype = as_dtype(array.dtype)
-        arguments.append(Argument(name=f"x{number}", shape=shape, strides=strides, dtype=dtype))
-    graph = trace(function, arguments, {}, sizes, name="f").graph
+    traced, sizes = traced_with(_DenseLeaves, function, arrays)
+    graph = traced.graph
     graphs = {}
     for name, (run_pass, stage) in PASSES.items():
         graph = graphs[name] = run_pass(graph, sizes)

@@ -1,5 +1,7 @@
 """Tracing a function and interpreting its graph, which is much cheaper than compiling it."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 import tdsl
@@ -10,67 +12,99 @@ from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.interpreter import interpret
 from tdsl.ir.graph.nodes import Argument
 from tdsl.ir.graph.verify import verify
+from tdsl.lang.state.outside import Memory
+from tdsl.lang.state.tracing import trace
 from tdsl.lang.tracer.nested import leaves, map_leaves
-from tdsl.lang.tracer.tracing import Slot, trace
 from tdsl.passes.infer import infer_shapes
 from tdsl.passes.legalize import legalize_broadcasts
 from tdsl.passes.promote import promote_types
 
 
-def describe(args):
-    """What the runtime makes of arguments: placeholders, the values of their symbols, arrays."""
-    sizes, arrays = Sizes(), []
+class Leaves:
+    """What the runtime makes of a call's leaves: nodes, and the values of their symbols."""
 
-    def named(name, value, dtype=INDEX, lowest=None):
-        sizes.hints[symbol(name, dtype, lowest)] = value
+    def __init__(self):
+        self.sizes, self.arrays, self.count = Sizes(), [], 0
+
+    def is_array(self, value):
+        return False
+
+    def _named(self, name, value, dtype=INDEX, lowest=None):
+        self.sizes.hints[symbol(name, dtype, lowest)] = value
         return symbol(name, dtype, lowest)
 
-    def placeholder(name, value):
-        if type(value) in (int, float):
-            return named(name, value, INDEX if type(value) is int else FLOAT64)
-        if not isinstance(value, np.ndarray | np.generic):
-            return value
-        value = np.asarray(value)
-        arrays.append(value)
+    def fixed(self, value, name):
+        self.count += 1
+        return f"a{self.count - 1}"
+
+    def number(self, value, name):
+        return self._named(self.fixed(value, name), value, INDEX if type(value) is int else FLOAT64)
+
+    def array(self, value, name, is_fixed=False):
+        name, value = self.fixed(value, name), np.asarray(value)
+        self.arrays.append(value)
+        shape = tuple(self.extent(f"{name}_{k}", n) for k, n in enumerate(value.shape))
+        dtype = FROM_NUMPY[value.dtype.newbyteorder("=")]
         return Argument(
-            name=name,
-            dtype=FROM_NUMPY[value.dtype],
-            shape=tuple(
-                constant(n) if n < 2 else named(f"{name}_{k}", n, lowest=2)
-                for k, n in enumerate(value.shape)
-            ),
-            strides=tuple(
-                named(f"{name}_stride{k}", step // value.itemsize)
-                for k, step in enumerate(value.strides)
-            ),
+            name=name, dtype=dtype, shape=shape, strides=self.strides(name, value, shape)
         )
 
-    return [placeholder(f"a{k}", value) for k, value in enumerate(args)], sizes, arrays
+    def extent(self, name, length):
+        return constant(length) if length < 2 else self._named(name, length, lowest=2)
+
+    def strides(self, name, value, shape):
+        steps = enumerate(value.strides)
+        return tuple(self._named(f"{name}_stride{k}", n // value.itemsize) for k, n in steps)
+
+
+def describe(values):
+    leaves = Leaves()
+    for value in values:
+        is_array = isinstance(value, np.ndarray | np.number | np.bool_)
+        is_number = type(value) is float or (type(value) is int and -(2**63) <= value < 2**63)
+        add = leaves.number if is_number else leaves.fixed
+        (leaves.array if is_array else add)(value, "")
+    return leaves
+
+
+def traced_with(new_leaves, function, args, promotion="numpy"):
+    """The trace, and its Sizes."""
+    parameters = SimpleNamespace(
+        is_variadic=False,
+        names=lambda count: [f"a{k}" for k in range(count)],
+        spread=lambda row: (row, {}),
+    )
+    options = {"parameters": parameters, "memory": Memory(), "name": "f", "promotion": promotion}
+    traced, leaves = trace(function, args, new_leaves, **options)
+    return traced, leaves.sizes
 
 
 class Recording:
     def __init__(self, function, *args, promotion="numpy"):
-        self.placeholders, self.sizes, _ = describe(args)
-        traced = trace(function, self.placeholders, {}, self.sizes, name="f", promotion=promotion)
-        self.graph, self.structure = traced.graph, traced.structure
+        self.traced, self.sizes = traced_with(Leaves, function, args, promotion)
+        self.graph = self.traced.graph
 
     def accepts(self, *args):
-        hints = describe(args)[1].hints
+        if isinstance(values := self.traced.script.gather(args), str):
+            return False
+        hints = describe(values).sizes.hints
         same_kind = hints.keys() == self.sizes.hints.keys()
         return same_kind and all(evaluate(guard, hints) for guard in self.sizes.guards)
 
-    def __call__(self, *args):
-        _, given, arrays = describe(args)
-        graph, sizes = self.graph, self.sizes.copy()
+    def _launch(self, variants, out, placement, *values):
+        given, graph, sizes = describe(values), self.graph, self.sizes.copy()
         verify(graph, "traced")
         for step in (infer_shapes, promote_types, legalize_broadcasts):
             graph = step(graph, sizes)
         verify(graph, "legalized")
-        sizes.hints = given.hints
-        results = interpret(graph, sizes, arrays)
-        return map_leaves(
-            lambda leaf: results[leaf.position] if isinstance(leaf, Slot) else leaf, self.structure
-        )
+        sizes.hints = given.sizes.hints
+        results = interpret(graph, sizes, given.arrays)
+        return map_leaves(lambda slot: slot and results[slot.position], self.traced.structure)
+
+    def __call__(self, *args):
+        script = self.traced.script
+        launch = self._launch if script.is_empty else script.bind(self._launch, None)
+        return launch(None, None, None, *args)
 
 
 def run(function, *args, promotion="numpy"):

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 import tdsl
+from tdsl.ir.expr.sizes import Sizes
+from tdsl.lang.tracer.tracing import recording
 from tests.lang.harness import run, sample
 
 TABLE = np.arange(4.0)
+TABLE.flags.writeable = False
 
 
 def assign(target, key, value):
@@ -51,15 +54,13 @@ CASES = [
     (lambda x: np.where(x > 0), tdsl.TraceError, "depends on data"),
     (lambda x: x[x > 0].cumsum(), tdsl.TraceError, "depends on data"),
     (lambda x: x[x > 0] + x[x > 1], tdsl.TraceError, "depends on data"),
-    (lambda x: TABLE[x.argmax(1)], tdsl.TraceError, "tdsl.asarray"),
     (lambda x: np.float32(x), tdsl.TraceError, r"x.astype\(np.float32\)"),
-    (lambda x: TABLE.dot(x.T), tdsl.TraceError, "table @ x"),
     (lambda x: f"{x.sum():.3f}", tdsl.TraceError, "needs the data"),
     (lambda x: x.flat[0], AttributeError, "reshape"),
     (lambda x: setattr(x, "shape", (4, 3)), AttributeError, "reshape"),
-    (lambda x: assign(TABLE, ..., x[0]), tdsl.TraceError, "tdsl.zeros"),
+    (lambda x: assign(TABLE, ..., x[0]), ValueError, "read-only"),
     (lambda x: np.exp(x[0], out=TABLE), ValueError, "read-only"),
-    (lambda x: assign(tdsl.asarray(TABLE), 0, 1), ValueError, "captured"),
+    (lambda x: assign(tdsl.asarray(TABLE), 0, x[0, 0]), ValueError, "read-only"),
     (lambda x: assign(np.broadcast_to(x, (2, 3, 4))[0], 0, 1), ValueError, "read-only"),
     (lambda x: assign(x, 0, x), tdsl.ShapeError, "does not broadcast"),
     (lambda x: assign(x, x > 0, TABLE[:2]), tdsl.ShapeError, "number of values"),
@@ -81,7 +82,7 @@ def test_a_selection_cannot_be_returned():
 
 
 def test_a_tensor_does_not_outlive_its_trace():
-    kept = []
-    run(kept.append, sample(3))
+    with recording(Sizes(), "numpy"):
+        kept = [tdsl.zeros(3)]
     with pytest.raises(tdsl.TraceError, match="another trace"):
         run(lambda x: x + kept[0], sample(3))

@@ -1,7 +1,5 @@
 """Loops, branches and dynamic indices, put straight into the graph that is being traced."""
 
-from itertools import count
-
 from tdsl.ir.expr.expression import Expr, dynamic, wrap
 from tdsl.ir.graph.nodes import Assert, Bind, Carried, Region, Scatter, axes_of
 from tdsl.ir.graph.regions import make_branch, make_loop, make_outputs
@@ -11,15 +9,13 @@ from tdsl.lang.tracer.primitives import as_tensor, iota, reindex
 from tdsl.lang.tracer.shapes import integer
 from tdsl.lang.tracer.tensor import Tensor
 
-_numbers = count()
-
 
 def _region(function, like=()):
-    trace = current()
-    outer, trace.nodes = trace.nodes, []
+    scope = current().scope
+    outer, scope.nodes = scope.nodes, []
     parameters = tuple(emit(Carried, shape=each.shape, dtype=each.dtype) for each in like)
     results = tuple(_tensor(each).node for each in function(*map(Tensor, parameters)))
-    inside, trace.nodes = trace.nodes, outer
+    inside, scope.nodes = scope.nodes, outer
     return Region(parameters, tuple(inside), results)
 
 
@@ -29,13 +25,13 @@ def _tensor(value):
 
 def _finish(node):
     outputs = make_outputs(node)
-    current().nodes += [node, *outputs]
+    current().scope.nodes += [node, *outputs]
     return [Tensor(each) for each in outputs]
 
 
 def loop(trips, body, *initial, going=None):
     """`body(counter, *carried)` returns the next values. The counter is an expression."""
-    counter = dynamic(f"k{next(_numbers)}", 0, None if trips is None else integer(trips))
+    counter = dynamic(f"k{current().emitted}", 0, None if trips is None else integer(trips))
     nodes = [_tensor(each).node for each in initial]
     region = _region(lambda *carried: body(counter, *carried), nodes)
     return _finish(make_loop(counter, nodes, region, going, user_source()))
@@ -47,7 +43,7 @@ def branch(condition, if_true, if_false):
 
 
 def bind(value, lowest=None, limit=None):
-    name = dynamic(f"d{next(_numbers)}", lowest, limit)
+    name = dynamic(f"d{current().emitted}", lowest, limit)
     node = value.node
     emit(Bind, shape=(), dtype=node.dtype, inputs=(node,), symbol=name)
     return name

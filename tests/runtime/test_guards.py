@@ -93,18 +93,18 @@ def test_cells_attributes_and_keys():
     assert_array_equal(f(X), function(X))
 
 
-def test_what_the_function_itself_rebinds_is_not_guarded():
-    traces = 0
+def test_what_the_function_itself_rebinds_is_rebound_by_each_call():
+    calls = 0
 
     @tdsl.op
     def f(x):
-        nonlocal traces
-        traces += 1
+        nonlocal calls
+        calls += 1
         return -x
 
     for _ in range(3):
         f(X), f(X[0])
-    assert traces == 2
+    assert calls == 6 and f.cache_info().compiles <= 3
 
 
 def test_cache_clear():
@@ -112,7 +112,7 @@ def test_cache_clear():
     f = tdsl.op(lambda x: x * weights)
     f(X)
     weights += 1
-    assert_array_equal(f(X), X)
+    assert_array_equal(f(X), X * 2)
     f.cache_clear()
     assert f.cache_info() == (0, 0, 0, 0)
     assert_array_equal(f(X), X * 2)

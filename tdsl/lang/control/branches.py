@@ -175,12 +175,7 @@ def _raise_when_running(condition: Expr, error: Exception) -> bool:
     is_own = vars(error).get("is_explicit") or isinstance(
         error, ArithmeticError | LookupError | ValueError
     )
-    if (
-        not is_own
-        or isinstance(error, TraceError)
-        or trace.needed is not None
-        or trace.needs_tensors
-    ):
+    if not is_own or isinstance(error, TraceError) or trace.needed is not None:
         return False
     message = str(error.args[0] if len(error.args) == 1 else error)
     try:

@@ -10,7 +10,7 @@ from typing import Any
 from tdsl.ir.dtypes import BOOL
 from tdsl.ir.errors import DTypeError, TraceError
 from tdsl.lang.numpy.promotion import operand, result_type
-from tdsl.lang.tracer.context import DomainError, add_check
+from tdsl.lang.tracer.context import DomainError, add_check, current
 from tdsl.lang.tracer.library import library
 from tdsl.lang.tracer.primitives import apply, arithmetic_dtype, as_tensor, reduce
 from tdsl.lang.tracer.tensor import Tensor
@@ -35,7 +35,7 @@ def scalar(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        # As an argument, the function has its captured names watched outside an op too.
+        # As an argument, the function has what it reads guarded outside an op too.
         return elementwise(function, *bound.args)
 
     vars(call)["scalar_function"] = function
@@ -49,7 +49,7 @@ def _apply(function: Callable[..., Any], *args: Any) -> Tensor:
     if any(each.element.is_complex for each in inputs):
         raise DTypeError("a scalar function takes real numbers; pass the two parts")
     compute = tuple(arithmetic_dtype(each.element) for each in inputs)
-    value, raises = compile_scalar(function, compute)
+    value, raises = compile_scalar(current().outside.real_function(function), compute)
     if raises is not None:
         raised = apply(raises, inputs, compute, BOOL)
         failed = reduce("max", [raised], range(raised.ndim), BOOL, BOOL)

@@ -11,12 +11,13 @@ import numpy as np
 from tdsl.ir.dtypes import BOOL
 from tdsl.ir.errors import TraceError
 from tdsl.lang.numpy import idioms  # noqa: F401 (importing idioms registers its functions)
+from tdsl.lang.numpy.constants import holds_traced
 from tdsl.lang.numpy.indexing import setitem
 from tdsl.lang.numpy.promotion import require_castable
 from tdsl.lang.numpy.scans import scan
 from tdsl.lang.numpy.views import with_unit_axes
 from tdsl.lang.tracer import nested
-from tdsl.lang.tracer.context import active, located
+from tdsl.lang.tracer.context import active, current, located
 from tdsl.lang.tracer.library import FUNCTIONS, library
 from tdsl.lang.tracer.primitives import ArrayLike, as_tensor
 from tdsl.lang.tracer.symbolic import Symbolic, concrete, is_number
@@ -33,6 +34,13 @@ _ATTRIBUTES: dict[Any, Any] = {
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
 }
+
+
+# With symbolic sizes or numbers these make tensors, so that new values do not compile again.
+_CONSTRUCTORS = (
+    *("array", "asarray", "asanyarray", "zeros", "ones", "empty", "full", "arange", "linspace"),
+    *("eye", "identity", "tri"),
+)
 
 
 def _unsupported(name: str) -> Exception:
@@ -54,6 +62,24 @@ def call_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if found is None or module not in ("numpy", "numpy.linalg", "numpy.lib.stride_tricks"):
         raise _unsupported(f"{module}.{name}")
     return found(*args, **kwargs)
+
+
+def traced_version(function: Any) -> Callable[..., Any]:
+    """NumPy hands a call over only for some operands: not those in a list, nor a shape."""
+    name = getattr(function, "__name__", "")
+    is_numpys = vars(np).get(name, "") is function
+    if not is_numpys or isinstance(function, np.ufunc | type):
+        return function
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        is_ours = name in _CONSTRUCTORS or holds_traced((args, kwargs))
+        if name not in FUNCTIONS or not is_ours or "like" in kwargs:
+            return function(*args, **kwargs)
+        trace = current()
+        with trace.promoting("numpy" if name in _CONSTRUCTORS else trace.promotion):
+            return call_function(function, args, kwargs)
+
+    return traced
 
 
 def result_type(*arrays_and_dtypes: Any) -> np.dtype[Any]:

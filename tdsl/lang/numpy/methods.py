@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -9,12 +10,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tdsl.ir.dtypes import BOOL
-from tdsl.ir.errors import DTypeError, Error, ShapeError
+from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.expr.expression import ONE, Expr, constant, wrap
 from tdsl.ir.graph.nodes import Argument, Iota, Map, Node
+from tdsl.lang.numpy.constants import evaluate, value_of, values_of
 from tdsl.lang.numpy.dispatch import call_function, call_ufunc, call_ufunc_on_numbers
+from tdsl.lang.numpy.known import Known
 from tdsl.lang.tracer import nested
-from tdsl.lang.tracer.context import active, current, located, needs_value
+from tdsl.lang.tracer.context import Unsupported, active, current, located, needs_value
 from tdsl.lang.tracer.library import FUNCTIONS
 from tdsl.lang.tracer.primitives import as_number, known_value
 from tdsl.lang.tracer.shapes import equate
@@ -26,9 +29,31 @@ def _attach_to(target: type) -> Callable[[type], None]:
     def attach(methods: type) -> None:
         for name, value in vars(methods).items():
             if callable(value) or isinstance(value, property) or name == "__hash__":
-                setattr(target, name, value)
+                setattr(target, name, _for_users(name, value) if target is Tensor else value)
 
     return attach
+
+
+_PURE = ("__getitem__", "__add__", "__sub__", "__mul__", "__truediv__", "__matmul__")
+
+
+def _for_users(name: str, traced: Any) -> Any:
+    """On constants, a method is NumPy's own."""
+    if isinstance(traced, property) and name in ("T", "mT", "real", "imag"):
+        return traced.getter(_for_users(name, traced.fget))
+    is_ours = name.startswith("__array") or name in ("__len__", "__iter__", "__hash__")
+    if is_ours or not (callable(traced) and hasattr(np.ndarray, name)):
+        return traced
+
+    def original(array: Any, /, *args: Any, **kwargs: Any) -> Any:
+        found = getattr(array, name)
+        return found(*args, **kwargs) if callable(found) else found
+
+    @functools.wraps(traced)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return evaluate(original, traced, args, kwargs, is_pure=name in _PURE)
+
+    return method
 
 
 def _method(name: str) -> Any:
@@ -97,7 +122,6 @@ def _needs_value(convert: Callable[..., Any], what: str, advice: str = _NOT_REWR
     def method(self: Tensor, *args: Any) -> Any:
         value = known_value(self)
         if value is None:
-            current().needs_tensors |= convert in (int, float)  # as in `array[0] = tensor`
             raise needs_value(
                 self.node,
                 f"{what} needs the data of a tensor, which is not known while tracing. {advice}",
@@ -111,8 +135,15 @@ def _needs_value(convert: Callable[..., Any], what: str, advice: str = _NOT_REWR
 _formatted = _needs_value(format, "formatting", "Return the value, and format it outside the op")
 
 
-class UnsupportedAttribute(Error, AttributeError):
+class UnsupportedAttribute(Unsupported, AttributeError):
     """Something that an ndarray has and a tensor does not."""
+
+
+def _set_shape(self: Tensor, shape: Any) -> None:
+    if type(self) is not Known:
+        _refuse_attribute("assigning to shape", "write x = x.reshape(shape)")
+    self.array.shape = values_of(shape)
+    self._refresh()
 
 
 def _refuse_attribute(name: str, remedy: str) -> NoReturn:
@@ -121,9 +152,7 @@ def _refuse_attribute(name: str, remedy: str) -> NoReturn:
 
 @_attach_to(Tensor)
 class _TensorMethods:
-    shape = Tensor.shape.setter(  # type: ignore[attr-defined]
-        lambda self, shape: _refuse_attribute("assigning to shape", "write x = x.reshape(shape)")
-    )
+    shape = Tensor.shape.setter(_set_shape)  # type: ignore[attr-defined]
     itemsize = property(lambda self: self.element.bytes, doc="The bytes of one element.")
     nbytes = property(lambda self: self.size * self.itemsize, doc="The bytes of all elements.")
     device = property(lambda self: "cpu", doc="As `numpy.ndarray.device`.")
@@ -150,7 +179,12 @@ class _TensorMethods:
     __neg__, __pos__ = _method("negative"), _method("positive")
     __abs__, __invert__ = _method("abs"), _method("invert")
     __getitem__, __setitem__ = _method("getitem"), _method("setitem")
-    __hash__ = None  # type: ignore[assignment]
+
+    def __hash__(self: Any) -> int:
+        known = values_of(self) if active.trace and not self.extents else self
+        if not isinstance(known, np.generic):
+            raise located(DTypeError("an array cannot be hashed, nor can a number from data"))
+        return hash(known)
 
     __bool__ = _needs_value(bool, "a branch (if, while, and, or, not, min, max)")
     __int__, __float__ = _needs_value(int, "int()"), _needs_value(float, "float()")
@@ -231,35 +265,43 @@ class _TensorMethods:
             return repr(self) if self.extents else UNKNOWN_TEXT
         return _formatted(self, specification) if specification else repr(self)
 
-    def __getattr__(self: Any, name: str) -> NoReturn:
+    def __getattr__(self: Any, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
+            if name[0] != "_" and active.trace and "is_argument" in vars(self):
+                active.trace.outside.arrays.check_attribute(self, name)
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         remedy = "use x.reshape(-1)" if name == "flat" else "use it outside the op"
-        _refuse_attribute(f"ndarray.{name}", remedy)
-
-    def __array__(self: Any, dtype: Any = None, copy: Any = None) -> NoReturn:
-        current().needs_tensors = True
-        raise needs_value(
-            self.node,
-            (
-                "a tensor has no data while tracing, so it cannot become, index or be stored in a "
-                "NumPy array.\n"
-                "  For table[x] or table.dot(x), write tdsl.asarray(table)[x] or table @ x\n"
-                "  For array[...] = x, make the array with tdsl.zeros or tdsl.array\n"
-                "  For np.float32(x) and the like, write x.astype(np.float32)\n"
-                "  For a function of another library, such as SciPy, use tdsl's or call it "
-                "outside the op"
-            ),
+        method = _for_users(name, lambda *_, **__: _refuse_attribute(f"ndarray.{name}", remedy))
+        if name == "sort" and active.trace:  # which a list has too
+            active.trace.outside.arrays.check_attribute(self, name)
+        return (
+            functools.partial(method, self) if callable(getattr(np.ndarray, name)) else method(self)
         )
+
+    def __array__(self: Any, dtype: Any = None, copy: Any = None) -> Any:
+        if (value := value_of(self)) is None:
+            raise needs_value(
+                self.node,
+                "a tensor has no data while tracing, so it cannot go to a library's own code, nor "
+                "into an array that a library holds.\n"
+                "  For np.float32(x) and the like, write x.astype(np.float32)\n"
+                "  For array[x] or array[...] = x, first make the array a tensor with np.array\n"
+                "  For a function of another library, use tdsl's or call it outside the op",
+            )
+        value.flags.writeable &= type(self) is Known  # a write to a copy would be lost
+        return np.asarray(value, dtype, copy=copy or None)
 
     def __array_namespace__(self: Any, *, api_version: str | None = None) -> Any:
         return __import__("tdsl")
 
     def __array_ufunc__(self: Any, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        return call_ufunc(ufunc, method, inputs, kwargs)
+        def traced(*inputs: Any, **kwargs: Any) -> Any:
+            return call_ufunc(ufunc, method, inputs, kwargs)
+
+        return evaluate(getattr(ufunc, method), traced, inputs, kwargs)
 
     def __array_function__(self: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return call_function(function, args, kwargs)
+        return evaluate(function, lambda *a, **k: call_function(function, a, k), args, kwargs)
 
 
 @_attach_to(Symbolic)

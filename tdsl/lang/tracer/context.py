@@ -5,7 +5,10 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
@@ -24,6 +27,7 @@ AnyNode = TypeVar("AnyNode", bound=Node)
 MOST_AXES = 64  # as in NumPy
 MOST_NODES = 100_000  # which would take minutes to compile
 
+_WARNED: dict[Any, Any] = {}
 _LIBRARIES = (f"{Path(__file__).parents[2]}{os.sep}", f"{Path(np.__file__).parent}{os.sep}")
 
 
@@ -31,6 +35,14 @@ class AxisError(ShapeError, np.exceptions.AxisError):
     """An axis that the array does not have."""
 
     __str__ = Exception.__str__
+
+
+class Unsupported(Error):
+    """A refusal that is not a TraceError."""
+
+
+class UnsupportedDType(Unsupported, DTypeError):
+    """A dtype or a kind of array that NumPy has and tdsl does not."""
 
 
 class RangeError(DTypeError, OverflowError):
@@ -72,9 +84,23 @@ class Trace:
         self.source: Source | None = None  # set while a library function runs
         self.origin: Source | None = None  # the user's line, if a front end knows it better
         self.interpret: Callable[..., Any] | None = None  # set by index notation, to see each call
-        self.constants: dict[int, Node] = {}  # by the id of the captured array
+        self.constants: dict[Any, Any] = {}  # by where the captured array lies
         self.synonyms: dict[Expr, Expr] = {}  # extents, such as 4 * (n // 4), that equal a symbol
-        self.needs_tensors = False  # NumPy was asked to put a tensor into an array of its own
+        self.outside: Any = None  # what `lang.state` keeps for the trace
+        self.known_roots: Any = weakref.WeakValueDictionary()  # by the id of the NumPy array
+        self.refusals: list[Error] = []  # which the function must not get away with catching
+
+    @contextmanager
+    def promoting(self, promotion: str) -> Iterator[None]:
+        """Follow another library's rules for dtypes for a while."""
+        before = self.promotion, self.default_float
+        if promotion != self.promotion:
+            self.promotion = promotion
+            self.default_float = FLOAT32 if promotion == "torch" else FLOAT64
+        try:
+            yield
+        finally:
+            self.promotion, self.default_float = before
 
     def must_unroll(self, loop: Source) -> bool:
         return self.unrolled is None or loop in self.unrolled
@@ -124,7 +150,30 @@ def located(error: Error, source: Source | None = None) -> Error:
         prefix = f"{source.function}: " if source.function else ""
         error.args = (f'{prefix}{error}\n  File "{source.file}", line {source.line}',)
         vars(error)["source"] = source
+        if active.trace is not None and is_refusal(error):
+            active.trace.refusals.append(error)
     return error
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether it is about what tdsl cannot do, where NumPy would have given an answer."""
+    return isinstance(error, TraceError | Unsupported)
+
+
+def warn(warning: Warning) -> None:
+    place = user_source()
+    warnings.warn_explicit(warning, type(warning), place.file, place.line, registry=_WARNED)
+
+
+@contextmanager
+def outermost() -> Iterator[None]:
+    """For what exists before the function runs, wherever the function first comes upon it."""
+    trace = current()
+    inner, (*_, trace.scope) = trace.scope, trace.scope.outwards()
+    try:
+        yield
+    finally:
+        trace.scope = inner
 
 
 def emit(kind: type[AnyNode], **fields: Any) -> AnyNode:

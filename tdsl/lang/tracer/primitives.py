@@ -30,11 +30,13 @@ from tdsl.lang.tracer import arithmetic, dynamic, nested
 from tdsl.lang.tracer.context import (
     UNKNOWN_NUMBER,
     RangeError,
+    UnsupportedDType,
     current,
     emit,
     needs_value,
     user_source,
 )
+from tdsl.lang.tracer.foreign import check_labels, require_plain
 from tdsl.lang.tracer.library import FUNCTIONS
 from tdsl.lang.tracer.shapes import broadcast_shapes, broadcasts_to, describe, integer, stretch
 from tdsl.lang.tracer.symbolic import (
@@ -53,9 +55,7 @@ from tdsl.lang.tracer.tensor import Tensor, View
 ArrayLike: TypeAlias = Any  # a tensor, an array, a number, or nested lists of them
 Positions: TypeAlias = Callable[..., Sequence[Expr]]
 
-_CAPTURED = (
-    "it is a NumPy array that the op captured; pass it as an argument, or copy it with tdsl.array"
-)
+CAPTURED = "it is a read-only array, or one that tdsl cannot write to; copy it with np.array"
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -68,7 +68,7 @@ def as_dtype(dtype: Any) -> DType:
         raise DTypeError(str(error)) from None
     found = FROM_NUMPY.get(described if described.isnative else described.newbyteorder("="))
     if found is None:
-        raise DTypeError(
+        raise UnsupportedDType(
             f"dtype {described} is not supported; use bool, an integer, a float or a complex type"
         )
     return found
@@ -130,10 +130,10 @@ def as_tensor(value: ArrayLike, dtype: DType | None = None) -> Tensor:
         return from_parts(*[as_tensor(each, element.part) for each in pair])
     elif isinstance(value, list | tuple | range):
         return _from_sequence(value, dtype)
-    elif isinstance(value, np.ma.MaskedArray if "ma" in vars(np) else ()):
-        raise DTypeError("masked arrays are not supported; pass the data and the mask separately")
     else:
-        tensor = _capture(np.asarray(value))
+        require_plain(value, "an operand")
+        check_labels("an op", {"an operand": value})
+        tensor = capture(np.asarray(value))
     return tensor if dtype is None else cast(tensor, dtype)
 
 
@@ -142,31 +142,46 @@ def _from_sequence(items: Any, dtype: DType | None) -> Tensor:
         stacked: Tensor = FUNCTIONS["stack"]([as_tensor(item, dtype) for item in items])
         return stacked
     try:
-        return Tensor(_capture(np.array(items, dtype.numpy if dtype else None)).node)
+        return Tensor(capture(np.array(items, dtype.numpy if dtype else None)).node)
     except ValueError as error:
         raise ShapeError(str(error)) from None
 
 
-def _capture(array: np.ndarray[Any, Any]) -> Tensor:
+def capture(array: np.ndarray[Any, Any]) -> Tensor:
     dtype, shape = as_dtype(array.dtype), tuple(map(constant, array.shape))
     if dtype.is_complex:
-        joined = from_parts(_capture(array.real), _capture(array.imag))
-        return Tensor(joined.node, read_only=_CAPTURED if shape else None)
+        joined = from_parts(capture(array.real), capture(array.imag))
+        return Tensor(joined.node, read_only=CAPTURED if shape else None)
     if array.size <= 1:
         value = constant(array.item() if array.size else 0, dtype)
-        return Tensor(iota(shape, lambda *_: value).node, read_only=_CAPTURED if shape else None)
+        return Tensor(iota(shape, lambda *_: value).node, read_only=CAPTURED if shape else None)
+    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    kept = [axis for axis in order if array.strides[axis] and array.shape[axis] > 1]
+    if kept != [axis for axis in range(array.ndim) if array.shape[axis] > 1]:
+        # A broadcast or a transposed view is kept as it lies, and not written out.
+        picked = tuple(slice(None if axis in kept else 1) for axis in range(array.ndim))
+        stored = capture(array[picked].transpose(order))
+        node = reindex(
+            stored, "captured", shape, lambda *at: [at[k] if k in kept else ZERO for k in order]
+        ).node
+        return Tensor(node, read_only=CAPTURED)
     values = np.require(array, dtype.numpy, ["C", "A"])
-    constants, bits = current().constants, f"u{dtype.bytes}"
-    node = constants.get(id(array))
-    if not (
-        isinstance(node, Constant)
-        and node.dtype is dtype
-        and (node.array is values or np.array_equal(node.array.view(bits), values.view(bits)))
+    bits, owner = values.reshape(-1).view(f"u{dtype.bytes}"), getattr(array, "base", None)
+    may_change = array.flags.writeable or (isinstance(owner, np.ndarray) and owner.flags.writeable)
+    if may_change and (bits[:64] == bits[0]).all() and (bits == bits[0]).all():
+        return Tensor(
+            iota(shape, lambda *_: constant(values.flat[0], dtype)).node, read_only=CAPTURED
+        )
+    constants, key = current().constants, (array.ctypes.data, array.shape, array.strides, dtype)
+    found = constants.get(key)
+    if found is None or not (
+        found.array.ctypes.data == values.ctypes.data
+        or np.array_equal(found.array.reshape(-1).view(bits.dtype), bits)
     ):
         # A snapshot, so that later changes to the array cannot reach half of a program.
-        values = values.copy() if values is array and array.flags.writeable else values
-        node = constants[id(array)] = emit(Constant, shape=shape, dtype=dtype, array=values)
-    return Tensor(node, read_only=_CAPTURED)
+        values = values.copy() if values is array and may_change else values
+        found = constants[key] = emit(Constant, shape=shape, dtype=dtype, array=values)
+    return Tensor(found, read_only=CAPTURED)
 
 
 def iota(shape: Shape, value: Callable[..., Expr]) -> Tensor:

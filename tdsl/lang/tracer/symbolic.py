@@ -63,6 +63,8 @@ def concrete(value: Any) -> Any:
         return value
     if isinstance(value, SymbolicComplex):
         return complex(concrete(value.real), concrete(value.imag))
+    if value.expr.is_constant:
+        return value.expr.value
     sizes = current().sizes
     if value.expr.dtype is BOOL:
         return decide(value.expr)
@@ -111,7 +113,7 @@ def _operands(left: Any, right: Any, limit: int) -> tuple[Expr, Expr] | None:
 def _arithmetic(op: Callable[..., Any], left: Any, right: Any) -> Any:
     exprs = _operands(left, right, _INTEGER_LIMITS[op])
     if exprs is None or (op in _DIVISIONS and right == 0):
-        return op(concrete(left), concrete(right))
+        return _on_values(op, left, right)
     if op is operator.truediv:
         exprs = as_float(left), as_float(right)
     return number(op(*exprs))
@@ -128,7 +130,7 @@ def _compare(op: Callable[..., Any], left: Any, right: Any) -> Any:
     if op not in (operator.eq, operator.ne):
         return decide(op(*exprs))
     equal = decide(exprs[0].equals(exprs[1]))
-    if equal and exprs[0].dtype is INDEX:
+    if equal and exprs[0].dtype is INDEX and exprs[0] is not exprs[1]:
         current().sizes.equate(*exprs)
     return equal == (op is operator.eq)
 
@@ -141,11 +143,13 @@ def _power(op: Callable[..., Any], base: Any, exponent: Any) -> Any:
         return number(as_float(base) * as_float(base))
     elif type(exponent) is float and exponent == 0.5 and base > 0:
         return number(apply("sqrt", as_float(base)))
-    return op(concrete(base), concrete(exponent))
+    return _on_values(op, base, exponent)
 
 
 def _on_values(op: Callable[..., Any], *operands: Any) -> Any:
-    return op(*map(concrete, operands))
+    """Python itself computes it: before each launch if it can, and otherwise now."""
+    found = active.trace.outside.defer(op, operands) if active.trace else None
+    return op(*map(concrete, operands)) if found is None else found
 
 
 def _complex_arithmetic(op: Callable[..., Any], left: Any, right: Any) -> Any:
@@ -215,10 +219,17 @@ def _rounding(name: str) -> Any:
 class Symbolic:
     """Stands for an `int`, a `float` or a `bool`, and says so to `isinstance`."""
 
-    __slots__ = ("expr",)
+    __slots__ = ("_expr", "_sizes")
 
     def __init__(self, expr: Expr) -> None:
-        self.expr = expr
+        self._expr, self._sizes = expr, current().sizes
+
+    @property
+    def expr(self) -> Expr:
+        """One that outlives its trace, as in a library's cache, is the number that it was there."""
+        if active.trace is not None and active.trace.sizes is self._sizes:
+            return self._expr
+        return constant(self._sizes.hint(self._expr), self._expr.dtype)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -251,7 +262,7 @@ class Symbolic:
     def __round__(self, digits: Any = None) -> Any:
         if is_dynamic(self) and digits is None:
             return number(arithmetic.rounded("rint", self.expr))
-        return round(concrete(self), digits)
+        return _on_values(round, self, *[digits] * (digits is not None))
 
     def __neg__(self) -> Any:
         return number(-self.expr) if self.expr.dtype is FLOAT64 else 0 - self
@@ -305,7 +316,7 @@ class SymbolicComplex(Symbolic):
     __abs__, __complex__, __hash__ = _of_value(abs), _of_value(complex), _of_value(hash)
 
     @property
-    def expr(self) -> Expr:  # type: ignore[override]
+    def expr(self) -> Expr:
         raise DTypeError("expected a real number, not a complex one")
 
     def __neg__(self) -> Any:

@@ -74,6 +74,7 @@ class Tensor:
         self._doubt: Doubt | None = None
         self._aliases: tuple[Alias, ...] = ()
         self.is_argument = False
+        self.is_array: Any = False  # though it is 0-d; or a function that tells
         self.link = link
         self.origin: Node | None = node  # what decides the order in memory; None for row-major
         self.read_only = read_only  # the reason
@@ -174,7 +175,6 @@ class Tensor:
         chain = self.lineage()
         for depth, tensor in enumerate(chain):
             if tensor.read_only:
-                current().needs_tensors = True  # it may have come from `np.zeros`
                 raise DomainError(f"the destination is read-only: {tensor.read_only}")
             if tensor.link is not None and not (shared := tensor.settle()):
                 # The old base is usually a temporary, so the doubt is an error only if it is read.
@@ -186,14 +186,21 @@ class Tensor:
     @property
     def is_scalar(self) -> bool:
         """Whether NumPy would have an immutable scalar here, which `+=` rebinds."""
-        return not self.extents and self.link is None and not self.is_argument
+        if self.extents or self.link is not None:
+            return False
+        return not (self.is_array() if callable(self.is_array) else self.is_array)
+
+    @property
+    def numpy_type(self) -> type:
+        """The type that NumPy would have here."""
+        return self.dtype.type if self.is_scalar else np.ndarray
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """What `isinstance` consults, so that the user's code takes the branch it does in NumPy."""
         if not is_user_code(sys._getframe(1)):
             return type(self)
-        return self.dtype.type if self.is_scalar else np.ndarray
+        return self.numpy_type
 
     @property
     def extents(self) -> Shape:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from tdsl.ir.expr.algebra import evaluate
 from tdsl.pipeline import Compilation
 from tdsl.runtime.cache import binary, progress
 from tdsl.runtime.calls.recording import Recording
@@ -67,38 +66,48 @@ class Cache:
         self._skips_disk = True
 
     def variant_for(
-        self, recording: Recording, context: Context, build: Build, load: Load
+        self, recording: Recording, context: Context, build: Build, load: Load, cause: str
     ) -> Variant:
         """From memory, from disk, or built. The caller holds the compile lock."""
         leaves, sizes, started = recording.signature.leaves, context.sizes, time.perf_counter()
         key = binary.key_of(leaves, recording.traced.graph, context)
-        fresh = [v for v in self.variants if all(w.holds() for w in v.recording.watches)]
+        fresh = [each for each in self.variants if each.recording.traced.script.is_current]
         for variant in fresh:
             is_alike = variant.guards.key == key and variant.recording.signature.leaves == leaves
-            if is_alike and variant.guards.accept(leaves, sizes):
+            if (
+                is_alike
+                and variant.guards.accept(leaves, sizes)
+                and variant.recording.traced.script.is_like(recording.traced.script)
+            ):
                 return variant
-        reason = self._reason(recording) if _log.isEnabledFor(logging.INFO) else ""
         compilation, code, guards, how = self._find_or_build(key, recording, context, build)
         variant = load(recording, compilation, code, guards)
         self.variants[:] = [variant, *fresh[: MOST_VARIANTS - 1]]
         milliseconds = 1000 * (time.perf_counter() - started)
-        _log.info("%s %s in %.0f ms: %s", how, self.name, milliseconds, reason)
+        _log.info("%s %s in %.0f ms: %s", how, self.name, milliseconds, cause)
         return variant
 
     def _find_or_build(
         self, key: str, recording: Recording, context: Context, build: Build
     ) -> tuple[Compilation, binary.Binary, Guards, str]:
         leaves, sizes = recording.signature.leaves, context.sizes
+
+        def reused(guards: Guards) -> tuple[Compilation, binary.Binary, Guards, str]:
+            planned, hints = sizes.copy(), guards.binary.hints
+            planned.hints = {name: hints.get(name.name, hint) for name, hint in sizes.hints.items()}
+            compilation = Compilation(recording.traced.graph, replace(context, sizes=planned))
+            return compilation, guards.binary, guards, "loaded"
+
+        for variant in self.variants:  # the same program, with other Python around it
+            if variant.guards.key == key and variant.guards.accept(leaves, sizes):
+                return reused(variant.guards)
         number = 0
         for found in binary.stored(key):
             if (guards := Guards(found, key)).accept(leaves, sizes):
                 if self._skips_disk:
                     break
-                planned = sizes.copy()
-                planned.hints = {n: found.hints.get(n.name, h) for n, h in sizes.hints.items()}
-                compilation = Compilation(recording.traced.graph, replace(context, sizes=planned))
                 self._disk_hits += 1
-                return compilation, found, guards, "loaded"
+                return reused(guards)
             number += 1
         compilation = Compilation(recording.traced.graph, context)
         with progress.shown(compilation):
@@ -106,23 +115,3 @@ class Cache:
         self._compiles += 1
         binary.store(key, built, number)
         return compilation, built, Guards(built, key), "compiled"
-
-    def _reason(self, recording: Recording) -> str:
-        """The guard that failed in the variant that came nearest to fitting."""
-        if not self.variants:
-            return "first call"
-        signature = recording.signature
-        alike = [v for v in self.variants if v.recording.signature.leaves == signature.leaves]
-        nearest = (alike or self.variants)[0]
-        for watch in nearest.recording.watches:
-            if not watch.holds():
-                return f"{watch.name} was rebound"
-        old_leaves = nearest.recording.signature.leaves
-        for name, new, old in zip(signature.names, signature.leaves, old_leaves, strict=False):
-            if new != old:
-                return f"{name} is {new}, and was {old}"
-        for guard in nearest.compilation.after("loops")[1].sizes.guards if alike else ():
-            if not evaluate(guard, signature.sizes.hints):
-                hints = sorted(f"{n} = {signature.sizes.hints[n]}" for n in guard.free)
-                return f"the guard {guard} failed with {', '.join(hints)}"
-        return "the arguments differ in number or the trace differs"

@@ -1,50 +1,21 @@
-"""Turning whatever a caller passes into the flat leaves that the launcher reads.
-
-The first leaf describes how the others were nested, and is None if they were not.
-"""
+"""Turning the arrays that a caller passes into those that the launcher can read."""
 
 from __future__ import annotations
 
-import copy
-import pickle
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import field
 from typing import Any
 
 import numpy as np
 
 from tdsl.ir.dtypes import FROM_NUMPY, DType
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
-from tdsl.ir.records import record
 from tdsl.ir.specs import TensorSpec
-from tdsl.lang.tracer.context import MOST_AXES
-from tdsl.lang.tracer.symbolic import SymbolicComplex
+from tdsl.lang.tracer.foreign import require_plain
 from tdsl.runtime.calls.torch_tensors import is_tensor, to_array
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _PLAIN = frozenset({np.ndarray, int, float, bool, str, type(None)})
-
-
-def flatten(row: Sequence[Any]) -> list[Any]:
-    leaves: list[Any] = [None]
-    nesting = tuple([_flatten(value, leaves) for value in row])
-    leaves[0] = nesting if any(nesting) else None
-    return leaves
-
-
-def _flatten(value: Any, leaves: list[Any]) -> Any:
-    """None for a leaf, and otherwise the type, the keys and the nesting of the items."""
-    if type(value) not in _PLAIN:
-        if type(value) is complex:
-            leaves += [value.real, value.imag]
-            return complex, None, (None, None)
-        if isinstance(value, dict):
-            return dict, tuple(value), tuple([_flatten(item, leaves) for item in value.values()])
-        if isinstance(value, tuple) or (isinstance(value, list) and not _holds_numbers(value)):
-            return type(value), None, tuple([_flatten(item, leaves) for item in value])
-    leaves.append(value)
-    return None
 
 
 def _holds_numbers(items: Sequence[Any]) -> bool:
@@ -54,46 +25,29 @@ def _holds_numbers(items: Sequence[Any]) -> bool:
     )
 
 
-def unflatten(leaves: Sequence[Any]) -> list[Any]:
-    rest = iter(leaves[1:])
-    return list(rest) if leaves[0] is None else [_unflatten(each, rest) for each in leaves[0]]
+def named_parts(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """What is inside an argument's tuples, lists and dicts, such as `weights['bias']`."""
+    if isinstance(value, dict | tuple) or (isinstance(value, list) and not _holds_numbers(value)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from named_parts(item, f"{name}[{key!r}]")
+    else:
+        yield name, value
 
 
-def _unflatten(nesting: Any, leaves: Iterator[Any]) -> Any:
-    if nesting is None:
-        return next(leaves)
-    container, keys, children = nesting
-    items = [_unflatten(child, leaves) for child in children]
-    if container is complex:
-        return (complex if type(items[0]) is float else SymbolicComplex)(*items)
-    if container is dict:
-        return dict(zip(keys, items, strict=True))
-    if hasattr(container, "_fields"):
-        return container(*items)
-    return items if issubclass(container, list) else tuple(items)
-
-
-def leaf_names(nesting: Any, names: Sequence[str]) -> list[str]:
-    """Such as `x` or `weights['bias']`, given the names of the row's values."""
-
-    def named(nesting: Any, name: str) -> Iterator[str]:
-        if nesting is None:
-            yield name
-            return
-        _, keys, children = nesting
-        for key, child in zip(keys or range(len(children)), children, strict=True):
-            yield from named(child, f"{name}[{key!r}]")
-
-    pairs = zip(nesting or [None] * len(names), names, strict=True)
-    return ["the nesting of the arguments", *(leaf for pair in pairs for leaf in named(*pair))]
+def is_array_like(value: Any) -> bool:
+    if isinstance(value, list):
+        return _holds_numbers(value)
+    is_exporter = hasattr(type(value), "__dlpack__") or hasattr(type(value), "__array__")
+    is_other = isinstance(value, type | str | bytes)
+    return (is_exporter and not is_other) or isinstance(value, TensorSpec)
 
 
 def element_type(dtype: np.dtype[Any], owner: str) -> DType:
     found = FROM_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder("="))
     if found is None:
         raise DTypeError(
-            f"{owner} has dtype {dtype}, which is not supported; convert it to bool, an integer, "
-            "a float of at most 64 bits or a pair of those"
+            f"{owner} has dtype {dtype}, which is not supported; convert it to bool, an integer "
+            "or a float of at most 64 bits"
         )
     return found
 
@@ -122,15 +76,11 @@ def as_array(value: Any, owner: str) -> Any:
 
     A Dask array is not computed, but described by a TensorSpec.
     """
-    if isinstance(value, np.ndarray):
-        masked = sys.modules.get("numpy.ma")  # not imported here, because that is slow
-        if masked and isinstance(value, masked.MaskedArray):
-            raise DTypeError(f"{owner} is a masked array; pass its data and its mask separately")
-        if isinstance(value, np.matrix):
-            raise DTypeError(f"{owner} is an np.matrix, whose `*` differs; pass np.asarray of it")
-        return np.asarray(value)
-    if isinstance(value, type | str | bytes):
+    if isinstance(value, TensorSpec) or not is_array_like(value):
         return value
+    require_plain(value, owner)
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
     if is_dask_array(value):
         if np.isnan(value.size):
             raise ShapeError(f"{owner} has chunks of unknown size; call its compute_chunk_sizes()")
@@ -147,7 +97,7 @@ def as_array(value: Any, owner: str) -> Any:
         raise
     except (BufferError, RuntimeError, TypeError) as error:
         raise TraceError(f"{owner} cannot be read through DLPack: {error}") from error
-    return np.asarray(value) if hasattr(value, "__array__") else value
+    return np.asarray(value)
 
 
 def cleaned(value: Any, owner: str) -> Any:
@@ -159,21 +109,3 @@ def cleaned(value: Any, owner: str) -> Any:
         return value.astype(dtype)
     # The launcher knows only one spelling of "q" and "l", or of "<f4" and "=f4".
     return value if value.dtype is dtype else value.view(dtype)
-
-
-@record
-class Pinned:
-    """A NumPy scalar or a short list of numbers that the trace sees as itself, not as a tensor."""
-
-    bits: bytes  # they tell apart what `==` does not: 1 and 1.0, 0.0 and -0.0
-    value: Any = field(compare=False)
-
-    def __repr__(self) -> str:
-        return repr(self.value)
-
-
-def pinned(value: Any) -> Any:
-    is_short_list = isinstance(value, list) and len(value) <= MOST_AXES
-    if is_short_list or isinstance(value, np.number | np.bool_):
-        return Pinned(pickle.dumps(value), copy.deepcopy(value))
-    return value

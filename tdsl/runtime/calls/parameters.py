@@ -47,7 +47,7 @@ class Parameters:
         self.row: Callable[..., tuple[Any, list[Any]]] = self._finish(self._globals.pop("row"))
 
     def entry(self, variants: list[Any], miss: Callable[..., Any]) -> Callable[..., Any]:
-        """Every call of it is a miss until `connect` gives it the launcher."""
+        """Every call of it is a miss until `connect` gives it the launcher or a script."""
         return self._finish(self._globals.pop("make_entry")(variants, miss))
 
     def connect(self, run: Callable[..., Any]) -> None:
@@ -71,6 +71,10 @@ class Parameters:
         generated.__kwdefaults__ = keywords if "out" in self._keywords else {"out": None} | keywords
         generated.__name__ = generated.__qualname__ = self._name
         return generated
+
+    @property
+    def is_variadic(self) -> bool:
+        return any(each.kind is Parameter.VAR_POSITIONAL for each in self._all)
 
     def names(self, length: int) -> list[str]:
         """A name for each value in a row."""

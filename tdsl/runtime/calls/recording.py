@@ -1,23 +1,27 @@
-"""Tracing an op's function for the leaves of a call."""
+"""Tracing an op's function for a call."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from tdsl.ir.device import Device
 from tdsl.ir.errors import TraceError
+from tdsl.ir.expr.expression import Expr
+from tdsl.ir.graph.nodes import Argument
 from tdsl.ir.records import record
+from tdsl.ir.specs import TensorSpec
+from tdsl.lang.state.outside import Memory
+from tdsl.lang.state.tracing import Traced, trace
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.context import current
-from tdsl.lang.tracer.tracing import Traced, trace
 from tdsl.runtime.calls import arguments
 from tdsl.runtime.calls.parameters import Parameters
-from tdsl.runtime.calls.signature import ArrayLeaf, FixedLeaf, Signature, nesting_of
-from tdsl.runtime.calls.watches import Watch, find_watches
+from tdsl.runtime.calls.signature import ArrayLeaf, Signature, stored_specs
 from tdsl.schedule.options import Schedule
 
-T = TypeVar("T")
+# From leaves as they were given, and what errors call them, to leaves that kernels can read.
+Convert = Callable[[Sequence[Any], Sequence[str]], Sequence[Any]]
 
 
 @record
@@ -34,7 +38,6 @@ class Recording:
 
     signature: Signature
     traced: Traced
-    watches: Sequence[Watch]
 
     @property
     def written(self) -> list[int]:
@@ -43,57 +46,60 @@ class Recording:
         return [n for n, leaf in leaves if isinstance(leaf, ArrayLeaf) and leaf.node in updated]
 
 
+class Leaves:
+    """Those of the call that is being traced. The trace adds each as it comes upon it."""
+
+    is_array = staticmethod(arguments.is_array_like)
+
+    def __init__(self, op: str, row: Sequence[Any], convert: Convert, threads: int) -> None:
+        specs = [each for each in nested.leaves(row) if type(each) is TensorSpec]
+        self.signature = Signature(specs, threads)
+        self.sizes = self.signature.sizes
+        self.given: list[Any] = [None]
+        self._op, self._convert = op, convert
+
+    def array(self, value: Any, name: str, *, is_fixed: bool) -> Argument:
+        leaves = self._convert([None, value], [self._op, f"{self._op}: {name}"])
+        self.given.append(value)
+        node: Argument = self.signature.add(leaves[1], name, stored_specs(leaves)[1], is_fixed).node
+        return node
+
+    def number(self, value: int | float, name: str) -> Expr:
+        self.given.append(value)
+        symbol: Expr = self.signature.add(value, name).symbol
+        return symbol
+
+    def fixed(self, value: Any, name: str) -> None:
+        self.given.append(value)
+        self.signature.add(value, name)
+
+
 class Recorder:
     """The function of one op. It knows nothing of targets or machine code."""
 
     def __init__(self, function: Callable[..., Any], name: str, options: Options) -> None:
         self.function, self.name, self.options = function, name, options
         self.parameters = Parameters(function, name)
-        self._pins = False
+        self.memory = Memory()
 
-    def names(self, leaves: Sequence[Any]) -> list[str]:
-        nesting = nesting_of(leaves[0])
-        row_length = len(leaves) - 1 if nesting is None else len(nesting)
-        return arguments.leaf_names(nesting, self.parameters.names(row_length))
-
-    def owners(self, leaves: Sequence[Any]) -> list[str]:
-        """What an error calls each leaf."""
-        return [f"{self.name}: {name}" for name in self.names(leaves)]
-
-    def pinned(self, given: Sequence[Any]) -> Sequence[Any]:
-        return list(map(arguments.pinned, given)) if self._pins else given
-
-    def retrying(self, given: Sequence[Any], attempt: Callable[[], T]) -> T:
-        """A trace that fails may do better with the values of NumPy scalars and lists."""
-        try:
-            return attempt()
-        except TraceError:
-            if self._pins or all(arguments.pinned(value) is value for value in given):
-                raise
-        self._pins = True
-        return attempt()
-
-    def record(self, leaves: Sequence[Any], threads: int) -> Recording:
-        signature = Signature(leaves, self.names(leaves), threads)
-        fixed = [leaf.value for leaf in signature.leaves[1:] if isinstance(leaf, FixedLeaf)]
-        watches = find_watches(self.function, fixed)
-        stand_ins = [nesting_of(leaves[0]), *signature.stand_ins()[1:]]
-        stand_ins = [s.value if type(s) is arguments.Pinned else s for s in stand_ins]
-        args, kwargs = self.parameters.spread(arguments.unflatten(stand_ins))
-        sizes, promotion = signature.sizes, self.options.promotion
-        traced = trace(self.function, args, kwargs, sizes, name=self.name, promotion=promotion)
-        # What the function itself rebinds, such as a counter, would otherwise never hold.
-        return Recording(signature, traced, [w for w in watches if w.holds()])
+    def record(self, row: Sequence[Any], convert: Convert, threads: int) -> tuple[Recording, Any]:
+        """A trace, and the leaves of this call as they were given."""
+        traced, leaves = trace(
+            self.function,
+            row,
+            lambda: Leaves(self.name, row, convert, threads),
+            parameters=self.parameters,
+            memory=self.memory,
+            name=self.name,
+            promotion=self.options.promotion,
+        )
+        return Recording(leaves.signature, traced), leaves.given
 
     def inline(self, out: Any, row: Sequence[Any]) -> Any:
         """A call from inside another op's trace."""
         args, kwargs = self.parameters.spread(row)
-        outer = current()
-        promotion, outer.promotion = outer.promotion, self.options.promotion
-        try:
-            result = self.function(*args, **kwargs)
-        finally:
-            outer.promotion = promotion
+        with current().promoting(self.options.promotion):
+            result = current().outside.followed(self.function)(*args, **kwargs)
         if out is None:
             return result
         targets, values = nested.leaves(out), nested.leaves(result)

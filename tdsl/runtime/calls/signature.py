@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import field, replace
 from typing import Any, NamedTuple
 
@@ -12,13 +12,13 @@ import numpy as np
 
 from tdsl.ir.device import Device
 from tdsl.ir.dtypes import FLOAT64, FROM_NUMPY, INDEX, DType
-from tdsl.ir.errors import TraceError
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, constant, symbol
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Argument
 from tdsl.ir.loops.statements import THREADS
 from tdsl.ir.records import record
 from tdsl.ir.specs import TensorSpec, element_of, page_element
+from tdsl.lang.state.script import is_same
 from tdsl.runtime.tiled.paging import flat_form
 
 # Plans for a named extent are made for this size. Other sizes compile again if they need to.
@@ -34,6 +34,8 @@ class ArrayLeaf:
     strides: tuple[Expr | None, ...]  # None where the stride does not matter
     node: Argument = field(compare=False)
 
+    symbols = property(lambda self: self.shape)
+
     def __repr__(self) -> str:
         strides = ", ".join("any" if each is None else str(each) for each in self.strides)
         return f"{self.dtype}{list(self.shape)} with strides [{strides}]"
@@ -43,21 +45,22 @@ class ArrayLeaf:
 class NumberLeaf:
     symbol: Expr
 
+    symbols = property(lambda self: (self.symbol,))
+
     def __repr__(self) -> str:
         return "an int" if self.symbol.dtype is INDEX else "a float"
 
 
 @record(eq=False)
 class FixedLeaf:
-    """Anything else. If it cannot be hashed it may change, so only the same object will do."""
+    """An immutable value, which is compiled in."""
 
     value: Any
-    is_hashable: bool
+
+    symbols = ()
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, FixedLeaf) or type(self.value) is not type(other.value):
-            return False
-        return self.value is other.value or (self.is_hashable and self.value == other.value)
+        return isinstance(other, FixedLeaf) and is_same(self.value, other.value)
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -69,13 +72,8 @@ Leaf = ArrayLeaf | NumberLeaf | FixedLeaf
 class Placement(NamedTuple):
     """Takes the place of the first leaf in a call whose other leaves include pages."""
 
-    nesting: Any
     device: Device
     specs: tuple[TensorSpec | None, ...]  # for each leaf
-
-
-def nesting_of(first_leaf: Any) -> Any:
-    return first_leaf.nesting if type(first_leaf) is Placement else first_leaf
 
 
 def stored_specs(leaves: Sequence[Any]) -> Sequence[TensorSpec | None]:
@@ -83,31 +81,36 @@ def stored_specs(leaves: Sequence[Any]) -> Sequence[TensorSpec | None]:
 
 
 class Signature:
-    """One leaf for each of the call's, with the values of their symbols as hints in `sizes`."""
+    """The leaves of a call, with the values of their symbols as hints in `sizes`.
 
-    def __init__(self, values: Sequence[Any], names: Sequence[str], threads: int) -> None:
-        self.names = names
+    The first leaf is the Placement of the others, or None if they are plain arrays.
+    """
+
+    def __init__(self, specs: Iterable[TensorSpec], threads: int) -> None:
+        self.names = ["where the arrays are"]
+        self.leaves: list[Leaf] = [FixedLeaf(None)]
         self.sizes = Sizes()
         self.sizes.hints[THREADS] = threads
-        specs = [value for value in values if isinstance(value, TensorSpec)]
         self._taken = {THREADS.name, *(n for s in specs for n in s.shape if isinstance(n, str))}
         self._counters = {"n": itertools.count(), "s": itertools.count()}
-        self.leaves: list[Leaf] = [FixedLeaf(values[0], True)]
-        for value, name, spec in zip(values[1:], names[1:], stored_specs(values)[1:], strict=True):
-            self.leaves.append(self._pages(spec, name) if spec else self._leaf(value, name))
 
-    def stand_ins(self) -> list[Any]:
-        """What the tracer gets in place of each leaf."""
-        return [
-            leaf.node
-            if isinstance(leaf, ArrayLeaf)
-            else (leaf.symbol if isinstance(leaf, NumberLeaf) else leaf.value)
-            for leaf in self.leaves
-        ]
+    @property
+    def placement(self) -> Any:
+        return self.leaves[0].value  # type: ignore[union-attr]
 
-    def _leaf(self, value: Any, name: str) -> Leaf:
+    def add(
+        self, value: Any, name: str, stored: TensorSpec | None = None, is_fixed: bool = False
+    ) -> Any:
+        """A leaf for one more value. The extents of an array that `is_fixed` are compiled in."""
+        self.names.append(name)
+        self.leaves.append(
+            self._pages(stored, name) if stored else self._leaf(value, name, is_fixed)
+        )
+        return self.leaves[-1]
+
+    def _leaf(self, value: Any, name: str, is_fixed: bool = False) -> Leaf:
         if isinstance(value, np.ndarray):
-            is_fixed = sum(n > 1 for n in value.shape) > _MOST_SYMBOLIC_AXES
+            is_fixed |= sum(n > 1 for n in value.shape) > _MOST_SYMBOLIC_AXES
             shape = tuple(
                 constant(n) if is_fixed or n < 2 else self._numbered("n", n, 2) for n in value.shape
             )
@@ -121,7 +124,7 @@ class Signature:
             number = symbol(self._unique(name), INDEX if type(value) is int else FLOAT64)
             self.sizes.hints[number] = value
             return NumberLeaf(number)
-        return _fixed(value, name)
+        return FixedLeaf(value)
 
     def _pages(self, spec: TensorSpec, name: str) -> ArrayLeaf:
         """The launcher sees a flat array, and the trace sees the tensor that it holds."""
@@ -184,16 +187,3 @@ class Signature:
             name += "_"
         self._taken.add(name)
         return name
-
-
-def _fixed(value: Any, name: str) -> FixedLeaf:
-    try:
-        hash(value)
-    except TypeError:
-        if not (hasattr(value, "__dict__") or isinstance(value, slice)):
-            raise TraceError(
-                f"{name} is a {type(value).__name__}, which an op cannot take; pass arrays, "
-                "numbers, hashable values, or tuples, lists and dicts of them"
-            ) from None
-        return FixedLeaf(value, isinstance(value, slice))
-    return FixedLeaf(value, True)

@@ -9,12 +9,12 @@ import numpy as np
 
 from tdsl.ir.errors import DTypeError, ShapeError, WriteError
 from tdsl.ir.records import record
+from tdsl.lang.state.arrays import overlap
+from tdsl.lang.state.tracing import Traced
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.tracing import Slot
 from tdsl.runtime.calls.arguments import as_array
 from tdsl.runtime.calls.torch_tensors import mark_written
-
-_OVERLAP_EFFORT: Any = 100_000  # deciding overlap is NP-hard; past this, assume the worst
 
 
 @record
@@ -24,14 +24,14 @@ class Writes:
     op: str
     names: Sequence[str]  # of the leaves
     written: Sequence[int]  # the leaves that the function updates
-    structure: Any
+    structure: Any  # a Slot, a tuple of them, or None
 
     def check_updates(self, *leaves: Any) -> None:
         for position in self.written:
             array, name = leaves[position], self.names[position]
             _check_writeable(array, f"{self.op} updates {name}, which")
             for other, value in enumerate(leaves):
-                if other != position and isinstance(value, np.ndarray) and _overlap(array, value):
+                if other != position and overlap(array, value):
                     raise WriteError(
                         f"{self.op} updates {name}, which shares memory with {self.names[other]}; "
                         "pass a copy of one, or take both views inside the op"
@@ -57,7 +57,7 @@ class Writes:
                     "pass an array of that dtype, or end the op with astype"
                 )
             _check_writeable(target, name)
-            if any(_overlap(target, earlier) for earlier in targets[:position]):
+            if any(overlap(target, earlier) for earlier in targets[:position]):
                 raise WriteError(f"{name} shares memory with another; pass separate arrays")
 
     def package(self, out: Any, results: Sequence[np.ndarray[Any, Any]]) -> Any:
@@ -73,10 +73,6 @@ class Writes:
         )
 
     def given(self, out: Any) -> list[Any]:
-        if isinstance(out, dict) and isinstance(self.structure, dict):
-            if out.keys() != self.structure.keys():
-                raise ShapeError(f"{self.op}: out= must have the keys {list(self.structure)}")
-            out = [out[key] for key in self.structure]
         return nested.leaves(out)
 
     def _targets(self, out: Any) -> list[np.ndarray[Any, Any]]:
@@ -103,5 +99,20 @@ def _overlaps_itself(array: np.ndarray[Any, Any]) -> bool:
     return False
 
 
-def _overlap(first: np.ndarray[Any, Any], second: np.ndarray[Any, Any]) -> bool:
-    return bool(np.may_share_memory(first, second, max_work=_OVERLAP_EFFORT))
+def launch_into(
+    writes: Writes, traced: Traced, launch: Any, variants: Any, out: Any, *leaves: Any
+) -> Any:
+    """The launch of a script that was given `out=`, which holds only what the function returns."""
+    if isinstance(out, dict) and traced.keys is not None:
+        if out.keys() != set(traced.keys):
+            raise ShapeError(f"{writes.op}: out= must have the keys {list(traced.keys)}")
+        out = [out[key] for key in traced.keys]
+    targets, count = tuple(nested.leaves(out)), traced.returned_count
+    if count == len(traced.graph.results):
+        return launch(variants, targets, None, *leaves)
+    if (results := launch(variants, None, None, *leaves)) is NotImplemented:
+        return results
+    host = Writes(writes.op, writes.names, (), tuple(map(Slot, range(count))))
+    returned = [np.asarray(each) for each in results[:count]]
+    host.check_out(targets, returned)
+    return (*host.package(targets, returned), *results[count:])

@@ -10,6 +10,7 @@ import numpy as np
 from tdsl.codegen.host import host_processor
 from tdsl.codegen.machine import compile_object
 from tdsl.ir.device import Processor
+from tdsl.ir.errors import Error
 from tdsl.pipeline import Compilation
 from tdsl.runtime.cache.binary import Binary
 from tdsl.runtime.calls import arguments, torch_tensors
@@ -31,7 +32,6 @@ class CpuExecutor(Executor):
     def load(
         self, recording: Recording, compilation: Compilation, binary: Binary, guards: Guards
     ) -> CpuVariant:
-        self.recorder.parameters.connect(host.runtime().run)
         writes = self.writes(recording, compilation)
         return load_variant(recording, compilation, binary, guards, writes, self.cache.calls)
 
@@ -39,26 +39,23 @@ class CpuExecutor(Executor):
         names, structure = recording.signature.names, recording.traced.structure
         return Writes(self.name, names, recording.written, structure)
 
-    def call(self, out: Any, given: Sequence[Any]) -> Any:
-        arrays, leaves, variant = self.recorder.retrying(given, lambda: self._find(given))
+    def launch(self, variants: list[Any], out: Any, given: Sequence[Any]) -> Any:
+        runtime = host.runtime()
+        if all(map(arguments.is_clean, given)):
+            return runtime.run(variants, out, *given)
+        try:
+            arrays, leaves = self.convert(given, self.owners(variants[0]))
+        except Error:  # a trace will say what is wrong, or take the value in another way
+            return NotImplemented
+        if (variant := runtime.find(variants, None, *leaves)) is NotImplemented:
+            return NotImplemented
         written = variant.writes.written
-        if written and arrays is not given:
-            self.check_updates(variant.writes, given, arrays)
-        result = host.runtime().run([variant], out, *leaves)
-        if result is NotImplemented:
-            raise self.changed()
+        if any(isinstance(given[position], list) for position in written):
+            return NotImplemented
+        self.check_call(variant, given, arrays)
+        result = runtime.run([variant], out, *leaves)
         for position in written:
             if leaves[position] is not arrays[position]:
                 np.copyto(arrays[position], leaves[position])
         torch_tensors.mark_written([given[position] for position in written])
         return torch_tensors.like_arguments(result, given) if out is None else result
-
-    def _find(self, given: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Any]:
-        is_clean = all(map(arguments.is_clean, given[1:]))
-        arrays, leaves = (given, given) if is_clean else self.convert(given)
-        find, variants = host.runtime().find, self.cache.variants
-        if (variant := find(variants, None, *leaves)) is NotImplemented:
-            with host.compiling():
-                if (variant := find(variants, None, *leaves)) is NotImplemented:  # another thread's
-                    variant = self.missed(leaves)
-        return arrays, leaves, variant

@@ -10,12 +10,12 @@ import numpy as np
 from tdsl.ir.loops.statements import Panels
 
 _ALIGNMENT = 64
-# The variants of an op share these. Each also holds the original, so its id is not reused.
-_packed: WeakValueDictionary[tuple[int, Panels], np.ndarray[Any, Any]] = WeakValueDictionary()
+# The variants of an op share these. Each also holds the original, so its address is not reused.
+_packed: WeakValueDictionary[Any, np.ndarray[Any, Any]] = WeakValueDictionary()
 
 
 def packed(array: np.ndarray[Any, Any], panels: Panels) -> np.ndarray[Any, Any]:
-    if (found := _packed.get((id(array), panels))) is not None:
+    if (found := _packed.get(key := (array.ctypes.data, array.dtype, panels))) is not None:
         return found
     start, rows, columns, row_stride, column_stride, width = panels
     strides = row_stride * array.itemsize, column_stride * array.itemsize
@@ -31,4 +31,4 @@ def packed(array: np.ndarray[Any, Any], panels: Panels) -> np.ndarray[Any, Any]:
     result = np.ndarray((count, rows, width), array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
     for panel, first in zip(result, range(0, columns, width), strict=True):
         panel[:, : columns - first] = matrix[:, first : first + width]
-    return _packed.setdefault((id(array), panels), result)
+    return _packed.setdefault(key, result)

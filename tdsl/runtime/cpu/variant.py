@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Iterable, Sequence
+from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,17 +16,17 @@ from tdsl.ir.dtypes import INDEX, numpy_dtype
 from tdsl.ir.expr.expression import ONE, ZERO
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.loops.statements import Panels
+from tdsl.lang.state.script import MISSING, Watch
 from tdsl.lang.tracer.tracing import Slot
 from tdsl.pipeline import Compilation
 from tdsl.runtime.cache.binary import Binary
 from tdsl.runtime.calls.recording import Recording
 from tdsl.runtime.calls.signature import ArrayLeaf, Leaf, NumberLeaf
-from tdsl.runtime.calls.watches import Watch
 from tdsl.runtime.calls.writes import Writes
 from tdsl.runtime.cpu import host
 from tdsl.runtime.cpu.frame import SIZES_FUNCTION, captured_arrays, leaf_slots
 from tdsl.runtime.cpu.native import tables
-from tdsl.runtime.cpu.native.interfaces import dtype_code
+from tdsl.runtime.cpu.native.interfaces import HEAD, dtype_code, function_offset
 from tdsl.runtime.cpu.packing import packed
 from tdsl.runtime.services import Handler
 
@@ -36,7 +37,7 @@ class Guards:
     """The function that checks a binary's guards, loaded with its driver but not its kernels."""
 
     def __init__(self, binary: Binary, key: str) -> None:
-        self.key = key  # in the disk cache
+        self.binary, self.key = binary, key  # its key in the disk cache
         self._code, self._words = load_object(binary.host_code), binary.layout.words
         self.address, self.driver = map(self._code.address, (SIZES_FUNCTION, DRIVER))
 
@@ -96,7 +97,7 @@ def load_variant(
     has_late_results = any(is_late for *_, is_late in layout.results)
     parts: dict[tuple[str, str], Sequence[Any]] = {
         ("leaves", "leaf_count"): _leaves(recording.signature.leaves, writes.written),
-        ("watches", "watch_count"): [_watch(watch) for watch in recording.watches],
+        ("watches", "watch_count"): [_watch(watch) for watch in recording.traced.script.watches],
         ("results", "result_count"): [_result(*result) for result in layout.results],
     }
     table = tables.Table.pack(
@@ -109,6 +110,7 @@ def load_variant(
         hits=ctypes.addressof(hits),
         writes_arguments=bool(writes.written),
         may_write_out=not (layout.may_fail or has_late_results),
+        returns_none=structure is None,
         returns_array=isinstance(bare, Slot),
         returns_tuple=type(bare) is tuple and all(isinstance(each, Slot) for each in bare),
         check_updates=id(keep.hold(writes.check_updates)),
@@ -144,8 +146,7 @@ def _leaves(leaves: Sequence[Leaf], written: Sequence[int]) -> list[list[int]]:
             )
             fields = {"kind": kind, "expected": id(expected)}
         else:
-            kind = tables.EQUAL if leaf.is_hashable else tables.SAME
-            fields = {"kind": kind, "expected": id(leaf.value)}
+            fields = {"kind": tables.EQUAL, "expected": id(leaf.value)}
         records.append(tables.Leaf.pack(slot=slot, **fields))
         slot += len(leaf_slots(leaf))
     return records
@@ -157,8 +158,13 @@ def _element_fields(dtype: np.dtype[Any], rank: int) -> dict[str, int]:
 
 
 def _watch(watch: Watch) -> list[int]:
-    key = id(watch.name) if isinstance(watch.holder, dict) else 0
-    return tables.Watch.pack(holder=id(watch.holder), key=key, expected=id(watch.expected))
+    holder, expected = id(watch.holder), 0 if watch.expected is MISSING else id(watch.expected)
+    if isinstance(watch.holder, dict):
+        return tables.Watch.pack(holder=holder, key=id(watch.name), expected=expected)
+    if type(watch.holder) is CellType:
+        return tables.Watch.pack(holder=holder + HEAD, expected=expected)
+    field = holder + function_offset(watch.name)
+    return tables.Watch.pack(holder=field, expected=0 if watch.expected is None else expected)
 
 
 def _result(slot: int, name: str, rank: int, is_late: bool) -> list[int]:

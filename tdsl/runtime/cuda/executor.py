@@ -10,7 +10,7 @@ import numpy as np
 
 from tdsl.codegen.nvptx import gpu_processor
 from tdsl.ir.device import Processor
-from tdsl.ir.errors import DeviceError, ScheduleError
+from tdsl.ir.errors import DeviceError, DTypeError, ScheduleError, ShapeError
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.tracing import Slot
 from tdsl.pipeline import Compilation
@@ -39,7 +39,7 @@ from tdsl.runtime.tiled.device_tensor import is_stored
 
 
 class CudaExecutor(Executor):
-    """The host's launcher is never connected, so every call comes to `call`."""
+    """The host's launcher is never connected, so every call comes to `launch`."""
 
     is_remote = True
 
@@ -60,7 +60,7 @@ class CudaExecutor(Executor):
         if isinstance(value, Outline):
             return value
         if is_stored(value):
-            raise ScheduleError(f"{owner}: {self.device(()).name} takes only row-major arrays")
+            raise ScheduleError(f"{owner}: {self.device().name} takes only row-major arrays")
         if ordinal_of(value) is None:
             return super().as_array(value, owner)
         return borrow(value, stream_of(value), owner)
@@ -69,7 +69,7 @@ class CudaExecutor(Executor):
         super().release_memory()
         cuda_driver.release_memory()
 
-    def call(self, out: Any, given: Sequence[Any]) -> Any:
+    def launch(self, variants: list[Any], out: Any, given: Sequence[Any]) -> Any:
         resident = [each for each in (*given, *nested.leaves(out)) if ordinal_of(each) is not None]
         ordinals = {ordinal_of(each) or 0 for each in resident} or {cuda_driver.current_ordinal()}
         if len(ordinals) > 1:
@@ -86,13 +86,17 @@ class CudaExecutor(Executor):
             is_resident = ordinal_of(value) is not None
             return borrow(value, handle, f"{self.name}: {name}") if is_resident else value
 
-        def prepare() -> tuple[Any, ...]:
-            arrays, leaves = self.convert(list(map(borrowed, given, self.recorder.names(given))))
-            return arrays, leaves, *self.find(leaves)
-
-        arrays, leaves, variant, frame = self.recorder.retrying(given, prepare)
+        try:
+            names, owners = variants[0].writes.names, self.owners(variants[0])
+            arrays, leaves = self.convert(list(map(borrowed, given, names)), owners)
+        except (DTypeError, ShapeError):  # a trace will say what is wrong
+            return NotImplemented
+        variant, frame = _find(variants, leaves)
+        if variant is None or any(isinstance(given[k], list) for k in variant.writes.written):
+            return NotImplemented
+        self.cache.calls.value += 1
         writes, values = variant.writes, list[Any]()
-        self.check_updates(writes, given, arrays)
+        self.check_call(variant, given, arrays)
 
         def place(results: Sequence[Outline]) -> list[Any]:
             """The arrays that the results go to."""
@@ -120,19 +124,11 @@ class CudaExecutor(Executor):
             lambda leaf: values[leaf.position] if isinstance(leaf, Slot) else leaf, writes.structure
         )
 
-    def find(self, leaves: Sequence[Any]) -> tuple[Any, Any]:
-        """The variant for a call, compiled if need be, and its frame."""
-        variant: Any
-        for variant in tuple(self.cache.variants):
-            if (frame := variant.frame_for(leaves)) is not None:
-                break
-        else:
-            with host.compiling():
-                variant = self.missed(leaves)
-            if (frame := variant.frame_for(leaves)) is None:
-                raise self.changed()
-        self.cache.calls.value += 1
-        return variant, frame
+
+def _find(variants: Sequence[Any], leaves: Sequence[Any]) -> tuple[Any, Any]:
+    """The first variant that fits, and its frame."""
+    frames = ((variant, variant.frame_for(leaves)) for variant in tuple(variants))
+    return next((pair for pair in frames if pair[1] is not None), (None, None))
 
 
 def _run(
@@ -183,5 +179,12 @@ def _assignment() -> CudaExecutor:
 
 def _copy_on_gpu(stream: Stream, source: Outline, target: Outline) -> None:
     leaves = [None, target, source]
-    variant, frame = _assignment().find(leaves)
+    executor = _assignment()
+    variant, frame = _find(executor.cache.variants, leaves)
+    if variant is None:
+        with host.compiling():
+            convert, threads = lambda leaves, owners: leaves, host.get_num_threads()
+            recording, _ = executor.recorder.record(leaves[1:], convert, threads)
+            variant = executor.variant_for(recording, executor.context(recording))
+        variant, frame = _find([variant], leaves)
     variant.launch(stream, frame, leaves, [])

@@ -40,7 +40,7 @@ class CudaVariant:
     def frame_for(self, values: Sequence[Any]) -> Any:
         """The frame with all its sizes and no addresses, or None if the call does not fit."""
         leaves = self.recording.signature.leaves
-        if len(values) != len(leaves) or not all(w.holds() for w in self.recording.watches):
+        if len(values) != len(leaves) or not self.recording.traced.script.is_current:
             return None
         words: list[Any] = []
         for leaf, value in zip(leaves, values, strict=True):
@@ -111,4 +111,4 @@ def _words(leaf: Leaf, value: Any) -> list[Any] | None:
         if leaf.symbol.dtype is INDEX:
             return [value] if type(value) is int and -(1 << 63) <= value < 1 << 63 else None
         return [value] if type(value) is float else None
-    return [] if leaf == FixedLeaf(value, leaf.is_hashable) else None
+    return [] if leaf == FixedLeaf(value) else None

@@ -136,7 +136,7 @@ def unwrap(given: Sequence[Any], owners: Sequence[str], chosen: Device | str) ->
             _check_device(value, device, owners[position])
             leaves[position], value = value._pages, value.spec
         specs[position] = placed_on(value, device)
-    return [Placement(given[0], device, tuple(specs)), *leaves[1:]]
+    return [Placement(device, tuple(specs)), *leaves[1:]]
 
 
 def _is_host(device: Device) -> bool:

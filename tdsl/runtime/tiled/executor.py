@@ -19,14 +19,13 @@ from tdsl.schedule.targets import check_options
 class TiledExecutor(CpuExecutor):
     """It also takes the calls of an op for the host that are given pages."""
 
-    def convert(self, given: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        owners, device = self.recorder.owners(given), self.recorder.options.device
-        return super().convert(unwrap(given, owners, device))
+    def convert(self, given: Sequence[Any], owners: Sequence[str]) -> tuple[list[Any], list[Any]]:
+        return super().convert(unwrap(given, owners, self.recorder.options.device), owners)
 
-    def device(self, leaves: Sequence[Any]) -> Device:
-        if type(leaves[0]) is not Placement:
-            return super().device(leaves)
-        device, options = replace(leaves[0].device, kind="tiled"), self.recorder.options
+    def device(self, placement: Any = None) -> Device:
+        if placement is None:
+            return super().device()
+        device, options = replace(placement.device, kind="tiled"), self.recorder.options
         check_options(device, options.schedule, options.fidelity)
         return device
 
@@ -36,7 +35,7 @@ class TiledExecutor(CpuExecutor):
     def writes(self, recording: Recording, compilation: Compilation) -> Writes:
         writes, placement = (
             super().writes(recording, compilation),
-            recording.signature.stand_ins()[0],
+            recording.signature.placement,
         )
         if type(placement) is not Placement:
             return writes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 import time
 from typing import Any
@@ -136,6 +137,16 @@ class Array:
 def dtype_code(dtype: np.dtype[Any]) -> int:
     """The word of a dtype that holds its kind, byte order and type number."""
     return ctypes.c_int64.from_address(id(dtype) + HEAD + 8).value
+
+
+@functools.cache
+def function_offset(attribute: str) -> int:
+    """Where a Python function keeps `__code__`, `__defaults__` or `__kwdefaults__`."""
+
+    def probe(positional: int = 0, *, named: int = 0) -> None: ...
+
+    words = (ctypes.c_uint64 * (type(probe).__basicsize__ // 8)).from_address(id(probe))
+    return 8 * list(words).index(id(getattr(probe, attribute)))
 
 
 def python_function(name: str, returns: Any, *parameters: Any) -> Any:

@@ -53,9 +53,9 @@ def read_leaf(record: Word, value: Word, frame: Word) -> Word:
             return_if((extent > 1) & (stride << leaf.item_shift != array.byte_strides[axis]))
             slots[1 + rank + axis] = stride
         return_(1)
-    with when(kind >= tables.EQUAL):
+    with when(kind == tables.EQUAL):
         return_if(value == leaf.expected, 1)
-        return_if((kind == tables.SAME) | (value_type != c.type_of(leaf.expected)))
+        return_if(value_type != c.type_of(leaf.expected))
         is_equal = c.compare(value, leaf.expected, c.EQUAL)
         with when(is_equal < 0):
             c.clear_error()
@@ -79,7 +79,7 @@ def passes_guards(record: Word, leaves: Word, frame: Word) -> Word:
         with when(watch.key):
             return_if(c.dict_item(watch.holder, watch.key) != watch.expected)
         with when(watch.key == 0):
-            return_if(c.first_field(watch.holder) != watch.expected)
+            return_if(watch.holder[0] != watch.expected)
     frame[tables.FRAME_SLOT], frame[tables.FITS_SLOT] = frame, 0
     frame[tables.THREADS_SLOT] = pool.pool().threads
     table.sizes(frame, 0, 1, 0)
@@ -207,6 +207,9 @@ def fill_results(record: Word, out: Word, frame: Word, results: Word) -> Word:
         return_if(returned == 0)
     with when(table.has_late_results == 0):
         return_if(run_program(record, frame, items) == 0)
+    with when(table.returns_none & (has_out == 0)):
+        c.hold(out)
+        return_(out)
     with when(has_out | ((table.returns_array | table.returns_tuple) == 0)):
         return_(c.call_python(table.package, out, results))
     for n in count(table.result_count):

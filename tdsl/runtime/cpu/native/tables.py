@@ -11,8 +11,8 @@ from tdsl.runtime.cpu.native.words import Record, Word
 
 FRAME_SLOT, THREADS_SLOT, FITS_SLOT, FIRST_LEAF_SLOT = range(4)
 
-# What a leaf of the arguments must be. EQUAL compares by value, and SAME by identity.
-ARRAY, INT, FLOAT, EQUAL, SAME = range(5)
+# What a leaf of the arguments must be.
+ARRAY, INT, FLOAT, EQUAL = range(4)
 
 
 class Leaf(Record):
@@ -29,7 +29,7 @@ class Leaf(Record):
 
 
 class Watch(Record):
-    """`holder[key]`, or with no key the contents of the cell `holder`, must still be `expected`."""
+    """`holder[key]`, or with no key the word at `holder`, must still be `expected` (0: none)."""
 
     holder: Word
     key: Word
@@ -71,6 +71,7 @@ class Table(Record):
     driver: Word
     writes_arguments: Word
     may_write_out: Word  # nothing can stop the call once a result is being written
+    returns_none: Word
     returns_array: Word
     returns_tuple: Word
     # Python functions, for what is rare.
