@@ -2,8 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 WINDOWS := .venv/windows
 WINDOWS_TESTS ?= tests/lang tests/ir tests/codegen tests/runtime
-WINDOWS_PIP := $(BIN)/python -m pip install -q --upgrade --only-binary :all: --platform win_amd64 \
-	--python-version 3.11 --target $(WINDOWS)/python/Lib/site-packages
 
 .PHONY: demo test test-windows bench gpu tutorials
 
@@ -19,9 +17,11 @@ test: .venv/.installed-test
 
 # Needs wine and micromamba. NumPy needs Microsoft's C runtime, which comes with this Python.
 # Later Pythons ask WMI about the machine, which Wine cannot answer.
+# Its output must be a pipe or a terminal.
+test-windows: SHELL := bash -o pipefail
 test-windows: $(WINDOWS)/.installed
 	WINEPREFIX=$(abspath $(WINDOWS))/prefix WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;winedbg.exe=d" \
-		wine $(WINDOWS)/python/python.exe -m pytest -q $(WINDOWS_TESTS) </dev/null
+		wine $(WINDOWS)/python/python.exe -m pytest -q $(WINDOWS_TESTS) </dev/null 2>&1 | cat
 
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.race $(RACE)
@@ -33,13 +33,12 @@ gpu: .venv/.installed-test .venv/.installed-bench
 tutorials: .venv/.installed-test
 	$(BIN)/python -m tutorials.execute
 
-# pip picks dependencies for this machine, and not for Windows, so some are named here.
 $(WINDOWS)/.installed: pyproject.toml | $(BIN)/python
 	micromamba create --yes --quiet --channel conda-forge --platform win-64 \
 		--prefix $(abspath $(WINDOWS))/python python=3.11
-	$(WINDOWS_PIP) numpy llvmlite numba ml_dtypes rich pytest hypothesis mpmath colorama \
-		filelock fsspec jinja2 networkx sympy typing-extensions
-	$(WINDOWS_PIP) --no-deps torch==2.13.0
+	$(BIN)/python -m pip install -q --upgrade --only-binary :all: --platform win_amd64 \
+		--python-version 3.11 --target $(WINDOWS)/python/Lib/site-packages \
+		numpy llvmlite numba ml_dtypes rich pytest hypothesis mpmath colorama
 	touch $@
 
 $(BIN)/python:

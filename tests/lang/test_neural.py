@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 
 import tdsl
 from tests.fuzz.programs import array
 
+torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 

@@ -5,7 +5,6 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 
 import tdsl
 from tdsl.ir.dtypes import TENSOR_DTYPES
@@ -80,7 +79,14 @@ def test_numpy_reductions(name):
     assert not differences(getattr(tdsl, name), getattr(np, name), cases)
 
 
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
 def to_torch(value):
+    import torch
+
     if not isinstance(value, np.ndarray):
         return value
     return torch.ones(value.shape, dtype=getattr(torch, value.dtype.name))
@@ -105,12 +111,12 @@ TORCH_ARRAYS = [np.ones(shape, dtype) for dtype in TORCH_DTYPES for shape in (()
 
 
 @pytest.mark.parametrize("name", [*TORCH_UNARY.split(), *TORCH_BINARY.split()])
-def test_torch_elementwise(name):
+def test_torch_elementwise(torch, name):
     cases = cases_of(TORCH_ARRAYS, 1 if name in TORCH_UNARY.split() else 2)
     assert not torch_differences(getattr(tdsl, name), getattr(torch, name), cases)
 
 
-def test_torch_where():
+def test_torch_where(torch):
     assert not torch_differences(
         lambda a, b: tdsl.where(True, a, b),
         lambda a, b: torch.where(torch.tensor(True), a, b),
@@ -119,7 +125,7 @@ def test_torch_where():
 
 
 @pytest.mark.parametrize("name", [*REDUCTIONS.split(), "logsumexp", "var_mean", "std_mean"])
-def test_torch_reductions(name):
+def test_torch_reductions(torch, name):
     def first(function):
         return lambda x: function(x, 0)[1] if name.endswith("_mean") else function(x, 0)
 
@@ -132,12 +138,12 @@ def test_torch_reductions(name):
 
 
 @pytest.mark.parametrize("shape", [(2, 2), (1, 2), ()])
-def test_torch_sum_to_size(shape):
+def test_torch_sum_to_size(torch, shape):
     cases = [(np.ones((2, 2), dtype),) for dtype in TORCH_DTYPES]
     assert not differences(*[lambda x: x.sum_to_size(shape)] * 2, cases, "torch", to_torch)
 
 
-def test_torch_refuses_to_subtract_bools():
+def test_torch_refuses_to_subtract_bools(torch):
     assert not differences(
         tdsl.subtract, torch.subtract, cases_of(TORCH_ARRAYS, 2), "torch", to_torch
     )

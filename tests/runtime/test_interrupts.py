@@ -26,10 +26,14 @@ FOREVER = 1 << 60
 def interrupted():
     """The timer's thread needs the GIL, so this also shows that the call gives it up."""
     timer = threading.Timer(0.05, _thread.interrupt_main)
-    with pytest.raises(KeyboardInterrupt):
-        timer.start()
-        yield
-    timer.join()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job may ignore it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            yield
+    finally:
+        timer.join()
+        signal.signal(signal.SIGINT, before)
 
 
 def stirred(turns):
