@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tdsl.ir.dtypes import BOOL
+from tdsl.ir.dtypes import BOOL, INDEX
 from tdsl.ir.expr.algebra import masked, read, rewrite, substitute_all, where
 from tdsl.ir.expr.combiners import COMBINERS
-from tdsl.ir.expr.expression import FALSE, TRUE, Expr, axis
+from tdsl.ir.expr.expression import FALSE, TRUE, Expr, axis, postorder
 from tdsl.ir.stages.program import Staged
-from tdsl.ir.stages.stage import Kind, Part, Stage, calls_user_code, volume
+from tdsl.ir.stages.stage import Kind, Part, Stage, calls_user_code, cost, volume
 from tdsl.ir.stages.steps import (
     Let,
     Raise,
@@ -37,6 +37,7 @@ from tdsl.schedule.conflicts import (
     varying_in,
 )
 from tdsl.schedule.context import Context
+from tdsl.schedule.control.triangles import as_rectangle
 
 _COMBINER_OF = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _COMBINER_OF_BOOLS = {"bitwise_or": "max", "bitwise_and": "min"}
@@ -105,6 +106,10 @@ class _Loop:
             x.buffer not in loop.private and all(map(self._is_uniform, x.indices)) for x in targets
         ):
             return [loop]
+        if not sums and all(isinstance(step, Stage) for step in body):
+            rectangle = as_rectangle(loop, body, storage, self.context.sizes)
+            if rectangle is not None:
+                body, loop = list(rectangle), replace(loop, body=tuple(rectangle))
         if not self._can_lift(body, False) or not self._is_worth_expanding(body):
             return [loop]
         names = ", ".join(
@@ -239,7 +244,8 @@ class _Loop:
         """Each step in turn, for all the trips in which `mask` holds."""
         for step in steps:
             if isinstance(step, Stage):
-                stage = step.transform(self._along_axis)
+                *before, stage = self._with_numbers_apart(step.transform(self._along_axis))
+                yield from before
                 yield from (self._sum if step in sums else self._stage)(stage, mask)
             elif isinstance(step, Let | Repeat) or (
                 mask is TRUE and self._is_uniform(step.condition)
@@ -262,6 +268,32 @@ class _Loop:
                     condition = held
                 yield from self._spread(step.body, mask & condition, sums)
                 yield from self._spread(step.otherwise, mask & ~condition, sums)
+
+    def _with_numbers_apart(self, stage: Stage) -> list[Stage]:
+        """What a trip computed once must not now be computed at each point of the stage."""
+        own = {*stage.axes, *stage.serial}
+        if not own:
+            return [stage]
+
+        def is_number(expr: Expr) -> bool:
+            return own.isdisjoint(expr.free)
+
+        tops = (
+            arg
+            for expr in postorder(stage.values, is_number)
+            if expr.op != "read"
+            for arg in expr.args
+        )
+        stored = {
+            each: self.storage.new_target(each.dtype, [self.axis])
+            for each in dict.fromkeys(filter(is_number, tops))
+            if each.dtype is not INDEX
+            and cost([each], self.axis) > self.context.tuning.recompute_cost
+        }
+        return [
+            *(Stage.map(to, each, stage.sources) for each, to in stored.items()),
+            stage.swap(stored),
+        ]
 
     def _stage(self, stage: Stage, mask: Expr) -> Iterator[Stage]:
         if mask is not FALSE:

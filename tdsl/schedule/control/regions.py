@@ -191,7 +191,7 @@ class _RegionBuilder(Builder):
             homes.append(self._new_home(like) if home is None else home)
         bodies = []
         for side in sides:
-            uses = dict(self.uses)
+            uses = self.uses.copy()
             with self._inside(side, homes) as steps:
                 # What only the branch uses is dead once this side is done with it.
                 for each in node.inputs:
@@ -199,7 +199,7 @@ class _RegionBuilder(Builder):
                 self.run(side.nodes, set())
                 pairs = zip(homes, side.results, strict=True)
                 self.assign([pair for pair in pairs if ZERO not in pair[1].shape])
-            self.uses.update(uses)
+            self.uses = uses
             bodies.append(tuple(steps))
         self.stages.append(When(condition, *bodies))
         self.outputs[node] = [(home, True) for home in homes]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tdsl.ir.expr.algebra import minimum, shuffle, where
-from tdsl.ir.expr.expression import TRUE, Expr, axis, variable
+from tdsl.ir.expr.expression import Expr, axis, variable
 from tdsl.ir.loops.statements import Assign
 from tdsl.ir.records import record
-from tdsl.ir.stages.stage import Kind, Stage, cost, extent
+from tdsl.ir.stages.stage import Kind, Stage, accesses, cost, extent
 from tdsl.schedule.accumulators import scan_identity, scan_step
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.cpu.contraction import plan_contraction
@@ -26,7 +26,11 @@ def is_accumulation(stage: Stage) -> bool:
 def plan_accumulation(stage: Stage, site: Site) -> Nest:
     tuning = CpuTuning.of(site.context)
     found = find_contraction(replace(stage, kind=Kind.REDUCE))
-    if found and stage.targets[0].mask is TRUE and (nest := plan_contraction(stage, found, site)):
+    if (
+        found
+        and not accesses([stage.targets[0].mask])
+        and (nest := plan_contraction(stage, found, site))
+    ):
         return nest
     if not stage.axes or site.lanes(stage) == 1:
         is_heavy = not stage.axes and cost(stage.values, stage.serial[-1]) >= tuning.heavy_cost

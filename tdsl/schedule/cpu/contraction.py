@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from tdsl.ir.device import Processor
+from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr.algebra import ceil_divide, load, minimum, substitute, swap, where
 from tdsl.ir.expr.combiners import State
 from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, lane, variable
+from tdsl.ir.expr.index import coefficient
 from tdsl.ir.loops.statements import Assign, For, If, Store
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Kind, Stage, accesses, cost, extent, volume
@@ -181,8 +183,8 @@ class Blocked(CpuNest):
             return loops(stage.serial[:-1], loop(terms, body, self.kc))
 
         def each_column_block(body: Statements) -> Statements:
-            corner = {rows: ZERO, columns: columns + self.nc - 1}
-            return loop(columns, _if_needed(stage.targets[0], corner, body), self.nc)
+            block = {rows: (ZERO, extent(rows) - 1), columns: (columns, columns + self.nc - 1)}
+            return loop(columns, _if_needed(stage.targets[0], block, body), self.nc)
 
         if self.keeps_left:
             body = each_term_block(pack_left + each_column_block(pack_right + body))
@@ -193,10 +195,16 @@ class Blocked(CpuNest):
         return loops([a for a in stage.axes if a is not rows and a is not columns], body)
 
 
-def _if_needed(target: Expr, corner: dict[Expr, Expr], body: Statements) -> Statements:
-    """Skip a block that lies wholly below the diagonal of a triangular result."""
-    needed = substitute(target.mask, corner)
-    return body if needed is TRUE else [If(needed, tuple(body))]
+def _if_needed(target: Expr, block: dict[Expr, tuple[Expr, Expr]], body: Statements) -> Statements:
+    """Skip a block, given by its first and last positions, that lies outside a triangle."""
+    if target.mask.op != "less" or target.mask.args[0].dtype is not INDEX:
+        return body
+    margin, corner = target.mask.args[1] - target.mask.args[0], {}
+    for along, ends in block.items():
+        if (slope := coefficient(margin, along)) is None or not slope.is_constant:
+            return body
+        corner[along] = ends[slope.value > 0]
+    return [If(substitute(margin, corner) > 0, tuple(body))]
 
 
 @record
@@ -292,14 +300,14 @@ class _Block:
             if each.buffer in sources and self.column in each.free
         }
         vectors = tuple(load(each.buffer, each.offset + lane(width)) for each in panels)
-        unmasked = load(target.buffer, target.offset)
+        result = target if in_order else load(target.buffer, target.offset)  # of a new buffer
         sums: list[State] = []
         steps: list[State] = []
         places: list[State] = []
         for k in range(nest.mr):
             # Rows past the end repeat the last one: they give the same values to the same place.
             real = minimum(row + k, extent(row) - 1) if k else row
-            term, *own = lanes.of([swap(value, panels), unmasked, *self.errors], {row: real})
+            term, *own = lanes.of([swap(value, panels), result, *self.errors], {row: real})
             sums.append((variable(f"{nest.stage.name}_row{k}", value.dtype, width),))
             steps.append(
                 part.combine(sums[-1], (term,)) if in_order else accumulate(part, sums[-1], [term])
@@ -322,7 +330,8 @@ class _Block:
             joined = list(map(part.combine, places, sums))
         body += [] if in_order else [If(later, tuple(assign_states(totals, joined)))]
         body += [each for pair in zip(places, totals, strict=True) for each in store_state(*pair)]
-        return _if_needed(target, {self.column: self.column + width - 1}, body)
+        block = {row: (row, row + nest.mr - 1), self.column: (self.column, self.column + width - 1)}
+        return _if_needed(target, block, body)
 
     def _in_runs(self, sums: list[State], totals: list[State], step: Statements) -> Statements:
         """Add short runs of terms in `sums`, and then the runs in `totals`."""
