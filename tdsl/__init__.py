@@ -288,7 +288,7 @@ from tdsl.lang.numpy.views import (
 from tdsl.lang.numpy.writing import copyto
 from tdsl.lang.tracer.library import Eager as _Eager
 from tdsl.lang.tracer.tensor import Tensor
-from tdsl.runtime.cpu.host import get_num_threads, set_num_threads
+from tdsl.runtime.host import get_num_threads, set_num_threads
 from tdsl.runtime.op import Op, op
 from tdsl.runtime.program import Program
 from tdsl.runtime.tiled.device_tensor import DeviceTensor, to_device

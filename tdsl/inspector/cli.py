@@ -19,7 +19,7 @@ import tdsl
 from tdsl.inspector.quantities import counted, format_table, scaled
 from tdsl.lang.tracer.context import is_user_code
 from tdsl.pipeline import STAGES
-from tdsl.runtime.cache import disk
+from tdsl.runtime import disk
 from tdsl.runtime.op import Op
 from tdsl.runtime.program import Program
 

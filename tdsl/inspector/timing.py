@@ -12,9 +12,9 @@ from numpy.lib.array_utils import byte_bounds
 
 from tdsl.ir.errors import TraceError
 from tdsl.pipeline import Compilation
-from tdsl.runtime.cpu import host
-from tdsl.runtime.cpu.native.tables import Driver, Table
+from tdsl.runtime import host
 from tdsl.runtime.cpu.variant import CpuVariant
+from tdsl.runtime.native.tables import Driver, Table
 from tdsl.runtime.services import Handler, words_at
 
 

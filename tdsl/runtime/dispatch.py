@@ -13,13 +13,13 @@ from tdsl.ir.specs import TensorSpec
 from tdsl.lang.state.outside import Memory
 from tdsl.lang.tracer.context import located
 from tdsl.lang.tracer.tracing import is_tracing
+from tdsl.runtime import host
 from tdsl.runtime.cache.causes import Causes
 from tdsl.runtime.cache.variants import Cache, Variant
 from tdsl.runtime.calls import arguments
 from tdsl.runtime.calls.recording import Options, Recorder, Recording
 from tdsl.runtime.calls.signature import FixedLeaf
 from tdsl.runtime.calls.writes import launch_into
-from tdsl.runtime.cpu import host
 from tdsl.runtime.cpu.executor import CpuExecutor
 from tdsl.runtime.executor import Executor
 from tdsl.runtime.tiled.device_tensor import is_stored

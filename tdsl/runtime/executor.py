@@ -14,12 +14,11 @@ from tdsl.ir.errors import WriteError
 from tdsl.lang.tracer.foreign import check_labels
 from tdsl.passes.formats import result_formats
 from tdsl.pipeline import Compilation
-from tdsl.runtime.cache.binary import Binary, build
+from tdsl.runtime import host
+from tdsl.runtime.cache.binary import Binary, Guards, build
 from tdsl.runtime.cache.variants import Cache, Variant
 from tdsl.runtime.calls import arguments
 from tdsl.runtime.calls.recording import Recorder, Recording
-from tdsl.runtime.cpu import host
-from tdsl.runtime.cpu.variant import Guards
 from tdsl.schedule.context import Context
 from tdsl.schedule.options import Schedule
 from tdsl.schedule.targets import target_for

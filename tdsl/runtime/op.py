@@ -13,9 +13,9 @@ from tdsl.ir.device import Device
 from tdsl.ir.errors import TraceError
 from tdsl.ir.specs import TensorSpec
 from tdsl.lang.numpy.promotion import TABLES
+from tdsl.runtime import host
 from tdsl.runtime.cache.variants import CacheInfo
 from tdsl.runtime.calls.recording import Options
-from tdsl.runtime.cpu import host
 from tdsl.runtime.dispatch import Dispatcher
 from tdsl.runtime.program import Program, result_specs
 from tdsl.schedule.options import Schedule

@@ -19,9 +19,9 @@ from tdsl.ir.specs import TensorSpec, is_plain
 from tdsl.lang.state.tracing import Traced
 from tdsl.passes.formats import result_formats
 from tdsl.pipeline import STAGES
+from tdsl.runtime import host
 from tdsl.runtime.calls import arguments
 from tdsl.runtime.calls.signature import stored_specs
-from tdsl.runtime.cpu import host
 from tdsl.runtime.dispatch import Dispatcher
 from tdsl.runtime.tiled.device_tensor import DeviceTensor, check_spec
 from tdsl.schedule.context import Context

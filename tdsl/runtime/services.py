@@ -14,7 +14,7 @@ from tdsl.ir.expr.expression import Expr
 from tdsl.ir.loops.statements import Call, Fail, View
 from tdsl.ir.loops.walk import operands
 from tdsl.pipeline import Compilation
-from tdsl.runtime.cpu import host
+from tdsl.runtime import host
 
 
 def words_at(address: int, count: int) -> list[int]:

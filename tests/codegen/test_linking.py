@@ -18,8 +18,8 @@ from tdsl.codegen.loader import load_object
 from tdsl.codegen.machine import compile_object
 from tdsl.pipeline import Compilation
 from tdsl.runtime.cpu.executor import CpuExecutor
-from tdsl.runtime.cpu.frame import lay_out
-from tdsl.runtime.cpu.native import compile_runtime, interfaces
+from tdsl.runtime.frame import lay_out
+from tdsl.runtime.native import compile_runtime, interfaces
 from tests.runtime.conftest import run_script  # noqa: F401
 
 PROCESSORS = {

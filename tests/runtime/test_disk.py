@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tdsl
-from tdsl.runtime.cache import disk
+from tdsl.runtime import disk
 
 X = np.arange(12.0).reshape(3, 4)
 

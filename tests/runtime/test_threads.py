@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tdsl
-from tdsl.runtime.cpu.host import cpu_quotas
+from tdsl.runtime.host import cpu_quotas
 
 X = np.random.default_rng(0).standard_normal((701, 301)).astype(np.float32)
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
@@ -149,8 +149,8 @@ def test_wrong_numbers_of_threads(number):
 def test_the_default_number_of_threads(monkeypatch, own, open_mp, expected):
     monkeypatch.setenv("TDSL_NUM_THREADS", own)
     monkeypatch.setenv("OMP_NUM_THREADS", open_mp)
-    monkeypatch.setattr("tdsl.runtime.cpu.host._threads", None)
-    monkeypatch.setattr("tdsl.runtime.cpu.host._available_cores", lambda: 5)
+    monkeypatch.setattr("tdsl.runtime.host._threads", None)
+    monkeypatch.setattr("tdsl.runtime.host._available_cores", lambda: 5)
     assert tdsl.get_num_threads() == expected
 
 
@@ -190,6 +190,6 @@ def test_quotas_of_control_groups(tmp_path):
 
 def test_a_python_without_the_gil_is_refused(monkeypatch):
     monkeypatch.setattr(sys, "_is_gil_enabled", lambda: False, raising=False)
-    monkeypatch.setattr("tdsl.runtime.cpu.host._runtime", None)
+    monkeypatch.setattr("tdsl.runtime.host._runtime", None)
     with pytest.raises(tdsl.DeviceError, match="PYTHON_GIL=1"):
         tdsl.op(lambda x: x + 1)(X)

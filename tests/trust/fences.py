@@ -9,8 +9,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tdsl.runtime.cpu import host
-from tdsl.runtime.cpu.native import interfaces
+from tdsl.runtime import host
+from tdsl.runtime.native import interfaces
 
 _FENCE = 1 << 20  # wide, because a stray access is often whole rows away
 _MARGIN, _POISON = 256, 0xA5
@@ -99,11 +99,11 @@ def _fenced_runtime():
     symbols = interfaces.symbols() | {"tdsl_default_allocator": ctypes.addressof(allocator().table)}
     with (
         mock.patch.object(interfaces, "symbols", lambda: symbols),
-        mock.patch("tdsl.runtime.cpu.native.memory.KEPT_BLOCKS", 0),
-        mock.patch("tdsl.runtime.cpu.native.pool.CYCLES_PER_THREAD", 1),
-        mock.patch("tdsl.runtime.cpu.native.pool._CYCLES_PER_CLAIM", 1),
-        mock.patch("tdsl.runtime.cpu.native.pool._SPINS", 1),
-        mock.patch("tdsl.runtime.cpu.native.launcher._LARGE_RESULT_BYTES", 0),
+        mock.patch("tdsl.runtime.native.memory.KEPT_BLOCKS", 0),
+        mock.patch("tdsl.runtime.native.pool.CYCLES_PER_THREAD", 1),
+        mock.patch("tdsl.runtime.native.pool._CYCLES_PER_CLAIM", 1),
+        mock.patch("tdsl.runtime.native.pool._SPINS", 1),
+        mock.patch("tdsl.runtime.native.launcher._LARGE_RESULT_BYTES", 0),
         no_disk_cache(),
     ):
         return host.Runtime()
@@ -111,9 +111,7 @@ def _fenced_runtime():
 
 @contextmanager
 def no_disk_cache():
-    with mock.patch.multiple(
-        "tdsl.runtime.cache.disk", read=lambda key: None, write=lambda *_: None
-    ):
+    with mock.patch.multiple("tdsl.runtime.disk", read=lambda key: None, write=lambda *_: None):
         yield
 
 

@@ -38,7 +38,7 @@ def test_processes_fill_one_cache_while_one_dies_in_a_write(tmp_path):
             return (Dying if "x" in mode else open)(path, mode, **options)
         tdsl.op(lambda x: -x)(np.ones(3))
         if os.environ["DIES"]:
-            tdsl.runtime.cache.disk.open = opened
+            tdsl.runtime.disk.open = opened
         compiles = 0
         for k in range(4):
             f, x = tdsl.op(lambda x: (x * k).sum(0)), np.arange(40).reshape(5, 8)

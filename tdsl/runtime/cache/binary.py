@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import math
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from tdsl.codegen.driver import DRIVER
 from tdsl.codegen.host import host_processor
+from tdsl.codegen.loader import load_object
 from tdsl.codegen.machine import compile_object
 from tdsl.ir.expr.expression import Expr, postorder
 from tdsl.ir.expr.scalar_ops import ScalarFunction
+from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Check, Graph, Node, Region, Source, Update
 from tdsl.ir.graph.regions import all_nodes
 from tdsl.ir.records import record
 from tdsl.pipeline import Compilation
-from tdsl.runtime.cache import disk
+from tdsl.runtime import disk
 from tdsl.runtime.calls.signature import Leaf
-from tdsl.runtime.cpu.frame import Layout, lay_out, leaf_slots
+from tdsl.runtime.frame import SIZES_FUNCTION, Layout, lay_out, leaf_slots
+from tdsl.runtime.native import tables
 from tdsl.schedule.context import Context
 
 SIZE_CLASSES = 16  # how many binaries of one graph the disk holds
+_KERNEL = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 _MOST_ELEMENTS = 1 << 50
 
 
@@ -42,6 +49,30 @@ class Binary:
         header, _, code = contents.partition(b"\n")
         layout, hints, split = json.loads(header)
         return Binary(Layout(**layout), hints, code[:split], code[split:])
+
+
+class Guards:
+    """The function that checks a binary's guards, loaded with its driver but not its kernels."""
+
+    def __init__(self, binary: Binary, key: str) -> None:
+        self.binary, self.key = binary, key  # its key in the disk cache
+        self._code, self._words = load_object(binary.host_code), binary.layout.words
+        self.address, self.driver = map(self._code.address, (SIZES_FUNCTION, DRIVER))
+
+    def accept(self, leaves: Sequence[Leaf], sizes: Sizes) -> bool:
+        """Whether the hints pass, which needs no arrays."""
+        slots = (slot for leaf in leaves for slot in leaf_slots(leaf))
+        words = [0 if slot is None else sizes.hint(slot) for slot in slots]
+        return self.frame_for(words) is not None
+
+    def frame_for(self, words: Sequence[int | float]) -> Any:
+        """The frame that is computed from what the leaves put in it; None if a guard fails."""
+        frame = (ctypes.c_int64 * self._words)(0, 1)
+        frame[tables.FRAME_SLOT] = ctypes.addressof(frame)
+        kinds = "".join(["d" if isinstance(each, float) else "q" for each in words])
+        struct.pack_into(kinds, frame, 8 * tables.FIRST_LEAF_SLOT, *words)
+        _KERNEL(self.address)(frame, 0, 1, 0)
+        return frame if frame[tables.FITS_SLOT] else None
 
 
 def build(

@@ -11,10 +11,10 @@ from typing import NamedTuple, Protocol
 
 from tdsl.pipeline import Compilation
 from tdsl.runtime.cache import binary, progress
+from tdsl.runtime.cache.binary import Guards
 from tdsl.runtime.calls.recording import Recording
 from tdsl.runtime.calls.signature import Leaf
 from tdsl.runtime.calls.writes import Writes
-from tdsl.runtime.cpu.variant import Guards
 from tdsl.schedule.context import Context
 
 MOST_VARIANTS = 64

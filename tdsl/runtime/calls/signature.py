@@ -19,7 +19,6 @@ from tdsl.ir.loops.statements import THREADS
 from tdsl.ir.records import record
 from tdsl.ir.specs import TensorSpec, element_of, page_element
 from tdsl.lang.state.script import is_same
-from tdsl.runtime.tiled.paging import flat_form
 
 # Plans for a named extent are made for this size. Other sizes compile again if they need to.
 ASSUMED_EXTENT = 1024
@@ -133,7 +132,8 @@ class Signature:
         node = replace(logical.node, stored=spec)
         if any(isinstance(each, str) for each in spec.shape):
             return replace(logical, node=node)  # for its plan alone: no call has such a spec
-        return ArrayLeaf(page_element(spec), (constant(flat_form(spec)[1][0]),), (None,), node)
+        element = page_element(spec)
+        return ArrayLeaf(element, (constant(spec.nbytes // element.bytes),), (None,), node)
 
     def _array(
         self, name: str, element: DType, shape: tuple[Expr, ...], strides: Sequence[Expr]

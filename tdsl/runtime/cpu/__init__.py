@@ -1,1 +1,1 @@
-"""Running programs on the host's threads."""
+"""Running programs on this machine's cores."""

@@ -12,12 +12,12 @@ from tdsl.codegen.machine import compile_object
 from tdsl.ir.device import Processor
 from tdsl.ir.errors import Error
 from tdsl.pipeline import Compilation
-from tdsl.runtime.cache.binary import Binary
+from tdsl.runtime import host
+from tdsl.runtime.cache.binary import Binary, Guards
 from tdsl.runtime.calls import arguments, torch_tensors
 from tdsl.runtime.calls.recording import Recording
 from tdsl.runtime.calls.writes import Writes
-from tdsl.runtime.cpu import host
-from tdsl.runtime.cpu.variant import CpuVariant, Guards, load_variant
+from tdsl.runtime.cpu.variant import CpuVariant, load_variant
 from tdsl.runtime.executor import Executor
 
 

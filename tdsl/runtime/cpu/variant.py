@@ -3,58 +3,29 @@
 from __future__ import annotations
 
 import ctypes
-import struct
 from collections.abc import Iterable, Sequence
 from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdsl.codegen.driver import DRIVER
 from tdsl.codegen.loader import load_object
 from tdsl.ir.dtypes import INDEX, numpy_dtype
 from tdsl.ir.expr.expression import ONE, ZERO
-from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.loops.statements import Panels
 from tdsl.lang.state.script import MISSING, Watch
 from tdsl.lang.tracer.tracing import Slot
 from tdsl.pipeline import Compilation
-from tdsl.runtime.cache.binary import Binary
+from tdsl.runtime import host
+from tdsl.runtime.cache.binary import Binary, Guards
 from tdsl.runtime.calls.recording import Recording
 from tdsl.runtime.calls.signature import ArrayLeaf, Leaf, NumberLeaf
 from tdsl.runtime.calls.writes import Writes
-from tdsl.runtime.cpu import host
-from tdsl.runtime.cpu.frame import SIZES_FUNCTION, captured_arrays, leaf_slots
-from tdsl.runtime.cpu.native import tables
-from tdsl.runtime.cpu.native.interfaces import HEAD, dtype_code, function_offset
 from tdsl.runtime.cpu.packing import packed
+from tdsl.runtime.frame import captured_arrays, leaf_slots
+from tdsl.runtime.native import tables
+from tdsl.runtime.native.interfaces import HEAD, dtype_code, function_offset
 from tdsl.runtime.services import Handler
-
-_KERNEL = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
-
-
-class Guards:
-    """The function that checks a binary's guards, loaded with its driver but not its kernels."""
-
-    def __init__(self, binary: Binary, key: str) -> None:
-        self.binary, self.key = binary, key  # its key in the disk cache
-        self._code, self._words = load_object(binary.host_code), binary.layout.words
-        self.address, self.driver = map(self._code.address, (SIZES_FUNCTION, DRIVER))
-
-    def accept(self, leaves: Sequence[Leaf], sizes: Sizes) -> bool:
-        """Whether the hints pass, which needs no arrays."""
-        slots = (slot for leaf in leaves for slot in leaf_slots(leaf))
-        words = [0 if slot is None else sizes.hint(slot) for slot in slots]
-        return self.frame_for(words) is not None
-
-    def frame_for(self, words: Sequence[int | float]) -> Any:
-        """The frame that is computed from what the leaves put in it; None if a guard fails."""
-        frame = (ctypes.c_int64 * self._words)(0, 1)
-        frame[tables.FRAME_SLOT] = ctypes.addressof(frame)
-        kinds = "".join(["d" if isinstance(each, float) else "q" for each in words])
-        struct.pack_into(kinds, frame, 8 * tables.FIRST_LEAF_SLOT, *words)
-        _KERNEL(self.address)(frame, 0, 1, 0)
-        return frame if frame[tables.FITS_SLOT] else None
 
 
 class CpuVariant(NamedTuple):

@@ -14,8 +14,8 @@ import numpy as np
 from tdsl.ir.dtypes import numpy_dtype
 from tdsl.ir.errors import DTypeError, TraceError
 from tdsl.runtime.calls import torch_tensors
-from tdsl.runtime.cpu.native.interfaces import python_function
 from tdsl.runtime.cuda.driver import DEFAULT_STREAM
+from tdsl.runtime.native.interfaces import python_function
 
 _CUDA_MEMORY = (2, 13)  # DLPack's codes for a device's own memory, and for managed memory
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}

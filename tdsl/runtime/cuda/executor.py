@@ -14,13 +14,12 @@ from tdsl.ir.errors import DeviceError, DTypeError, ScheduleError, ShapeError
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.tracing import Slot
 from tdsl.pipeline import Compilation
-from tdsl.runtime.cache.binary import Binary
+from tdsl.runtime import host
+from tdsl.runtime.cache.binary import Binary, Guards
 from tdsl.runtime.cache.variants import Cache
 from tdsl.runtime.calls.recording import Options, Recorder, Recording
 from tdsl.runtime.calls.torch_tensors import like_arguments, mark_written
 from tdsl.runtime.calls.writes import Writes
-from tdsl.runtime.cpu import host
-from tdsl.runtime.cpu.variant import Guards
 from tdsl.runtime.cuda import driver as cuda_driver
 from tdsl.runtime.cuda.arrays import (
     Outline,

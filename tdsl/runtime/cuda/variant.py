@@ -13,17 +13,16 @@ from tdsl.ir.dtypes import INDEX, numpy_dtype
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.expr.expression import ONE, ZERO
 from tdsl.pipeline import Compilation
-from tdsl.runtime.cache.binary import Binary
+from tdsl.runtime import host
+from tdsl.runtime.cache.binary import Binary, Guards
 from tdsl.runtime.calls.recording import Recording
 from tdsl.runtime.calls.signature import ArrayLeaf, FixedLeaf, Leaf, NumberLeaf
 from tdsl.runtime.calls.writes import Writes
-from tdsl.runtime.cpu import host
-from tdsl.runtime.cpu.frame import captured_arrays, leaf_slots
-from tdsl.runtime.cpu.native import tables
-from tdsl.runtime.cpu.variant import Guards
 from tdsl.runtime.cuda.arrays import Outline, address_of, outline
 from tdsl.runtime.cuda.driver import Gpu, LoadedModule, Stream
 from tdsl.runtime.cuda.services import CudaHandler
+from tdsl.runtime.frame import captured_arrays, leaf_slots
+from tdsl.runtime.native import tables
 
 
 @dataclass(eq=False)

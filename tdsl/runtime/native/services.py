@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from tdsl.codegen.services import BLOCK_FIELDS, LARGEST_BLOCK, REQUESTS, SERVICES
-from tdsl.runtime.cpu.native import interfaces as c
-from tdsl.runtime.cpu.native import memory, pool, tables
-from tdsl.runtime.cpu.native.runs import (
+from tdsl.runtime.native import interfaces as c
+from tdsl.runtime.native import memory, pool, tables
+from tdsl.runtime.native.runs import (
     NOT_STOPPED,
     RAISED,
     Run,
@@ -14,8 +14,8 @@ from tdsl.runtime.cpu.native.runs import (
     holding_gil,
     poll,
 )
-from tdsl.runtime.cpu.native.tables import Driver
-from tdsl.runtime.cpu.native.words import (
+from tdsl.runtime.native.tables import Driver
+from tdsl.runtime.native.words import (
     Native,
     Value,
     Variable,

@@ -6,12 +6,12 @@ that start with an array holding a Table. They return NotImplemented if none fit
 
 from __future__ import annotations
 
-from tdsl.runtime.cpu.native import interfaces as c
-from tdsl.runtime.cpu.native import memory, pool, tables
-from tdsl.runtime.cpu.native.runs import Run
-from tdsl.runtime.cpu.native.services import release_run, run_driver
-from tdsl.runtime.cpu.native.tables import Leaf, Result, Table, Watch
-from tdsl.runtime.cpu.native.words import (
+from tdsl.runtime.native import interfaces as c
+from tdsl.runtime.native import memory, pool, tables
+from tdsl.runtime.native.runs import Run
+from tdsl.runtime.native.services import release_run, run_driver
+from tdsl.runtime.native.tables import Leaf, Result, Table, Watch
+from tdsl.runtime.native.words import (
     Value,
     Variable,
     Word,

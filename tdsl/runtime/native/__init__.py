@@ -13,9 +13,9 @@ from tdsl.codegen.loader import load_object
 from tdsl.codegen.machine import compile_object
 from tdsl.ir.device import Processor
 from tdsl.ir.errors import DeviceError
-from tdsl.runtime.cache import disk
-from tdsl.runtime.cpu.native import interfaces, launcher, memory, pool, runs, services
-from tdsl.runtime.cpu.native.words import Native, module_text
+from tdsl.runtime import disk
+from tdsl.runtime.native import interfaces, launcher, memory, pool, runs, services
+from tdsl.runtime.native.words import Native, module_text
 
 _METH_FASTCALL = 0x80
 

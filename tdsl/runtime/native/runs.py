@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tdsl.runtime.cpu.native import interfaces as c
-from tdsl.runtime.cpu.native.words import (
+from tdsl.runtime.native import interfaces as c
+from tdsl.runtime.native.words import (
     Record,
     Value,
     Word,

@@ -8,8 +8,8 @@ NumPy's own cache, the GIL protects all of this.
 from __future__ import annotations
 
 from tdsl.codegen.services import LARGEST_BLOCK
-from tdsl.runtime.cpu.native import interfaces as c
-from tdsl.runtime.cpu.native.words import (
+from tdsl.runtime.native import interfaces as c
+from tdsl.runtime.native.words import (
     Record,
     Variable,
     Word,

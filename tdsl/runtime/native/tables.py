@@ -7,7 +7,7 @@ The rest are the driver's.
 
 from __future__ import annotations
 
-from tdsl.runtime.cpu.native.words import Record, Word
+from tdsl.runtime.native.words import Record, Word
 
 FRAME_SLOT, THREADS_SLOT, FITS_SLOT, FIRST_LEAF_SLOT = range(4)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.runtime.cpu.native.words import Value, Word, outside_address, outside_call, stack_words
+from tdsl.runtime.native.words import Value, Word, outside_address, outside_call, stack_words
 
 HEAD = object.__basicsize__  # an object's own fields start here, and its type is just before
 CONTIGUOUS, ALIGNED, WRITEABLE = 0x3, 0x100, 0x400  # flags of an array; the first in either order

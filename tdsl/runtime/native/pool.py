@@ -9,9 +9,9 @@ The pool serves one launch at a time. A caller that finds it busy runs its launc
 
 from __future__ import annotations
 
-from tdsl.runtime.cpu.native import interfaces as c
-from tdsl.runtime.cpu.native.runs import Run, poll
-from tdsl.runtime.cpu.native.words import (
+from tdsl.runtime.native import interfaces as c
+from tdsl.runtime.native.runs import Run, poll
+from tdsl.runtime.native.words import (
     Record,
     Value,
     Variable,

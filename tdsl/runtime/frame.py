@@ -25,7 +25,7 @@ from tdsl.ir.loops.statements import (
 )
 from tdsl.ir.loops.walk import defined_by
 from tdsl.runtime.calls.signature import ArrayLeaf, Leaf, NumberLeaf
-from tdsl.runtime.cpu.native import tables
+from tdsl.runtime.native import tables
 
 SIZES_FUNCTION = "guards_and_sizes"
 _FRAME = buffer("frame", INDEX)

@@ -15,8 +15,8 @@ from llvmlite.binding import ffi
 
 from tdsl.codegen.host import host_processor
 from tdsl.ir.device import NAMED_DEVICES, Device
-from tdsl.runtime.cpu.native import Runtime
-from tdsl.runtime.cpu.native.pool import MOST_THREADS
+from tdsl.runtime.native import Runtime
+from tdsl.runtime.native.pool import MOST_THREADS
 
 _threads: int | None = None
 _runtime: Runtime | None = None
