@@ -20,7 +20,7 @@ class Tuning:
     small_work: int = 1 << 15
     short_axis: int = 8  # the longest that is unrolled into a vector, or reached by shuffles
     most_channels: int = 4  # the longest innermost axis of an intermediate that is specialized
-    most_nodes_specialized: int = 400  # a whole model takes too long to compile for each length
+    points_per_node: int = 80  # of the graph, that must gain if a short length is specialized
 
     # Staging
     recompute_cost: int = 5  # a value that costs more is stored instead of being computed again

@@ -92,8 +92,13 @@ def _group_block(
     stages: list[Stage], storage: Storage, objection: Objection, context: Context
 ) -> list[Group]:
     """The kernels for stages that run in a row."""
-    updated = (each for stage in stages if stage.kind is Kind.SCATTER for each in stage.written)
-    never_local = storage.visible.union(updated)
+    # A local buffer is written once, and has the axes of its stage.
+    never_local = storage.visible.union(
+        each.buffer
+        for stage in stages
+        for each in stage.targets
+        if stage.kind is Kind.SCATTER or any(at.op == "sum" for at in each.indices)
+    )
     no_halo = set(never_local)
     while True:
         grouping = _Grouping(no_halo, storage, objection, context)

@@ -15,39 +15,38 @@ from tdsl.schedule.contraction import Contraction, find_contraction
 
 
 def specialize_short_axes(graph: Graph, context: Context) -> None:
-    """In a large program, fix the extents of very short innermost axes, such as colour channels."""
+    """Fix the extents of very short innermost axes, such as colour channels, where that pays."""
     sizes, tuning = context.sizes, context.tuning
-    if len(graph.nodes) > tuning.most_nodes_specialized:
-        return
     volumes = {shape: product(shape) for shape in dict.fromkeys(n.shape for n in graph.nodes)}
     large = max(volumes.values(), key=sizes.hint, default=ONE) >= tuning.small_work
+    # Each length is another compilation, and the longer the program, the more has to gain by it.
+    price = len(graph.nodes) * tuning.points_per_node
+    least = max(price, tuning.small_work)
+
+    def specialize(length: Expr, most: int, pays: Expr) -> bool:
+        if length.is_dynamic or not sizes.decide((length <= most) & (pays | length.is_constant)):
+            return False
+        sizes.specialize(length)
+        return True
+
     for argument in graph.arguments:
-        lengths = {
-            s: n for s, n in zip(argument.strides, argument.shape, strict=True) if n is not ONE
-        }
+        pairs = zip(argument.strides, argument.shape, strict=True)
+        lengths = {step: length for step, length in pairs if length is not ONE}
         inner = lengths.get(ONE, ONE)
-        for length in (inner, lengths.get(inner, ONE)):
-            if not sizes.decide((length <= tuning.short_axis) & (large | length.is_constant)):
-                break
-            sizes.specialize(length)
-    # So is the count of a repeat, which staging makes an axis of.
+        ending = (n for shape, n in volumes.items() if shape[-1:] == (inner,))
+        pays = large & (max([volumes[argument.shape], *ending], key=sizes.hint) >= price)
+        if specialize(inner, tuning.short_axis, pays):
+            specialize(lengths.get(inner, ONE), tuning.short_axis, pays)
+    # The count of a repeat becomes an axis too.
     for node in (each for each in graph.nodes if isinstance(each, Reindex) and each.indices):
         if node.indices[-1].op == "floor_divide":
             _, count = node.indices[-1].args
-            is_size = not count.is_dynamic and all(name.op == "symbol" for name in count.free)
-            if (
-                is_size
-                and not count.is_constant
-                and sizes.decide((count <= tuning.short_axis) & large)
-            ):
-                sizes.specialize(count)
+            if all(name.op == "symbol" for name in count.free):
+                specialize(count, tuning.short_axis, volumes[node.shape] >= least)
     # A transposition can make an outer axis of an argument the innermost one.
     for shape, points in volumes.items():
-        varies = len(shape) > 1 and not sizes.resolve(shape[-1]).is_constant
-        if varies and sizes.decide(
-            (shape[-1] <= tuning.most_channels) & (points >= tuning.small_work)
-        ):
-            sizes.specialize(shape[-1])
+        if len(shape) > 1 and not sizes.resolve(shape[-1]).is_constant:
+            specialize(shape[-1], tuning.most_channels, points >= least)
 
 
 def merge_siblings(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:

@@ -17,7 +17,7 @@ Slot: TypeAlias = dict[Stage, Expr]
 def agreed_slots(stage: Stage, group: Group, producer: Group) -> list[Slot]:
     """The slots of both groups along which `stage` needs only its own position, or a halo."""
     own: dict[Expr, list[Expr]] = {}
-    for access in stage.accesses:
+    for access in (*stage.inputs, *stage.targets):
         own.setdefault(access.buffer, []).append(access)
     links = [
         (access, other, theirs)
@@ -43,12 +43,27 @@ def _follower(access: Expr, stage: Stage, theirs: Expr, leader: Expr) -> Expr | 
     """The axis of `stage` along which `access` stays within the halo of `theirs` along `leader`."""
     if access.op != "read" or theirs.op != "read":
         return None
+    if leader in stage.axes and (
+        access is stage.beside or _is_same_point(access, stage, theirs, leader)
+    ):
+        return leader
     for there, here in zip(theirs.indices, access.indices, strict=True):
         for along in here.free.intersection(stage.axes) if _is_spread(there, leader) else ():
             shift, halo = here - substitute(there, {leader: along}), extent(leader) - extent(along)
             if shift.is_constant and halo.is_constant and 0 <= shift.value <= halo.value:
                 return along
     return None
+
+
+def _is_same_point(access: Expr, stage: Stage, theirs: Expr, leader: Expr) -> bool:
+    """Whether both have one index of several axes, as bands do; the stage's may be shorter."""
+    own = {each.name: each for each in (*stage.axes, *stage.serial)}
+    for there, here in zip(theirs.indices, access.indices, strict=True):
+        names = {a: own.get(a.name, a) for a in there.free if a.op == "axis"}
+        if len(names) > 1 and leader in names and here is substitute(there, names):
+            lengths = [(extent(a), extent(b)) for a, b in names.items()]
+            return all(a is b or (b.op == "minimum" and a in b.args) for a, b in lengths)
+    return False
 
 
 def _is_spread(position: Expr, along: Expr) -> bool:

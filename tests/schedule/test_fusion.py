@@ -199,3 +199,28 @@ def test_a_stage_that_goes_to_memory_has_no_halo():
 
     for function in (returned, read_later):
         assert "halo" not in agreeing(function, *random_arrays((900, 900))).ir("fused")
+
+
+def changed_between(a, x, y):
+    first = a @ x
+    a[::2] += 1
+    return first @ a
+
+
+@pytest.mark.parametrize(
+    ("function", "passes"),
+    [
+        (lambda a, x, y: a.T @ (a @ x), 1),
+        (lambda a, x, y: (y @ a, a @ x), 1),
+        (lambda a, x, y: (a.max(1), a.argmin(0)), 1),
+        (lambda a, x, y: ((a @ x // 7 % 5 - y) @ a, a @ x), 1),
+        (lambda a, x, y: (a @ x)[::-1] @ a, 2),
+        (changed_between, None),
+    ],
+)
+def test_rows_and_columns_are_reduced_in_one_read(function, passes):
+    program = agreeing(function, *random_arrays((2003, 1501), 1501, 2003, dtype="float64"))
+    readers = [
+        each for each in program.ir("fused").split("\nkernel") if " a[" in each or "(a[" in each
+    ]
+    assert passes in (None, len(readers))

@@ -251,3 +251,13 @@ def test_a_reduction_lies_as_its_operand_does():
     got = tdsl.op(lambda x: x.max(-1))(x)
     np.testing.assert_array_equal(got, x.max(-1))
     assert got.strides == x.max(-1).strides
+
+
+def test_channels_are_specialized_in_a_long_program():
+    def normalize(image, scale, other):
+        for k in range(300):
+            other = other * 3 + k
+        return image * scale, other
+
+    arrays = integers((400, 500, 3)), integers(3), integers(9, "int32")
+    assert "rows of 3 at a time" in tdsl.op(normalize).compile(*arrays).ir("scheduled")

@@ -25,7 +25,7 @@ def find_dependences(stages: Sequence[Stage], storage: Storage) -> Iterator[Depe
     checks: list[Stage] = []
     arguments = set(storage.arguments)
     for stage in stages:
-        sources = dict.fromkeys(each.buffer for each in stage.reads)
+        sources = dict.fromkeys(each.buffer for each in stage.inputs)
         hazards = [user for each in stage.written for user in users.get(each, ())]
         if not arguments.isdisjoint(stage.written):
             hazards += checks  # a call that fails one has written nothing

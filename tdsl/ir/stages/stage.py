@@ -89,6 +89,7 @@ class Stage:
     parts: tuple[Part, ...]
     sources: tuple[Source, ...] = ()
     apart: str | None = None  # why it is better out of the kernel of what it reads
+    beside: Expr | None = None  # the target of a stage that reads the same memory, to fuse with
 
     @staticmethod
     def map(target: Expr, value: Expr, sources: tuple[Source, ...] = ()) -> Stage:
@@ -124,6 +125,11 @@ class Stage:
     @cached_property
     def reads(self) -> list[Expr]:
         return accesses([*self.values, *(arg for t in self.targets for arg in t.args)])
+
+    @property
+    def inputs(self) -> list[Expr]:
+        """What fusion takes it to read."""
+        return self.reads if self.beside is None else [*self.reads, self.beside]
 
     @property
     def accesses(self) -> list[Expr]:

@@ -64,7 +64,7 @@ def _own_faults(stage: Stage) -> Iterator[str]:
             yield f"it puts {part.values[0].dtype} in a buffer of {part.targets[0].dtype}"
     spanned = set(stage.axes if kind is Kind.REDUCE else axes)
     for target in stage.targets:
-        if kind is not Kind.SCATTER and set(target.indices) - {ZERO} != spanned:
+        if kind is not Kind.SCATTER and not spanned <= target.free:
             yield f"{target} is not a different element at each point"
 
 

@@ -115,7 +115,15 @@ class RowReduction(_Reduction):
         return f"{self.width} lanes along {self.along}, then across them"
 
     def lower(self) -> Statements:
-        stage, along, width = self.stage, self.along, self.width
+        masks = {each.mask for each in self.stage.targets}
+        if masks == {TRUE} or len(masks) > 1:
+            return loops(self.stage.axes, self._row(self.stage))
+        (needed,) = masks
+        row = self._row(self.stage.swap({needed: TRUE}))
+        return loops(self.stage.axes, [If(needed, tuple(row))])
+
+    def _row(self, stage: Stage) -> Statements:
+        along, width = self.along, self.width
         outer = [each for each in stage.serial if each is not along]
         stop, in_a_row = extent(along) // width * width, self.tuning.summed_in_a_row
 
@@ -145,7 +153,7 @@ class RowReduction(_Reduction):
         body = [*start, *loops(outer, body + tail(along, width, step))]
         for part, state in zip(stage.parts, states, strict=True):
             body += store_state(part.targets, across_lanes(part.combine, state))
-        return loops(stage.axes, body)
+        return body
 
 
 def _answer_of(stage: Stage) -> Expr | None:

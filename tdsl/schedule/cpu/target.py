@@ -13,6 +13,7 @@ from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.costs import Cost, roofline
 from tdsl.schedule.cpu import contraction, fusion, reduction, scan, tiles
 from tdsl.schedule.cpu.accumulation import is_accumulation, plan_accumulation
+from tdsl.schedule.cpu.bands import share_bands
 from tdsl.schedule.cpu.buffers import overwrite_dying_buffers, read_through_copies
 from tdsl.schedule.cpu.pieces import cuts_along, plan_pieces
 from tdsl.schedule.cpu.prefetch import PrefetchingKernel
@@ -37,6 +38,7 @@ class CpuTarget(DirectTarget):
         gather_operands,
         mirror_symmetric,
         pack_constants,
+        share_bands,
         split_long_reductions,
     )
     objection = staticmethod(fusion.objection)

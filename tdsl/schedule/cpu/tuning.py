@@ -45,6 +45,7 @@ class CpuTuning(Tuning):
     # Reductions
     summed_in_a_row: int = 16  # terms of a float sum, before they join a compensated total
     rows_at_once: int = 8  # as many streams as a hardware prefetcher follows well
+    fewest_band_rows: int = 32  # each band leaves a row of partial results in memory
     few_terms: int = 64  # a column this short keeps its total in registers
 
     # Contractions, in the terms of BLIS. The micro-kernel holds MR x NR results in registers, and
