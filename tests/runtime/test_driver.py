@@ -152,6 +152,17 @@ def test_a_buffer_grows_in_a_loop_and_keeps_its_contents(drivers):
         assert_array_equal(op(x, n), np.arange(n) * 3)
 
 
+@pytest.mark.parametrize("room", [1, 2, 3])
+def test_large_late_results_own_their_memory(on_cpu, room):
+    fill = on_cpu.launch([Store(Y, UNIT, number(UNIT + N))], N)
+    op, lengths = on_cpu.op([Allocate(Y, N * 8 * room), fill], N), (5000, 5001, 5002)
+    results = [op(x, n) for n in lengths]
+    results[0].resize(9000, refcheck=False)
+    for n, result in zip(lengths, results, strict=True):
+        assert result.flags.owndata and result.base is None
+        assert_array_equal(result[:n], np.arange(n) + n)
+
+
 def test_scratch_that_depends_on_a_counter(on_cpu, threads):
     threads(3)
     own, k = buffer("own", INT64, "local"), symbol("k")

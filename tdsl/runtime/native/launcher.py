@@ -155,7 +155,8 @@ def can_write_directly(record: Word, leaves: Word, frame: Word, outs: Word) -> W
 
 
 @native
-def new_result(record: Word, frame: Word) -> Word:
+def new_result(record: Word, frame: Word, block: Word) -> Word:
+    """A large one takes `block` for its data, unless that is null."""
     result = Result(record)
     slots = frame + 8 * result.slot
     handler = Variable(0)
@@ -165,12 +166,30 @@ def new_result(record: Word, frame: Word) -> Word:
     c.hold(result.dtype)
     shape, strides = slots + 16, slots + 16 + 8 * result.rank
     ndarray = c.python_object("ndarray")
+    memory.kept().offered = block
     value = c.new_array(ndarray, result.dtype, result.rank, shape, strides, 0, 0, 0)
+    memory.kept().set(offered=0)
     with when(handler.value):
         c.drop(c.set_memory_handler(handler.value))
         c.drop(handler.value)
     with when(value):
         slots[0] = c.Array(value).data
+    return value
+
+
+@native
+def late_result(description: Word, record: Word, frame: Word) -> Word:
+    """An array takes over a block of the driver's that it half fills, and is otherwise a copy."""
+    driver, slots = tables.Driver(description), frame + 8 * Result(record).slot
+    source, size = slots[0], slots[1]
+    for owner in count(driver.stop_owned, driver.first_owned):
+        is_large = (frame[owner] == source) & (size >= _LARGE_RESULT_BYTES) & (size > 0)
+        with when(is_large), when(memory.size_of(source) <= 2 * size):
+            value = new_result(record, frame, source)
+            frame[owner] = select(value, 0, source)
+            return_(value)
+    value = new_result(record, frame, 0)
+    c.copy(slots[0], source, size * (value != 0))
     return value
 
 
@@ -182,10 +201,8 @@ def run_program(record: Word, frame: Word, items: Word) -> Word:
     for n in count(table.result_count * table.has_late_results):
         result = Result(table.results, n)
         with when(is_done.value & result.is_late):
-            source = frame[result.slot]
-            items[n] = new_result(result.address, frame)
+            items[n] = late_result(table.driver, result.address, frame)
             is_done.value = items[n] != 0
-            c.copy(frame[result.slot], source, frame[result.slot + 1] * is_done.value)
     release_run(table.driver, frame, run)
     return is_done.value
 
@@ -196,7 +213,7 @@ def fill_results(record: Word, out: Word, frame: Word, results: Word) -> Word:
     table, items = Table(record), c.tuple_items(results)
     for n in count(table.result_count):
         with when(Result(table.results, n).is_late == 0):
-            items[n] = new_result(Result(table.results, n).address, frame)
+            items[n] = new_result(Result(table.results, n).address, frame, 0)
             return_if(items[n] == 0)
     has_out = out != c.python_object("None")
     with when(table.has_late_results):

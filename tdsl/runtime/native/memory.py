@@ -39,6 +39,7 @@ class Allocator(Record):
 class Kept(Record):
     blocks: Word
     bytes: Word
+    offered: Word  # a block that the next array is to have, contents and all
     handler: Word  # the capsule that NumPy knows these functions by
 
 
@@ -88,6 +89,7 @@ def trim(most_blocks: Word) -> None:
 def take(context: Word, size: Word) -> Word:
     """A block of at least `size` bytes, or null."""
     return_if((size < 0) | (size > LARGEST_BLOCK))
+    return_if(kept().offered, kept().offered)
     newest = kept().blocks - 1
     for age in count(newest + 1):  # the newest is the likeliest to be in cache
         spare = _kept_blocks()[newest - age][_SIZE] - size
