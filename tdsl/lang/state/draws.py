@@ -63,6 +63,18 @@ def _position() -> Any:
     return repr(state.get("has_gauss")), [np.asarray(x).tobytes() for x in state["state"].values()]
 
 
+def _without_draws(function: Any, run: Callable[[], Any]) -> Any:
+    torch = sys.modules["torch"]
+    before, result = torch.get_rng_state(), run()
+    if not torch.equal(before, torch.get_rng_state()):
+        torch.set_rng_state(before)
+        raise ownership.refusal(
+            f"torch's {function.__name__} would give the same numbers on every call; draw outside "
+            "the op and pass the tensor in, or use np.random"
+        )
+    return result
+
+
 class Source:
     """Stands in for a generator. Each of its methods is a draw."""
 
@@ -110,6 +122,8 @@ class Draws:
 
     def noticing(self, function: Any, args: Any, kwargs: Any, run: Callable[..., Any]) -> Any:
         """A library's function that turns out to use `np.random.*`, as SciPy's `rvs` does."""
+        if str(getattr(function, "__module__", "")).startswith("torch"):
+            return _without_draws(function, functools.partial(run, args, kwargs))
         if "numpy.random" not in sys.modules:
             return run(args, kwargs)
         draws, before, undo = len(self._undo), _position(), saved(_shared_generator())

@@ -104,6 +104,8 @@ def call(outside: Outside, function: Any, args: tuple[Any, ...], kwargs: dict[st
     def with_real_arguments(*values: Any) -> Any:
         values = tuple(_real_value(outside, value) for value in values)
         positional, named = values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+        if hasattr(function, "cache_info"):  # what it keeps must outlast the trace
+            positional, named = constants.values_of((positional, named))
         if package == "tdsl":
             return constants.evaluate(None, function, positional, named)
         run = functools.partial(constants.evaluate, function, traced_version(function))
@@ -157,7 +159,10 @@ def fingerprint(value: Any, functions: list[Any] | None = None) -> bytes | None:
 def guard_contents(outside: Outside, state: Instance) -> None:
     """Code that is not followed may read any part of the object."""
     assert state.path is not None
-    if state.attributes.changes():
+    inside = [
+        x for x in outside.arrays.inputs.values() if x.path.name.startswith(f"{state.path.name}.")
+    ]
+    if state.attributes.changes() or any(each.is_written for each in inside):
         raise ownership.refusal(
             f"{state.path.name} was changed in the op and then given to its library's own code; "
             "change it outside the op"
@@ -230,6 +235,13 @@ def guard_what_it_reads(outside: Outside, function: Any) -> None:
 
     def visit(holder: Any, name: str) -> None:
         value = contents_of(holder, name)
+        if any(
+            getattr(j, "real", None) is holder and name in j.changes() for j in outside.journals
+        ):
+            raise ownership.refusal(
+                f"the op assigns {name}, which {function.__name__} reads where the op cannot "
+                "follow it; pass the value as an argument"
+            )
         outside.guard_identity(value, Path("", name, watched=(holder, name)))
         value = getattr(value, "scalar_function", value) if callable(value) else value
         if id(value) in seen:

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import enum
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ import numpy as np
 from tdsl.ir.expr.expression import Expr
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Argument
+from tdsl.ir.specs import TensorSpec
 from tdsl.lang.numpy import constants
 from tdsl.lang.state import draws, functions, libraries, ownership
 from tdsl.lang.state.arrays import Arrays
@@ -44,7 +46,7 @@ from tdsl.lang.tracer.symbolic import Symbolic, SymbolicComplex, concrete, is_nu
 from tdsl.lang.tracer.tensor import Tensor
 
 _ATOMS = (int, float, complex, str, bytes, range, slice, frozenset, np.dtype, np.generic, enum.Enum)
-_SINGLETONS = (type(None), bool, type(...), type(MISSING), type(NotImplemented))
+_SINGLETONS = (type(None), bool, type(...), type(MISSING), type(NotImplemented), object)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     property: ("fget", "fset", "fdel"),
@@ -202,7 +204,7 @@ class Outside:
             return self._load_object(value, path, None)
         origin = "captured" if path.is_fixed else path.origin
         path = Path(self.script.read(path.text, path.name), path.name, origin, path.watched)
-        if not is_parameter:
+        if origin != "argument" and not isinstance(value, TensorSpec):
             self.guard_type(value, path)
         loaded = self.arrays.load(value, path)
         self._objects.setdefault(id(value), (value, loaded, path))
@@ -283,7 +285,7 @@ class Outside:
             return loaded
         path = self._in_register(path)
         self.guard_type(value, path)
-        if path.is_fixed and not callable(value) and type(value) is not CellType:
+        if path.is_fixed and type(value) not in (FunctionType, CellType):
             path = Path(path.text, path.name)  # it is the same object, but its contents may change
         self._objects[id(value)] = value, (loaded := make(value, path)), path
         return loaded
@@ -349,7 +351,7 @@ class Outside:
         if not callable(value) or ownership.is_users_class(kind):
             return False
         has_state = bool(kind.__dictoffset__) and bool(kind.__flags__ & 0x200)
-        return not has_state or hasattr(value, "__wrapped__") or isinstance(value, np.ufunc)
+        return not has_state or inspect.isroutine(value) or hasattr(value, "__wrapped__")
 
     def is_immutable(self, value: Any) -> bool:
         """A library's class that compares by value and can be hashed is taken to be."""

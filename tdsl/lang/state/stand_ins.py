@@ -31,7 +31,9 @@ class StandIn:
     __slots__ = ("__dict__", "__weakref__", "state")
 
     def __getattribute__(self, name: str) -> Any:
-        state = state_of(self)
+        if name == "__class__" and _is_spent(self):
+            return type(self)
+        state = _live_state(self)
         if name == "__class__":  # `isinstance` needs the real one, and the user's code must not
             asker = sys._getframe(1)
             is_user = ownership.is_traced(asker) or asker.f_globals["__name__"] == "dataclasses"
@@ -99,6 +101,20 @@ def state_of(value: Any) -> Any:
     return owner.__getattribute__(value, "state")
 
 
+def _is_spent(stand_in: StandIn) -> bool:
+    outside = getattr(state_of(stand_in), "outside", None)
+    return outside is None or not vars(outside)
+
+
+def _live_state(stand_in: StandIn) -> Any:
+    if _is_spent(stand_in):
+        raise ownership.refusal(
+            f"a {type(stand_in).__name__} that an op gave to a library was kept, and used after "
+            "the op finished; give it to the library outside the op"
+        )
+    return state_of(stand_in)
+
+
 def is_stand_in(value: Any) -> bool:
     return issubclass(type(value), StandIn)
 
@@ -119,7 +135,7 @@ def look_up(outside: Outside, kind: type, name: str, after: Any = None) -> tuple
     """An attribute of a class or of its bases, and which of them has it."""
     order = kind.__mro__
     for base in order[order.index(after) + 1 :] if after else order:
-        if ownership.is_users_class(base):
+        if ownership.is_users_class(base) and not name.startswith("__dataclass"):
             value = outside.class_entries(base).get(name)
         else:
             value = vars(base).get(name, MISSING)
@@ -375,7 +391,9 @@ def _is_data_descriptor(value: Any) -> bool:
 
 def _forward(name: str) -> Callable[..., Any]:
     def method(self: StandIn, /, *args: Any, **kwargs: Any) -> Any:
-        return state_of(self).special(name)(*args, **kwargs)
+        if name in ("__eq__", "__hash__") and _is_spent(self):  # as a key in a library's cache
+            return getattr(object, name)(self, *args)
+        return _live_state(self).special(name)(*args, **kwargs)
 
     return method
 

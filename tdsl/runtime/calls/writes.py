@@ -12,6 +12,7 @@ from tdsl.ir.records import record
 from tdsl.lang.state.arrays import overlap
 from tdsl.lang.state.tracing import Traced
 from tdsl.lang.tracer import nested
+from tdsl.lang.tracer.context import located
 from tdsl.lang.tracer.tracing import Slot
 from tdsl.runtime.calls.arguments import as_array
 from tdsl.runtime.calls.torch_tensors import mark_written
@@ -32,33 +33,43 @@ class Writes:
             _check_writeable(array, f"{self.op} updates {name}, which")
             for other, value in enumerate(leaves):
                 if other != position and overlap(array, value):
-                    raise WriteError(
-                        f"{self.op} updates {name}, which shares memory with {self.names[other]}; "
-                        "pass a copy of one, or take both views inside the op"
+                    raise located(
+                        WriteError(
+                            f"{self.op} updates {name}, which shares memory with {self.names[other]}; "
+                            "pass a copy of one, or take both views inside the op"
+                        )
                     )
 
     def check_out(self, out: Any, results: Sequence[np.ndarray[Any, Any]]) -> None:
         targets = self._targets(out)
         if len(targets) != len(results):
-            raise ShapeError(
-                f"{self.op} has {len(results)} results, but out= holds {len(targets)}; "
-                "pass a tuple with an array for each"
+            raise located(
+                ShapeError(
+                    f"{self.op} has {len(results)} results, but out= holds {len(targets)}; "
+                    "pass a tuple with an array for each"
+                )
             )
         for position, (target, result) in enumerate(zip(targets, results, strict=True)):
             name = f"{self.op}: out" + (f"[{position}]" if len(targets) > 1 else "")
             if target.shape != result.shape:
-                raise ShapeError(
-                    f"{name} has shape {target.shape}, but the result has {result.shape}; "
-                    "pass an array of that shape"
+                raise located(
+                    ShapeError(
+                        f"{name} has shape {target.shape}, but the result has {result.shape}; "
+                        "pass an array of that shape"
+                    )
                 )
             if target.dtype.newbyteorder("=") != result.dtype:
-                raise DTypeError(
-                    f"{name} has dtype {target.dtype}, but the result has {result.dtype}; "
-                    "pass an array of that dtype, or end the op with astype"
+                raise located(
+                    DTypeError(
+                        f"{name} has dtype {target.dtype}, but the result has {result.dtype}; "
+                        "pass an array of that dtype, or end the op with astype"
+                    )
                 )
             _check_writeable(target, name)
             if any(overlap(target, earlier) for earlier in targets[:position]):
-                raise WriteError(f"{name} shares memory with another; pass separate arrays")
+                raise located(
+                    WriteError(f"{name} shares memory with another; pass separate arrays")
+                )
 
     def package(self, out: Any, results: Sequence[np.ndarray[Any, Any]]) -> Any:
         if out is None:
@@ -78,15 +89,17 @@ class Writes:
     def _targets(self, out: Any) -> list[np.ndarray[Any, Any]]:
         for given in self.given(out):
             if not (isinstance(given, np.ndarray) or hasattr(given, "__dlpack__")):
-                raise DTypeError(f"{self.op}: out= takes arrays, not {type(given).__name__}")
+                raise located(
+                    DTypeError(f"{self.op}: out= takes arrays, not {type(given).__name__}")
+                )
         return [as_array(given, f"{self.op}: out") for given in self.given(out)]
 
 
 def _check_writeable(array: np.ndarray[Any, Any], subject: str) -> None:
     if not array.flags.writeable:
-        raise WriteError(f"{subject} is read-only; pass a writeable array")
+        raise located(WriteError(f"{subject} is read-only; pass a writeable array"))
     if _overlaps_itself(array):
-        raise WriteError(f"{subject} has elements that share memory; pass a copy")
+        raise located(WriteError(f"{subject} has elements that share memory; pass a copy"))
 
 
 def _overlaps_itself(array: np.ndarray[Any, Any]) -> bool:
@@ -105,7 +118,7 @@ def launch_into(
     """The launch of a script that was given `out=`, which holds only what the function returns."""
     if isinstance(out, dict) and traced.keys is not None:
         if out.keys() != set(traced.keys):
-            raise ShapeError(f"{writes.op}: out= must have the keys {list(traced.keys)}")
+            raise located(ShapeError(f"{writes.op}: out= must have the keys {list(traced.keys)}"))
         out = [out[key] for key in traced.keys]
     targets, count = tuple(nested.leaves(out)), traced.returned_count
     if count == len(traced.graph.results):
