@@ -67,7 +67,8 @@ program(
             return State(self.x + other.x + SHIFT, self.t)
     @op
     def step(state):
-        return dataclasses.replace(state + state, t=state.t + 1, notes=[]), dataclasses.asdict(State(state.x))
+        after = dataclasses.replace(state + state, t=state.t + 1, notes=[])
+        return after, dataclasses.asdict(State(state.x))
     def main():
         global SHIFT
         state = State(np.ones(3))
@@ -308,7 +309,8 @@ program(
     @op
     def f(x):
         ranks = table.argpartition(1)
-        return (x[ranks] * np.spacing(table) * len(str(z[1]))).reshape(shape), np.repeat(x, shape[[0, 1, 1]])
+        y = x[ranks] * np.spacing(table) * len(str(z[1]))
+        return y.reshape(shape), np.repeat(x, shape[[0, 1, 1]])
     def main():
         x = np.arange(3.0)
         yield f(x)
@@ -400,7 +402,8 @@ program(
     @op
     def f(x, seed):
         np.random.seed(seed)
-        return x + np.random.default_rng(seed).random(2) + np.random.RandomState(3).rand(2), np.random.rand()
+        x = x + np.random.default_rng(seed).random(2)
+        return x + np.random.RandomState(3).rand(2), np.random.rand()
     def main():
         for seed in 1, 2, 1:
             yield f(np.zeros(2), seed), np.random.rand()

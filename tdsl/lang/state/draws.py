@@ -7,9 +7,10 @@ generator is put back afterwards.
 from __future__ import annotations
 
 import functools
+import pickle
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -58,11 +59,6 @@ def _shared_generator() -> Any:
     return sys.modules["numpy.random"].mtrand._rand
 
 
-def _position() -> Any:
-    state = _shared_generator().get_state(legacy=False)
-    return repr(state.get("has_gauss")), [np.asarray(x).tobytes() for x in state["state"].values()]
-
-
 def _without_draws(function: Any, run: Callable[[], Any]) -> Any:
     torch = sys.modules["torch"]
     before, result = torch.get_rng_state(), run()
@@ -97,6 +93,8 @@ class Source:
 class Draws:
     def __init__(self, outside: Outside) -> None:
         self.outside = outside
+        self.watched: list[Any] = []  # generators that libraries' objects hold
+        self._count = 0
         self._undo: dict[str, Callable[[], Any]] = {}  # by the generator's register
 
     def undo(self) -> None:
@@ -111,11 +109,12 @@ class Draws:
             return True
         return any(type(each) is Source for each in (*args, *kwargs.values()))
 
-    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        given = [each for each in (*args, *kwargs.values()) if type(each) is Source]
+    def call(self, function: Any, args: Any, kwargs: Any, used: Sequence[Any] = ()) -> Any:
         name = getattr(function, "__name__", "a draw")
-        if not (given or isinstance(function, type) or name == "default_rng"):
-            given = [self._shared()]
+        given = [each for each in (*args, *kwargs.values()) if type(each) is Source]
+        if not (used or given or isinstance(function, type) or name == "default_rng"):
+            used = [_shared_generator()]
+        given += [self.outside.load_fixed(each, "a generator") for each in used]
         return self.draw(
             function, self.outside.script.constant(function), name, given, args, kwargs
         )
@@ -124,17 +123,14 @@ class Draws:
         """A library's function that turns out to use `np.random.*`, as SciPy's `rvs` does."""
         if str(getattr(function, "__module__", "")).startswith("torch"):
             return _without_draws(function, functools.partial(run, args, kwargs))
-        if "numpy.random" not in sys.modules:
-            return run(args, kwargs)
-        draws, before, undo = len(self._undo), _position(), saved(_shared_generator())
+        sources = self.watched + ([_shared_generator()] if "numpy.random" in sys.modules else [])
+        draws, before, undo = self._count, pickle.dumps(sources), list(map(saved, sources))
         result = run(args, kwargs)
-        if _position() == before or len(self._undo) > draws:
+        if self._count > draws or pickle.dumps(sources) == before:
             return result
-        undo()
-        return self.call(function, args, kwargs)
-
-    def _shared(self) -> Any:
-        return self.outside.load_fixed(_shared_generator(), "np.random")
+        for each in undo:
+            each()
+        return self.call(function, args, kwargs, sources)
 
     def method(self, source: Source, name: str, /, *args: Any, **kwargs: Any) -> Any:
         formula = _FORMULAS.get(name)
@@ -178,6 +174,7 @@ class Draws:
         named = [f"{key}={each}" for key, each in zip(kwargs, texts[len(args) :], strict=False)]
         text += f"({', '.join([*texts[: len(args)], *named])})" * is_call
         register = script.read(text, name, is_pure=False)
+        self._count += 1
         return outside.load(result, Path(register, name, "made"))
 
     def _argument(self, value: Any, name: str) -> tuple[Any, str]:

@@ -19,6 +19,7 @@ import numpy as np
 from tdsl.lang.numpy import constants, known
 from tdsl.lang.numpy.dispatch import traced_version
 from tdsl.lang.state import ownership
+from tdsl.lang.state.draws import is_source
 from tdsl.lang.state.functions import Module, class_dict, type_of
 from tdsl.lang.state.script import Path, contents_of
 from tdsl.lang.state.stand_ins import (
@@ -102,9 +103,10 @@ def call(outside: Outside, function: Any, args: tuple[Any, ...], kwargs: dict[st
         return outside.draws.call(function, args, kwargs)
 
     def with_real_arguments(*values: Any) -> Any:
-        values = tuple(_real_value(outside, value) for value in values)
+        is_cache = hasattr(function, "cache_info")  # what it keeps must outlast the trace
+        values = tuple(_real_value(outside, value, is_cache) for value in values)
         positional, named = values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
-        if hasattr(function, "cache_info"):  # what it keeps must outlast the trace
+        if is_cache:
             positional, named = constants.values_of((positional, named))
         if package == "tdsl":
             return constants.evaluate(None, function, positional, named)
@@ -118,37 +120,35 @@ def call(outside: Outside, function: Any, args: tuple[Any, ...], kwargs: dict[st
     return with_containers(with_real_arguments, (*args, *kwargs.values()))
 
 
-def _real_value(outside: Outside, value: Any) -> Any:
+def _real_value(outside: Outside, value: Any, is_kept: bool = False) -> Any:
     if type(value) in (ClassStandIn, LibraryCallable, Module):
         return real_class(value)
-    if (
-        is_stand_in(value)
-        and (state := state_of(value)).is_opaque
-        and state.path
-        and not ownership.is_namespace(state.kind)
-    ):
-        guard_contents(outside, state)
-        return state.real
+    if is_stand_in(value) and (state := state_of(value)).path:
+        is_librarys = state.is_opaque and not ownership.is_namespace(state.kind)
+        if is_librarys or is_kept:
+            guard_contents(outside, state)
+            return state.real
     return value
 
 
 class _Pickler(pickle.Pickler):
-    """Code goes by its identity, since many functions have no name to be found under."""
+    """Code, which may have no name, and generators, which move on, go by their identity."""
 
-    functions: list[Any]
+    by_identity: list[Any]
 
     def reducer_override(self, value: Any) -> Any:
-        if value is int or not isinstance(value, FunctionType | ModuleType | type):
+        is_code = isinstance(value, FunctionType | ModuleType | type)
+        if value is int or not (is_code or is_source(type(value))):
             return NotImplemented
-        self.functions.append(value)
+        self.by_identity.append(value)
         return int, (id(value),)
 
 
-def fingerprint(value: Any, functions: list[Any] | None = None) -> bytes | None:
+def fingerprint(value: Any, by_identity: list[Any] | None = None) -> bytes | None:
     """Bytes that change when the object's contents do, or None if they cannot be had."""
     stream = io.BytesIO()
     pickler = _Pickler(stream)
-    pickler.functions = [] if functions is None else functions
+    pickler.by_identity = [] if by_identity is None else by_identity
     try:
         pickler.dump(value)
     except Exception:  # pickling runs the object's own code
@@ -178,7 +178,13 @@ def guard_contents(outside: Outside, state: Instance) -> None:
             guard_what_it_reads(outside, function)
 
 
-def call_method(outside: Outside, state: Instance, name: str, use: Callable[[Any], Any]) -> Any:
+def call_method(
+    outside: Outside,
+    state: Instance,
+    name: str,
+    use: Callable[[Any], Any],
+    is_given_tensors: bool = False,
+) -> Any:
     """`use` gets the real object, or a copy of it if it might change it."""
     assert state.path is not None
     real, described = state.real, f"{state.path.name}.{name}"
@@ -188,8 +194,13 @@ def call_method(outside: Outside, state: Instance, name: str, use: Callable[[Any
     advice = "an op cannot repeat that on each call; do it outside the op, and pass in the result"
     if hasattr(state.kind, "__next__") and name in ("__next__", "__iter__", "send"):
         raise repeats(f"{described} uses up an iterator, and {advice}")
-    if fingerprint(real) is not None:
-        trial = copy.deepcopy(real)
+    held: list[Any] = []
+    if fingerprint(real, held) is None:  # it stands for something of the system's, as a file does
+        if is_given_tensors or state.kind.__module__ in ("queue", "_queue"):
+            raise repeats(f"{described} may change the object in its library's code, and {advice}")
+    else:
+        outside.draws.watched += [each for each in held if is_source(type(each))]
+        trial = copy.deepcopy(real, {id(each): each for each in held})
         before, result = fingerprint(trial), use(trial)
         if (after := fingerprint(trial)) == before:
             guard_contents(outside, state)
@@ -210,13 +221,18 @@ def opaque_attribute(outside: Outside, state: Instance, name: str, value: Any) -
         return known.adopt(call_method(outside, state, name, lambda real: getattr(real, name)))
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        if name == "__array__" or constants.holds_tensor((args, kwargs)):
+        is_given_tensors = constants.holds_tensor((args, kwargs))
+        if name == "__array__" or is_given_tensors:
             require_plain(state.real, state.path.name if state.path else name)
         if name == "__array__":
             guard_contents(outside, state)
             return state.real.__array__(*args, **kwargs)
         return call_method(
-            outside, state, name, lambda real: call(outside, getattr(real, name), args, kwargs)
+            outside,
+            state,
+            name,
+            lambda real: call(outside, getattr(real, name), args, kwargs),
+            is_given_tensors,
         )
 
     return method

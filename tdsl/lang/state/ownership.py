@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import sys
-from types import FrameType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from tdsl.ir.errors import Error, TraceError
@@ -45,11 +45,6 @@ def is_users_function(function: Any) -> bool:
 def is_namespace(kind: type) -> bool:
     """Whether instances are nothing but their attributes."""
     return kind in (SimpleNamespace, argparse.Namespace) or is_users_class(kind)
-
-
-def is_traced(frame: FrameType) -> bool:
-    """Whether it runs a copy of the user's function."""
-    return hasattr(frame.f_builtins, "entries")
 
 
 def refusal(message: str) -> Error:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tdsl.lang.state import ownership
 from tdsl.lang.state.containers import Deque, Dict, Entries, Items, List, Spell
 from tdsl.lang.state.script import MISSING, Path
+from tdsl.lang.tracer.context import is_traced
 
 if TYPE_CHECKING:
     from tdsl.lang.state.outside import Outside
@@ -36,7 +37,7 @@ class StandIn:
         state = _live_state(self)
         if name == "__class__":  # `isinstance` needs the real one, and the user's code must not
             asker = sys._getframe(1)
-            is_user = ownership.is_traced(asker) or asker.f_globals["__name__"] == "dataclasses"
+            is_user = is_traced(asker) or asker.f_globals["__name__"] == "dataclasses"
             return state.outside.load_class(state.kind) if is_user else state.kind
         return state.get(name)
 

@@ -8,12 +8,11 @@ from typing import Any, Protocol, TypeVar
 from tdsl.ir.errors import Error
 from tdsl.ir.graph.nodes import Graph, Source
 from tdsl.ir.records import record
-from tdsl.lang.state import ownership
 from tdsl.lang.state.arrays import Retrace
 from tdsl.lang.state.outside import Inputs, Memory, Outside
 from tdsl.lang.state.replay import Replay
 from tdsl.lang.state.script import Path, Script
-from tdsl.lang.tracer.context import Trace, located, user_source
+from tdsl.lang.tracer.context import Trace, is_traced, located, user_source
 from tdsl.lang.tracer.tracing import Slot, graph_of, recording
 
 AnyInputs = TypeVar("AnyInputs", bound=Inputs)
@@ -77,7 +76,7 @@ def _record(
     returned = outside.followed(function)(*args, **kwargs)
     for error in current.refusals:
         # A traceback ends at the frame that caught it. Whatever that did instead is not the answer.
-        if error.__traceback__ and ownership.is_traced(error.__traceback__.tb_frame):
+        if error.__traceback__ and is_traced(error.__traceback__.tb_frame):
             raise error
     try:
         updated = outside.arrays.updated()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -28,7 +29,11 @@ MOST_AXES = 64  # as in NumPy
 MOST_NODES = 100_000  # which would take minutes to compile
 
 _WARNED: dict[Any, Any] = {}
-_LIBRARIES = (f"{Path(__file__).parents[2]}{os.sep}", f"{Path(np.__file__).parent}{os.sep}")
+_LIBRARIES = (
+    f"{Path(__file__).parents[2]}{os.sep}",
+    f"{Path(np.__file__).parent}{os.sep}",
+    contextlib.__file__,
+)
 
 
 class AxisError(ShapeError, np.exceptions.AxisError):
@@ -134,12 +139,22 @@ def is_user_code(frame: FrameType) -> bool:
     return not frame.f_code.co_filename.startswith(_LIBRARIES)
 
 
+def is_traced(frame: FrameType) -> bool:
+    """Whether it runs the trace's copy of a user's function, which has builtins of its own."""
+    return type(frame.f_builtins) is not dict
+
+
 def user_source(function: str = "") -> Source:
+    """The user's own line, or failing that the nearest one outside tdsl and NumPy."""
     if origin := active.trace and active.trace.origin:
         return Source(origin.file, origin.line, function)
-    frame = sys._getframe(1)
+    frame: Any = sys._getframe(1)
     while frame.f_back is not None and not is_user_code(frame):
         frame = frame.f_back
+    nearest = frame
+    while frame is not None and not (is_traced(frame) and is_user_code(frame)):
+        frame = frame.f_back
+    frame = frame or nearest
     return Source(frame.f_code.co_filename, frame.f_lineno, function)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tdsl.ir.errors import ConversionWarning, ShapeError
-from tdsl.lang.tracer.context import UnsupportedDType, warn
+from tdsl.lang.tracer.context import UnsupportedDType, located, warn
 
 
 def _objection(kind: type) -> str | None:
@@ -32,7 +32,7 @@ def is_plain_array(value: Any) -> bool:
 
 def require_plain(value: Any, owner: str) -> None:
     if type(value) is not np.ndarray and (objection := _objection(value.__class__)):
-        raise UnsupportedDType(f"{owner} {objection}")
+        raise located(UnsupportedDType(f"{owner} {objection}"))
 
 
 def check_labels(op: str, values: Mapping[str, Any]) -> None:

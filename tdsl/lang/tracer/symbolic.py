@@ -174,6 +174,8 @@ def _when_running(op: Callable[..., Any], left: Any, right: Any) -> Any:
 
 def _binary(rule: Callable[..., Any], op: Callable[..., Any]) -> tuple[Any, Any]:
     def compute(left: Any, right: Any) -> Any:
+        if active.trace is None:  # a library has kept the number
+            return op(concrete(left), concrete(right))
         is_real = not isinstance(left, complex) and not isinstance(right, complex)
         is_later = is_real and op is not divmod and (is_dynamic(left) or is_dynamic(right))
         return (_when_running if is_later else rule)(op, left, right)

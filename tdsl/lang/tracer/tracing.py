@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tdsl.ir.errors import Error
 from tdsl.ir.expr.sizes import Sizes
-from tdsl.ir.graph.nodes import Argument, Graph, Node, Scatter, Update, axes_of
+from tdsl.ir.graph.nodes import Argument, Graph, Node, Scatter, Source, Update, axes_of
 from tdsl.ir.records import record
-from tdsl.lang.tracer.context import Trace, active, current, emit, located
+from tdsl.lang.tracer.context import Trace, active, current, emit, is_traced, located
 from tdsl.lang.tracer.tensor import Tensor
 
 
@@ -30,7 +31,8 @@ def recording(sizes: Sizes, promotion: str) -> Iterator[Trace]:
     try:
         yield active.trace
     except Error as error:
-        located(error)
+        frames = [each for each in traceback.walk_tb(error.__traceback__) if is_traced(each[0])]
+        located(error, Source(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else None)
         raise
     except ValueError as error:
         # NumPy hides the real cause behind "setting an array element with a sequence".

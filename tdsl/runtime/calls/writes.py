@@ -35,8 +35,8 @@ class Writes:
                 if other != position and overlap(array, value):
                     raise located(
                         WriteError(
-                            f"{self.op} updates {name}, which shares memory with {self.names[other]}; "
-                            "pass a copy of one, or take both views inside the op"
+                            f"{self.op} updates {name}, which shares memory with "
+                            f"{self.names[other]}; pass a copy of one, or take both views inside"
                         )
                     )
 
