@@ -1,4 +1,4 @@
-"""The meaning of a graph at any stage, in NumPy. It is the oracle for tests, never a fallback."""
+"""The meaning of a graph at any stage, in NumPy. It is for tests and for constants, never for data."""
 
 from __future__ import annotations
 
