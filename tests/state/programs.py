@@ -474,3 +474,361 @@ program(
             yield f(node, store)[0], node, store
 """,
 )
+
+program(
+    "enums and match",
+    3,
+    """
+    import enum, dataclasses
+    G = 1.0
+    class Mode(enum.Enum):
+        A = 1
+        B = 2
+        def scale(self):
+            return G * self.value
+    @dataclasses.dataclass(slots=True)
+    class P:
+        x: np.ndarray
+        mode: Mode
+    @op
+    def f(p, d):
+        match p:
+            case P(x=x, mode=Mode.A):
+                y = x * p.mode.scale()
+            case P(x, m):
+                y = -x
+        match d:
+            case {"k": [a, *rest]}:
+                y = y + a + len(rest)
+        p.x = y
+        return P(y + 1, Mode.B)
+    def main():
+        global G
+        p = P(np.ones(2), Mode.A)
+        for G in 1.0, 2.0, 3.0:
+            yield f(p, {"k": [np.ones(2), 2, "s"]}).x, p.x
+""",
+)
+
+program(
+    "a named tuple with methods",
+    3,
+    """
+    from typing import NamedTuple
+    K = np.ones(2)
+    class S(NamedTuple):
+        a: np.ndarray
+        t: float
+        @property
+        def e(self):
+            return self.a * K
+        def go(self):
+            return self._replace(t=self.t + 1, a=self.a + K)
+    @op
+    def f(s):
+        return s.go(), s.e
+    def main():
+        s = S(np.ones(2), 0.0)
+        for k in range(3):
+            K[0] += 1
+            s, e = f(s)
+            yield s, e
+""",
+)
+
+program(
+    "layers that train",
+    1,
+    """
+    import abc
+    class Module(abc.ABC):
+        def __call__(self, *a, **k):
+            return self.forward(*a, **k)
+        @abc.abstractmethod
+        def forward(self, x): ...
+        def __setattr__(self, k, v):
+            if isinstance(v, Module):
+                self.__dict__.setdefault("children", {})[k] = v
+            super().__setattr__(k, v)
+    class Linear(Module):
+        def __init__(self, n, m, rng):
+            self.w = rng.normal(size=(n, m))
+            self.b = np.zeros(m)
+        def forward(self, x):
+            self.x = x
+            return x @ self.w + self.b
+        def backward(self, g, lr):
+            out = g @ self.w.T
+            self.w -= lr * self.x.T @ g
+            self.b -= lr * g.sum(0)
+            return out
+    class Drop(Module):
+        def forward(self, x):
+            self.mask = np.random.rand(*x.shape) > 0.3
+            return x * self.mask
+        def backward(self, g, lr):
+            return g * self.mask
+    class Seq(Module, list):
+        def forward(self, x):
+            for l in self:
+                x = l(x)
+            return x
+    @op
+    def train(net, x, y, lr):
+        g = net(x) - y
+        loss = (g**2).mean()
+        for l in reversed(net):
+            g = l.backward(g, lr)
+        return loss
+    def main():
+        rng = np.random.default_rng(0)
+        net = Seq([Linear(3, 4, rng), Drop(), Linear(4, 1, rng)])
+        x, y = rng.normal(size=(5, 3)), rng.normal(size=(5, 1))
+        for k in range(4):
+            yield train(net, x, y, 0.01), net
+""",
+)
+
+program(
+    "context managers, decorators and generators",
+    2,
+    """
+    import contextlib, functools
+    state = {"training": True, "n": 0}
+    @contextlib.contextmanager
+    def evaluating():
+        old = state["training"]
+        state["training"] = False
+        try:
+            yield
+        finally:
+            state["training"] = old
+    def counted(fn):
+        @functools.wraps(fn)
+        def w(*a):
+            w.calls += 1
+            return fn(*a)
+        w.calls = 0
+        return w
+    @counted
+    def g(x):
+        return x * (2 if state["training"] else 3)
+    @functools.singledispatch
+    def h(x):
+        return x + state["n"]
+    def gen(x):
+        for k in range(2):
+            state["n"] += 1
+            yield x + k
+    @op
+    def f(x):
+        with evaluating():
+            y = g(x)
+        return y + g(x) + sum(gen(x))
+    def main():
+        for k in range(3):
+            yield f(np.ones(2)), state, g.calls
+""",
+)
+
+program(
+    "a registry of functions",
+    4,
+    """
+    import functools
+    G = 1
+    @functools.singledispatch
+    def h(x):
+        return x + G
+    @h.register
+    def _(x: np.ndarray):
+        return x * G * 10
+    @op
+    def f(x):
+        return h(x), h(2)
+    def main():
+        global G
+        for G in 1, 2, 3:
+            yield f(np.ones(2))
+""",
+)
+
+program(
+    "counters",
+    4,
+    """
+    import collections
+    c = collections.Counter()
+    d = collections.defaultdict(list)
+    @op
+    def f(x, k):
+        c[k] += 1
+        c.update(["z"])
+        d[k].append(x.sum())
+        return x * c[k]
+    def main():
+        for k in "aaba":
+            yield f(np.ones(2), k), c, d
+""",
+)
+
+program(
+    "imports, eval and globals()",
+    2,
+    """
+    import sys, types
+    m = sys.modules["mycfg"] = types.ModuleType("mycfg")
+    m.a = 1.0
+    @op
+    def f(x):
+        import mycfg, numpy.linalg as la
+        from math import sqrt
+        from numpy import zeros
+        y = zeros(2)
+        y[0] = x[0] * sqrt(mycfg.a)
+        mycfg.b = y
+        globals()["q"] = la.norm(y)
+        return eval("y+m.a")
+    def main():
+        for m.a in 1.0, 4.0, 9.0:
+            yield f(np.ones(2)), m.b, q
+""",
+)
+
+program(
+    "objects as keys",
+    1,
+    """
+    class P:
+        def __init__(self):
+            self.v = np.ones(2)
+    ps = [P(), P()]
+    mom = {p: np.zeros(2) for p in ps}
+    byid = {id(p): 1.0 for p in ps}
+    @op
+    def f(g):
+        for p in ps:
+            mom[p] = 0.9 * mom[p] + g
+            p.v -= mom[p] * byid[id(p)]
+        return sum(m for p, m in mom.items())
+    def main():
+        for k in range(3):
+            yield f(np.ones(2)), ps, list(mom.values())
+""",
+)
+
+program(
+    "ops with state inside an op",
+    4,
+    """
+    n = [0]
+    @op
+    def inner():
+        n[0] += 1
+        return np.ones(2) * n[0]
+    class A:
+        k = 1
+        @op
+        def m(self, x):
+            self.k += 1
+            return x * self.k
+    a = A()
+    @op
+    def f(x):
+        return a.m(x) + inner() + A.m(a, x)
+    def main():
+        inner()
+        a.m(np.ones(2))
+        for k in range(3):
+            yield f(np.ones(2)), n, a
+""",
+)
+
+program(
+    "names that come to exist",
+    5,
+    """
+    class A:
+        pass
+    a = A()
+    d = {}
+    @op
+    def f(x):
+        try:
+            g = a.gain
+        except AttributeError:
+            g = 1
+        try:
+            g += d["k"]
+        except KeyError:
+            pass
+        try:
+            g += LATE
+        except NameError:
+            pass
+        return x * g * abs(-1)
+    def main():
+        global LATE, abs
+        yield f(np.ones(2))
+        A.gain = 2
+        yield f(np.ones(2))
+        d["k"] = 1
+        yield f(np.ones(2))
+        LATE = 5
+        yield f(np.ones(2))
+        abs = lambda v: 7
+        yield f(np.ones(2))
+""",
+)
+
+program(
+    "other draws",
+    2,
+    """
+    rng = np.random.default_rng(0)
+    P = np.array([0.2, 0.8])
+    data = np.arange(12.0).reshape(6, 2)
+    @op
+    def f(x):
+        i = rng.choice(len(data), 3, replace=False)
+        b = data[i]
+        o = np.empty(2)
+        rng.random(out=o)
+        l = [1, 2, 3]
+        rng.shuffle(l)
+        return (
+            b
+            + x
+            + rng.choice(2, p=P)
+            + rng.multivariate_normal(np.zeros(2), np.eye(2))
+            + o
+            + rng.binomial(5, 0.5, size=x.shape)
+            + rng.standard_normal(2, dtype=np.float32),
+            l,
+            rng.permutation(6)[:2],
+            np.random.normal(x, 1),
+        )
+    def main():
+        for k in range(3):
+            yield f(np.ones(2)), rng
+""",
+)
+
+program(
+    "a weak reference",
+    2,
+    """
+    import weakref
+    class Parent:
+        n = 0
+    parent = Parent()
+    link = weakref.ref(parent)
+    @op
+    def f(x):
+        link().n += 1
+        return x * link().n
+    def main():
+        for _ in range(4):
+            yield f(np.ones(2)), parent
+""",
+)

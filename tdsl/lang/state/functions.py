@@ -239,6 +239,7 @@ def statement_builtins(outside: Outside) -> dict[str, Any]:
 
     def import_(name: str, *args: Any, **kwargs: Any) -> Any:
         with outside.suspended():  # a module's own code is no part of the op
-            return outside.load_fixed(importlib.__import__(name, *args, **kwargs), name)
+            module = importlib.__import__(name, *args, **kwargs)
+        return outside.load_fixed(module, name)
 
     return {"__import__": import_, "__build_class__": _build_class}

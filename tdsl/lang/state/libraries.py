@@ -10,6 +10,7 @@ import copy
 import functools
 import io
 import pickle
+import sys
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -113,11 +114,25 @@ def call(outside: Outside, function: Any, args: tuple[Any, ...], kwargs: dict[st
         run = functools.partial(constants.evaluate, function, traced_version(function))
         if package == "numpy" or package in _PURE or isinstance(function, np.ufunc):
             return run(positional, named)
-        return outside.draws.noticing(function, positional, named, run)
+        return _followed(outside, outside.draws.noticing(function, positional, named, run))
 
     if package == "tdsl" and not hasattr(function, "__wrapped__"):  # no function of arrays
         return function(*args, **kwargs)
     return with_containers(with_real_arguments, (*args, *kwargs.values()))
+
+
+def _followed(outside: Outside, result: Any) -> Any:
+    """A library may hand back the user's own code or object, as a registry or a weakref does."""
+    kind = type(result)
+    if kind is FunctionType:
+        return outside.followed(result) if ownership.is_users_function(result) else result
+    is_users = ownership.is_users_class(result if kind is type else kind)
+    is_held = is_users and sys.getrefcount(result) > _references_to_new(object())
+    return outside.load_fixed(result, kind.__name__) if is_held else result
+
+
+def _references_to_new(value: Any) -> int:
+    return sys.getrefcount(value)
 
 
 def _real_value(outside: Outside, value: Any, is_kept: bool = False) -> Any:
@@ -154,6 +169,13 @@ def fingerprint(value: Any, by_identity: list[Any] | None = None) -> bytes | Non
     except Exception:  # pickling runs the object's own code
         return None
     return stream.getvalue()
+
+
+def _is_part_of(array: np.ndarray[Any, Any], whole: Any) -> bool:
+    originals: dict[int, Any] = {}
+    copy.deepcopy(whole, originals)
+    parts = [each for each in originals.get(id(originals), ()) if type(each) is np.ndarray]
+    return any(np.may_share_memory(array, each) for each in parts)
 
 
 def guard_contents(outside: Outside, state: Instance) -> None:
@@ -204,6 +226,9 @@ def call_method(
         before, result = fingerprint(trial), use(trial)
         if (after := fingerprint(trial)) == before:
             guard_contents(outside, state)
+            if type(result) is known.Known and _is_part_of(result.root.array, trial):
+                result.read_only = f"it belongs to {state.path.name}; change it outside the op"
+                result.array.flags.writeable = False
             return state.stand_in if result is trial else result
         # A change that comes to rest, as filling a cache does, is guarded like any other contents.
         if after is None or (use(trial), fingerprint(trial))[1] != after:
@@ -218,7 +243,7 @@ def opaque_attribute(outside: Outside, state: Instance, name: str, value: Any) -
     if not hasattr(type(value), "__get__"):
         return outside.load_fixed(value, name) if name[:2] != "__" else value
     if not callable(value):
-        return known.adopt(call_method(outside, state, name, lambda real: getattr(real, name)))
+        return call_method(outside, state, name, lambda real: known.adopt(getattr(real, name)))
 
     def method(*args: Any, **kwargs: Any) -> Any:
         is_given_tensors = constants.holds_tensor((args, kwargs))
