@@ -1,4 +1,4 @@
-"""The meaning of a graph at any stage, in NumPy. It is for tests and for constants, never for data."""
+"""The meaning of a graph at any stage, in NumPy: for tests and constants, and never for data."""
 
 from __future__ import annotations
 
