@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 import dask.array as da
 
 from tdsl.dask.stages import lazy_results
-from tdsl.ir.errors import WriteError
+from tdsl.ir.errors import TraceError, WriteError
 from tdsl.ir.expr.expression import constant
+from tdsl.ir.graph.nodes import Assert, Bind, Branch, Loop
 from tdsl.lang.tracer import nested
+from tdsl.lang.tracer.context import located
 from tdsl.passes.simplify import expand_composites
 from tdsl.pipeline import Compilation
 from tdsl.runtime.calls.arguments import as_array, cleaned
@@ -34,6 +36,10 @@ def lazy_launch(recorder: Recorder, recording: Recording, context: Context, out:
     sizes.replacements = {name: constant(n, name.dtype) for name, n in sizes.hints.items()}
     graph = Compilation(recording.traced.graph, context).after("legalized")[0]
     graph = expand_composites(graph, sizes)
+    for node in graph.nodes:
+        if isinstance(node, Loop | Branch | Bind | Assert):
+            message = "a loop, a branch or an index that depends on data does not go with Dask"
+            raise located(TraceError(f"{message} arrays; use the op in map_blocks"), node.source)
     if graph.updates:
         raise WriteError(
             f"{recorder.name} updates {graph.updates[0].argument.name}, which a lazy call on Dask "

@@ -9,6 +9,8 @@ from typing import Any
 
 from tdsl.ir.device import Device
 from tdsl.ir.errors import TraceError
+from tdsl.ir.graph.nodes import Assert, Branch, Graph, Loop
+from tdsl.ir.graph.regions import all_nodes
 from tdsl.ir.specs import TensorSpec
 from tdsl.lang.state.outside import Memory
 from tdsl.lang.tracer.context import located
@@ -74,11 +76,23 @@ class Dispatcher:
 
     def record(self, row: Sequence[Any]) -> tuple[Recording, Context, list[Any]]:
         """A trace, its context and the leaves as given. The caller holds the compile lock."""
-        recording, given = self.recorder.record(row, self.convert, host.get_num_threads())
+        record = partial(self.recorder.record, row, self.convert, host.get_num_threads())
+        recording, given = record()
+        if self._needs_unrolling(recording.traced.graph, given):
+            recording, given = record(unrolls=True)
         if any(map(is_stored, given)):
             owners = [f"{self.recorder.name}: {name}" for name in recording.signature.names]
             recording.signature.leaves[0] = FixedLeaf(self.convert(given, owners)[0])
         return recording, self.executor(given).context(recording), given
+
+    def _needs_unrolling(self, graph: Graph, given: Sequence[Any]) -> bool:
+        """Dask has no loops, and a modeled device no extents that change from trip to trip."""
+        if not any(isinstance(node, Loop | Branch | Assert) for node in graph.nodes):
+            return False
+        extents = (length for node in all_nodes(graph.nodes) for length in node.shape)
+        is_tiled = isinstance(self.executor(given), TiledExecutor)
+        is_lazy = any(map(arguments.is_dask_array, given))
+        return is_lazy or (is_tiled and any(length.is_dynamic for length in extents))
 
     def convert(self, given: Sequence[Any], owners: Sequence[str]) -> list[Any]:
         return self.executor(given).convert(given, owners)[1]

@@ -15,9 +15,7 @@ def test_fori_loop_serves_every_count_with_one_program():
         for i in range(1, n):
             expected = expected * 0.5 + x / i
         assert_same(smooth(x, n), expected)
-        if n == 5:
-            program = smooth.compile(x, n)
-        assert smooth.compile(x, n).ir("llvm") == program.ir("llvm")
+    assert smooth.cache_info().compiles == 1
 
 
 def test_while_loop_carries_a_dict():

@@ -62,7 +62,7 @@ def test_new_values_reuse_the_trace(function):
     "function",
     [
         lambda x, n, a: x.sum(axis=n - 2),
-        lambda x, n, a: sum(x for _ in range(n)),
+        lambda x, n, a: sum([x] * n),
         lambda x, n, a: x if a > 0.3 else -x,
         lambda x, n, a: x * len(f"{a}"),
         lambda x, n, a: x * {2: 1, 3: 5}[n],

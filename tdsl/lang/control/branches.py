@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 from tdsl.ir.dtypes import BOOL
 from tdsl.ir.errors import Error, ShapeError, TraceError
 from tdsl.ir.expr.expression import FALSE, ONE, Expr
-from tdsl.ir.graph.nodes import Region, Source
-from tdsl.ir.graph.regions import make_branch
+from tdsl.ir.graph.nodes import Assert, Region, Source
+from tdsl.ir.graph.regions import all_nodes, make_branch
 from tdsl.lang.control import regions
 from tdsl.lang.control.lists import GrowingList, make_growing, unmarked
 from tdsl.lang.control.outlines import (
@@ -24,11 +24,12 @@ from tdsl.lang.control.outlines import (
     join,
     outline_of,
 )
-from tdsl.lang.control.places import NO_VARIABLES, Grew, Holder, Place, Snapshot, Variables
+from tdsl.lang.control.places import NO_VARIABLES, Again, Grew, Holder, Place, Snapshot, Variables
 from tdsl.lang.control.regions import inside
 from tdsl.lang.tracer import arithmetic, dynamic
 from tdsl.lang.tracer.context import active, current, is_user_code, located, user_source
 from tdsl.lang.tracer.primitives import as_number
+from tdsl.lang.tracer.scopes import Scope
 from tdsl.lang.tracer.shapes import describe, equate
 from tdsl.lang.tracer.symbolic import Symbolic, number, unwrapped
 from tdsl.lang.tracer.tensor import Tensor
@@ -52,7 +53,7 @@ CONTINUE, BREAK = Jump(True, False, False), Jump(True, True, False)
 def truth(value: Any) -> Any:
     """`bool(value)`, which is symbolic if it is known only as the program runs."""
     kind = type(value)
-    if kind is bool or active.trace is None:
+    if kind is bool or active.trace is None or active.trace.interpret is not None:
         return bool(value)
     if issubclass(kind, Tensor):
         if not all(equate(length, ONE) for length in value.extents):
@@ -127,13 +128,16 @@ class _Outcome(Holder):
 
 
 class _Side:
-    def __init__(self, condition: Expr, block: Block, snapshot: Snapshot, outcome: _Outcome):
-        self.scope, self._snapshot = regions.new_scope(), snapshot
+    def __init__(
+        self, scope: Scope, condition: Expr, block: Block, snapshot: Snapshot, outcome: _Outcome
+    ) -> None:
+        self.scope, self._snapshot = scope, snapshot
         try:
             with inside(self.scope):
                 dynamic.assume(condition)
+                refusals = len(current().refusals)
                 outcome.value = block()
-                current().raise_refusal()
+                current().raise_swallowed(refusals)
                 self.changes = snapshot.changes()
                 self.written = regions.written_in(self.scope)
                 self.doubted = regions.doubted_in(self.scope)
@@ -155,12 +159,15 @@ def _merged(
     for holds, block in zip((condition, ~condition), blocks, strict=True):
         trace.needed = None
         try:
-            sides.append(_Side(holds, block, snapshot, outcome))
+            sides.append(_Side(scope := regions.new_scope(), holds, block, snapshot, outcome))
         except Grew as grew:
             make_growing(grew.items, snapshot, site)
             return _merged(condition, blocks, roots, variables)
+        except Again as again:
+            again.prepare()
+            return _merged(condition, blocks, roots, variables)
         except Exception as error:
-            if not _raise_when_running(holds, error):
+            if not _raise_when_running(holds, error, scope):
                 raise
             break
     else:
@@ -169,7 +176,7 @@ def _merged(
     return blocks[1 - len(sides)]()
 
 
-def _raise_when_running(condition: Expr, error: Exception) -> bool:
+def _raise_when_running(condition: Expr, error: Exception, side: Scope) -> bool:
     """If the error is the program's own, and not the tracer's, make the call raise it."""
     trace, kind = current(), type(error)
     is_own = vars(error).get("is_explicit") or isinstance(
@@ -186,6 +193,9 @@ def _raise_when_running(condition: Expr, error: Exception) -> bool:
     source = Source(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else None
     if isinstance(error, Error) and "source" in vars(error):
         message = message.rpartition("\n  File ")[0]
+    if any(isinstance(node, Assert) for node in all_nodes(side.nodes)):  # those come first
+        sides = Region((), tuple(side.nodes), ()), Region((), (), ())
+        regions.add(make_branch(dynamic.materialize(condition), *sides, source))
     outer, trace.source = trace.source, source
     try:
         dynamic.require(~condition, kind, message)

@@ -7,12 +7,11 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from types import BuiltinMethodType, FunctionType, MethodType
+from types import BuiltinMethodType
 from typing import Any
 
 import numpy as np
 
-from tdsl.ir.dtypes import FROM_NUMPY
 from tdsl.ir.errors import DTypeError
 from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import Expr
@@ -21,9 +20,10 @@ from tdsl.lang.control.branches import BREAK, Jump, branch, choose, negate, trut
 from tdsl.lang.control.lists import GrowingList, call_with_list, unmarked
 from tdsl.lang.control.loops import for_loop
 from tdsl.lang.control.places import Holder
-from tdsl.lang.control.rewriting import rewritten, with_code
+from tdsl.lang.numpy.constants import evaluate
+from tdsl.lang.numpy.known import adopt
 from tdsl.lang.tracer import arithmetic, dynamic
-from tdsl.lang.tracer.context import active, is_library_file, located
+from tdsl.lang.tracer.context import active, located
 from tdsl.lang.tracer.library import FUNCTIONS
 from tdsl.lang.tracer.primitives import as_dtype, as_number, as_tensor, known_value
 from tdsl.lang.tracer.symbolic import Symbolic, is_dynamic, is_number, number, unwrapped
@@ -60,7 +60,7 @@ def _bool(*args: Any) -> Any:
     return truth(*args) if args else False
 
 
-def _len(value: Any, /) -> Any:
+def length(value: Any, /) -> Any:
     if type(value := unmarked(value)) is GrowingList:
         return value.count
     return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
@@ -74,8 +74,8 @@ def _round(number: Any, ndigits: Any = None) -> Any:
 
 def _numpy_scalar(kind: type, *args: Any) -> Any:
     if len(args) == 1 and (isinstance(args[0], Tensor) or is_dynamic(args[0])):
-        return FUNCTIONS["array"](args[0], kind)
-    return kind(*args)
+        return evaluate(kind, lambda x: FUNCTIONS["array"](x, kind), args, {})
+    return adopt(kind(*args))
 
 
 def _better(name: str, best: Any, other: Any) -> Any:
@@ -207,6 +207,7 @@ def _require_defined(name: str, result: Expr, operands: list[Expr]) -> None:
         dynamic.require(~is_blown, OverflowError, "math range error")
 
 
+_SCALAR_TYPES = [np.dtype(code).type for code in "?bBhHiIlLqQefdFD"]
 _TOTAL = ("tanh", "atan", "atan2", "asinh", "erf", "fabs", "copysign", "cbrt", "hypot", "nextafter")
 _POLES = ("log", "log2", "log10", "log1p", "atanh")
 _GROWING = ("exp", "exp2", "expm1", "sinh", "cosh", "pow")
@@ -222,17 +223,18 @@ def _is_finite(value: Any) -> Any:
     return abs(_float(value)) < math.inf
 
 
-MEANINGS: dict[Any, Callable[..., Any]] = {
+_MEANINGS: dict[Any, Callable[..., Any]] = {
     int: _int,
     float: _float,
     bool: _bool,
-    len: _len,
     round: _round,
     range: sequences.lazy_range,
     sum: _sum,
     **{each: functools.partial(_extreme, each.__name__) for each in (min, max)},
     **{each: functools.partial(_folded, each.__name__) for each in (any, all)},
-    **{each.type: functools.partial(_numpy_scalar, each.type) for each in FROM_NUMPY},
+    **{each: functools.partial(_numpy_scalar, each) for each in _SCALAR_TYPES},
+}
+_OF_MATH: dict[Any, Callable[..., Any]] = {
     **{
         getattr(math, name): _math(
             name, {"fabs": "abs", "pow": "power"}.get(name, name), 1 + (name in _BINARY)
@@ -246,26 +248,20 @@ MEANINGS: dict[Any, Callable[..., Any]] = {
     math.radians: _on_number(math.radians, lambda value: value * (math.pi / 180)),
     math.degrees: _on_number(math.degrees, lambda value: value * (180 / math.pi)),
 }
-_BY_IDENTITY = {id(function): meaning for function, meaning in MEANINGS.items()}
+_BY_IDENTITY = {id(function): meaning for function, meaning in _MEANINGS.items()}
+_MATH = {id(function): meaning for function, meaning in _OF_MATH.items()}
 _ITERATED = {id(function): meaning for function, meaning in sequences.ITERATED.items()}
 
 
 def callee(function: Any) -> Any:
     """What to call in place of a function that rewritten code calls."""
-    if (trace := active.trace) is None:
+    if active.trace is None or active.trace.interpret is not None:
         return function
     if (meaning := _BY_IDENTITY.get(id(function))) is not None:
         return meaning
-    kind = type(function)
-    if kind is BuiltinMethodType and type(owner := unmarked(function.__self__)) is GrowingList:
+    is_method = type(function) is BuiltinMethodType
+    if is_method and type(owner := unmarked(function.__self__)) is GrowingList:
         return getattr(owner, function.__name__)
-    is_numpy = trace.has_growing_lists and getattr(function, "__module__", "") in ("numpy", "tdsl")
-    if is_numpy and getattr(function, "__name__", "") in FUNCTIONS:
-        return functools.partial(_call_on_list, function)
-    if kind is MethodType:
-        return MethodType(callee(function.__func__), function.__self__)
-    if kind is FunctionType and not is_library_file(function.__code__.co_filename):
-        return with_code(function, rewritten(function.__code__))
     return function
 
 
@@ -274,10 +270,14 @@ def iterated_callee(function: Any) -> Any:
     return (active.trace and _ITERATED.get(id(function))) or callee(function)
 
 
-def _call_on_list(function: Any, *args: Any, **kwargs: Any) -> Any:
-    if args and type(growing := unmarked(args[0])) is GrowingList:
-        return call_with_list(function.__name__, growing, *args[1:], **kwargs)
-    return function(*args, **kwargs)
+def meaning_of_call(function: Any, args: Any, kwargs: Any) -> Any:
+    """A call of a library's function that needs loops or dynamic numbers, or NotImplemented."""
+    name = getattr(function, "__name__", "")
+    if id(function) in _MATH and not kwargs and any(map(is_unknown, args)):
+        return _MATH[id(function)](*args)
+    if args and type(growing := unmarked(args[0])) is GrowingList and name in FUNCTIONS:
+        return call_with_list(name, growing, *args[1:], **kwargs)
+    return NotImplemented
 
 
 class _Table:
@@ -293,17 +293,18 @@ class _Table:
             return items[key]
         if type(items) is np.ndarray:
             return as_tensor(items)[key]
-        kinds = set(map(type, items))
+        kinds = set(map(type, items := list(items)))
         is_position = type(key) is Symbolic or getattr(key, "ndim", None) == 0
         if is_position and len(kinds) == 1 and kinds <= {bool, int, float}:
             table = np.array(items)
             if table.dtype.kind in "bif":
                 within = (min(items), max(items)) if int in kinds else None
                 return number(dynamic.from_node(as_tensor(table)[key].node, within))
-        return items[key]
+        return self.items[key]
 
 
 def indexed(value: Any) -> Any:
-    if active.trace is None or type(value) not in (list, tuple, np.ndarray):
+    is_sequence = type(value) in (list, tuple, np.ndarray) or type(value).__name__ == "list"
+    if active.trace is None or not is_sequence:
         return value
     return unmarked(value) if type(unmarked(value)) is GrowingList else _Table(value)

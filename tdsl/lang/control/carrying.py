@@ -12,7 +12,7 @@ from typing import Any
 
 from tdsl.ir.dtypes import BOOL, INDEX
 from tdsl.ir.expr import algebra
-from tdsl.ir.expr.expression import FALSE, TRUE, Expr
+from tdsl.ir.expr.expression import FALSE, TRUE, ZERO, Expr
 from tdsl.ir.graph.nodes import ENDLESS, Carried, Map, Node, Region
 from tdsl.ir.graph.regions import all_nodes, make_loop
 from tdsl.lang.control import regions
@@ -31,15 +31,19 @@ from tdsl.lang.control.outlines import (
     join,
     outline_of,
 )
-from tdsl.lang.control.places import Grew, Holder, Place, Snapshot, Variables
+from tdsl.lang.control.places import Again, Grew, Holder, Place, Snapshot, Variables
 from tdsl.lang.control.regions import Pair
 from tdsl.lang.tracer import dynamic
-from tdsl.lang.tracer.context import current, emit, user_source
+from tdsl.lang.tracer.context import current, emit, needs_value, user_source
 from tdsl.lang.tracer.scopes import Scope
 from tdsl.lang.tracer.shapes import extent, integer
 from tdsl.lang.tracer.tensor import Doubt, Tensor
 
 _MOST_PASSES = 24
+DRAWS_ON_DATA = (
+    "{} is drawn before the op runs, so it cannot be under a condition on data, nor in a loop "
+    "that ends on one. Draw enough beforehand and index that array, or use tdsl.random"
+)
 
 
 class FirstTripDiffers(Exception):
@@ -59,8 +63,10 @@ class Progress(Holder):
 class _Pass:
     """One trace of the body."""
 
-    def __init__(self, is_first: bool) -> None:
-        self.is_first = is_first
+    def __init__(self, trips: Expr | None, is_first: bool) -> None:
+        self.trips, self.is_first = trips, is_first
+        self.counter = ZERO
+        self.effects: list[Any] = []  # random draws, and inner loops that have some
         self.is_settled = True  # so far, it has found nothing new, and may be kept
         self.entry = self.scope = regions.new_scope(is_region=False)  # has the initial values
         self.starts: dict[Hashable, Leaf] = {}
@@ -103,8 +109,10 @@ class Carrier:
                     return self._settle()
                 except Grew as grew:
                     make_growing(grew.items, self.snapshot, self.site)
-                    self.snapshot = Snapshot(self.roots, self.variables)
-                    self.outlines = {}
+                except Again as again:
+                    again.prepare()
+                self.snapshot = Snapshot(self.roots, self.variables)
+                self.outlines, self.steps, self.pairs = {}, {}, {}
         except BaseException:
             original.restore()
             raise
@@ -117,7 +125,7 @@ class Carrier:
             self.outlines[self.going] = Number(BOOL)
         for count in range(_MOST_PASSES):
             copies, checks = len(trace.copies), len(trace.overflow_checks)
-            traced = self._trace(_Pass(is_first=not count))
+            traced = self._trace(_Pass(self.trips, is_first=not count))
             if not count:
                 first_trip = _narrow_arithmetic(traced.scope.nodes)
             # An outer loop that is only finding out what it carries will trace this one again.
@@ -133,12 +141,23 @@ class Carrier:
             )
             if is_inexact or ROUNDED in self.notes:
                 raise FirstTripDiffers
+        if traced.effects:
+            self._draw_ahead(traced)
         if traced.is_settled:
             self._close(traced)
         else:
             exploring.is_settled = False  # type: ignore[union-attr]
             trace.scope.nodes += traced.scope.nodes
             self._approximate()
+
+    def _draw_ahead(self, this: _Pass) -> None:
+        trace, loop = current(), (self.trips, this.effects)
+        if self.going in self.outlines:
+            raise needs_value(self.site, DRAWS_ON_DATA.format("a random number"))
+        if trace.passes:
+            trace.passes[-1].effects.append(loop)
+        else:
+            trace.outside.draws.commit(loop)
 
     def _starts(self, scope: Scope) -> dict[Hashable, Leaf]:
         """The leaves before the loop, and then the bools for the arrays that may be the same."""
@@ -188,7 +207,7 @@ class Carrier:
 
     def _trace(self, this: _Pass) -> _Pass:
         trace, snapshot = current(), self.snapshot
-        copies = len(trace.copies)
+        copies, refusals = len(trace.copies), len(trace.refusals)
         trace.passes.append(this)
         try:
             with regions.inside(this.entry):
@@ -197,8 +216,8 @@ class Carrier:
                     self._enter(this)
                     before = snapshot.changes()
                     self.trip(self.counter)
-                    trace.raise_refusal()
-                    regions.require_copies_unchanged(copies, self.site)
+                    trace.raise_swallowed(refusals)
+                    regions.require_copies_unchanged(copies)
                     self._learn(this, before, snapshot.changes())
         finally:
             trace.passes.pop()
@@ -206,7 +225,7 @@ class Carrier:
         return this
 
     def _enter(self, this: _Pass) -> None:
-        self.counter = dynamic.counter(self.trips)
+        self.counter = this.counter = dynamic.counter(self.trips)
         for key, leaf in (this.starts | self.written).items():  # type: ignore[operator]
             name = (
                 self.snapshot.name(key[0])

@@ -9,12 +9,11 @@ from typing import Any, TypeVar, cast
 from tdsl.ir.errors import ShapeError, TraceError
 from tdsl.lang.control import sequences
 from tdsl.lang.control.branches import choose, truth
-from tdsl.lang.control.calls import callee
 from tdsl.lang.control.lists import GrowingList
 from tdsl.lang.control.loops import Looping
 from tdsl.lang.control.places import NO_VARIABLES, Holder
 from tdsl.lang.tracer import nested
-from tdsl.lang.tracer.context import active, located, user_source
+from tdsl.lang.tracer.context import active, current, located, user_source
 from tdsl.lang.tracer.library import FUNCTIONS, Eager
 from tdsl.lang.tracer.primitives import as_tensor
 from tdsl.lang.tracer.shapes import equate, extent, hint
@@ -33,6 +32,10 @@ def _form(function: Function) -> Function:
     return cast(Function, call)
 
 
+def _followed(function: Any) -> Any:
+    return current().outside.followed(function)
+
+
 class _State(Holder):
     def __init__(self, carry: Any) -> None:
         self.carry = carry
@@ -44,7 +47,7 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any
     state = _State(init)
 
     def trip(position: Any) -> None:
-        state.carry = callee(body)(position, state.carry)
+        state.carry = _followed(body)(position, state.carry)
 
     items = sequences.indexed(sequences.ITERATED[range](lower, upper))
     Looping(trip, items, None, NO_VARIABLES).run(may_be_short=False)
@@ -57,9 +60,9 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
     state = _State(init)
 
     def trip(_: None) -> None:
-        state.carry = callee(body)(state.carry)
+        state.carry = _followed(body)(state.carry)
 
-    Looping(trip, None, lambda: truth(callee(condition)(state.carry)), NO_VARIABLES).run(
+    Looping(trip, None, lambda: truth(_followed(condition)(state.carry)), NO_VARIABLES).run(
         may_be_short=False
     )
     return state.carry
@@ -91,7 +94,7 @@ def scan(
         return nested.map_leaves(lambda x: x if x is None else x[order][position], xs)
 
     def trip(x: Any) -> None:
-        pair = callee(step)(state.carry, x)
+        pair = _followed(step)(state.carry, x)
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise located(TraceError("the step of a scan must return a pair: the carry, and y"))
         state.carry = pair[0]
@@ -111,5 +114,5 @@ def cond(
 ) -> Any:
     """`if_true(*operands) if predicate else if_false(*operands)`."""
     return choose(
-        predicate, lambda: callee(if_true)(*operands), lambda: callee(if_false)(*operands)
+        predicate, lambda: _followed(if_true)(*operands), lambda: _followed(if_false)(*operands)
     )

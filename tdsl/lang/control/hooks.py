@@ -79,7 +79,9 @@ def identical(left: Any, right: Any) -> Any:
     ):
         return left is right
     same = [alias.condition for alias in left._aliases if alias.other is right]
-    return number(same[0]) if same and same[0] is not None else False
+    if same and same[0] is not None:
+        return number(same[0])
+    return current().outside.arrays.are_identical(left, right)
 
 
 def is_in(item: Any, container: Any) -> Any:
@@ -170,11 +172,9 @@ class _Catching:
         if active.trace:
             active.trace.catching += 1
 
-    def __exit__(self, kind: Any, error: Any, _: Any) -> None:
-        if trace := active.trace:
-            trace.catching -= 1
-            if isinstance(error, TraceError):
-                trace.refusal = trace.refusal or error
+    def __exit__(self, *_: Any) -> None:
+        if active.trace:
+            active.trace.catching -= 1
 
 
 CATCHING = _Catching()

@@ -16,6 +16,7 @@ from tdsl.lang.control.outlines import (
     Leaf,
     Meeting,
     Nest,
+    Number,
     Optional,
     Outline,
     Same,
@@ -44,7 +45,7 @@ class _Rows:
     arrays: tuple[Tensor, ...]
     latest: tuple[tuple[Any, Any], ...]  # each with its position
 
-    def outline(self, outline_of: Callable[[Any], Outline], meeting: Meeting) -> Outline:
+    def _outline(self, outline_of: Callable[[Any], Outline], meeting: Meeting) -> Outline:
         items, each = self.items, Meeting("an item of the list", meeting.site, False, set())
         for _, value in self.latest:
             items = join(items, outline_of(value), each)
@@ -155,6 +156,10 @@ class GrowingList(Holder):
     def count_stored(self, rows: _Rows) -> Expr:
         return integer(rows.latest[0][0] if rows.latest else self.count)
 
+    def has(self, count: int) -> bool:
+        """Whether it is sure to have this many items."""
+        return dynamic.is_certain(integer(self.count) >= count)
+
     def append(self, value: Any) -> None:
         rows = self.rows
         self.rows = _Rows(self, rows.items, rows.arrays, (*rows.latest, (self.count, value)))
@@ -172,7 +177,7 @@ class GrowingList(Holder):
         """The outline of the items, and for each of its leaves an array of all the rows."""
         rows, scope, snapshot = self.rows, regions.new_scope(), Snapshot(())
         meeting = Meeting("an item of the list", self.site, False, set())
-        whole = rows.outline(lambda value: outline_of(value, scope, snapshot, meeting), meeting)
+        whole = rows._outline(lambda value: outline_of(value, scope, snapshot, meeting), meeting)
         if not isinstance(whole, Stacked):
             raise regions.refusal(whole.unpack(iter(())).reason, self.site)
         parts = [[each] for each in rows.stored(whole.items, self.count_stored(rows))]
@@ -201,6 +206,27 @@ class GrowingList(Holder):
             return nested.map_leaves(repeated, outline.value)
 
         return build(items)
+
+    def spelled(self, spell: Callable[[Any], str], result: Callable[[Tensor], str]) -> str:
+        """Python that makes the list, given how to write a value and an array of rows."""
+        items, arrays = self._leaves()
+        texts = iter(list(map(result, arrays)))
+
+        def item(outline: Outline) -> str:
+            if isinstance(outline, Same):
+                return spell(None if outline.value is ABSENT else outline.value)
+            if not isinstance(outline, Nest):
+                return f"{next(texts)}[row]" + (".item()" if isinstance(outline, Number) else "")
+            parts = list(map(item, outline.items))
+            if outline.kind is dict:
+                pairs = zip(map(spell, outline.keys), parts, strict=True)
+                return "{" + ", ".join(map(": ".join, pairs)) + "}"
+            if not issubclass(outline.kind, tuple | list):
+                self._refuse("keeping objects in it")
+            make = "._make" if hasattr(outline.kind, "_make") else ""
+            return f"{spell(outline.kind)}{make}([{', '.join(parts)}])"
+
+        return f"[{item(items)} for row in range({spell(self.count)})]"
 
     def as_array(self) -> Tensor:
         def joined(value: Any) -> Tensor:

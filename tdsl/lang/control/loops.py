@@ -10,6 +10,7 @@ from typing import Any
 from tdsl.ir.dtypes import BOOL
 from tdsl.ir.errors import Error
 from tdsl.ir.expr.expression import Expr, wrap
+from tdsl.ir.graph.nodes import Source
 from tdsl.lang.control import regions
 from tdsl.lang.control.branches import NO_JUMP, Block, Jump, branch, choose, decided, negate, then
 from tdsl.lang.control.carrying import Carrier, FirstTripDiffers, Progress
@@ -17,7 +18,7 @@ from tdsl.lang.control.places import NO_VARIABLES, CannotCarry, Snapshot, Variab
 from tdsl.lang.control.sequences import Indexed, indexed, is_harmless
 from tdsl.lang.tracer.context import TooLong, active, current, user_source
 from tdsl.lang.tracer.symbolic import Symbolic, number, unwrapped
-from tdsl.lang.tracer.unrolling import depends_on_data
+from tdsl.lang.tracer.unrolling import Abandoned, Unroll, depends_on_data
 
 # A short loop is unrolled, since its trips then fuse. So are nested ones, up to a total.
 _SHORT, _SHORT_NEST = 16, 64
@@ -159,8 +160,9 @@ class Looping:
         budget = budget if getattr(self.test, "__closure__", None) else 0
         if may_be_short and is_counted and self._ends_in_python(snapshot, count, budget // 2):
             return None
+        refusals = len(trace.refusals)
         try:
-            with _attempt(snapshot):
+            with _attempt(snapshot, self.site):
                 self._compile_whole(count)
         except TooLong:
             raise
@@ -172,7 +174,9 @@ class Looping:
             if can_unroll:
                 trace.could_unroll.add(self.site)
             return None
-        trace.forget_refusal()
+        trace.forget_refusals(refusals)
+        if trace.outside.draws.ahead.pending and not trace.passes:
+            raise Unroll(self.site)
         try:
             return self.unroll(self.items)
         except TooLong as error:
@@ -197,11 +201,11 @@ class Looping:
             return trace.emitted, len(trace.sizes.guards)
 
         with (
-            contextlib.suppress(_Abandoned),
-            _attempt(snapshot, keeps_failure=True),
+            contextlib.suppress(Abandoned),
+            _attempt(snapshot, self.site, keeps_failure=True),
             _copied(budget),
         ):
-            before = effort()
+            before, trace.scope.is_trial = effort(), True
             for position in range(_LONGEST_ON_CONSTANTS + 1):
                 if progress.going is False or position == count:
                     return True
@@ -209,7 +213,7 @@ class Looping:
                 if progress.going is not True or (is_traced and position >= max(budget, 1)):
                     break
                 self._trip_at(position)
-            raise _Abandoned
+            raise Abandoned
         return False
 
     def _compile(self, first: int, peels: int) -> None:
@@ -220,7 +224,7 @@ class Looping:
         runs = runs if trips is None else runs & (trips > 0)
         if runs.is_constant and not runs.value and first:
             return
-        trace.needed = None
+        trace.needed, refusals = None, len(trace.refusals)
 
         def trip(counter: Expr) -> None:
             self._trip_at(number(counter + first))
@@ -234,7 +238,7 @@ class Looping:
             wants_value = trace.needed is not None and not isinstance(error, CannotCarry)
             if not isinstance(error, FirstTripDiffers) and (wants_value or not peels):
                 raise
-        trace.forget_refusal()
+        trace.forget_refusals(refusals)
 
         def peeled() -> None:
             self._peeled_trip_failed = not first
@@ -245,15 +249,13 @@ class Looping:
         self._when(number(runs), peeled)
 
 
-class _Abandoned(BaseException):
-    pass
-
-
 @contextlib.contextmanager
-def _attempt(snapshot: Snapshot, *, keeps_failure: bool = False) -> Iterator[None]:
+def _attempt(snapshot: Snapshot, site: Source, *, keeps_failure: bool = False) -> Iterator[None]:
     """Trace what may have to be undone."""
     trace, scope = current(), regions.new_scope(is_region=False)
-    copies, kept = len(trace.copies), False
+    copies, draws, kept = len(trace.copies), trace.outside.draws.count, False
+    effects = trace.passes[-1].effects if trace.passes else []
+    planned = len(effects)
     try:
         with regions.inside(scope):
             yield
@@ -266,7 +268,9 @@ def _attempt(snapshot: Snapshot, *, keeps_failure: bool = False) -> Iterator[Non
             regions.keep(scope)
         else:
             snapshot.restore()
-            del trace.copies[copies:]
+            del trace.copies[copies:], effects[planned:]
+            if trace.outside.draws.count != draws:
+                raise Unroll(site)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -172,10 +172,12 @@ def _example(scalar: Number | Array) -> Any:
 class Nest(Outline):
     """A tuple, list, dict or dataclass, which is made anew from its items."""
 
+    kind: type
     like: Any
     keys: tuple[Any, ...]
     items: tuple[Outline, ...]
     shared: tuple[Any, ...]  # mutable ones that it stands for, and that other names may reach
+    site: Source
 
     def leaves(self, value: Any) -> list[Leaf]:
         contents = contents_of(value) or {}
@@ -189,22 +191,27 @@ class Nest(Outline):
     def unpack(self, leaves: Iterator[Leaf]) -> Any:
         made = self.build([item.unpack(leaves) for item in self.items])
         if self.shared:
-            current().copies += [(each, contents_of(each)) for each in (made, *self.shared)]
+            current().copies += [
+                (each, contents_of(each), self.site) for each in (made, *self.shared)
+            ]
         return made
 
     def build(self, items: Sequence[Any]) -> Any:
-        kind = type(self.like)
+        kind = self.kind
         if issubclass(kind, tuple | list):
             return kind(*items) if hasattr(kind, "_fields") else kind(items)
         if kind is dict:
             return dict(zip(self.keys, items, strict=True))
+        fields = dict(zip(self.keys, items, strict=True))
+        if (made := current().outside.reach.build(self.like, fields)) is not None:
+            return made
         made = copy.copy(self.like)
-        for key, item in zip(self.keys, items, strict=True):
+        for key, item in fields.items():
             object.__setattr__(made, key, item)
         return made
 
     def join(self, other: Nest, meeting: Meeting) -> Outline | None:
-        if type(self.like) is not type(other.like) or set(self.keys) != set(other.keys):
+        if self.kind is not other.kind or set(self.keys) != set(other.keys):
             return None
         others = dict(zip(other.keys, other.items, strict=True))
         items = [_join(a, others[k], meeting) for k, a in zip(self.keys, self.items, strict=True)]
@@ -213,14 +220,33 @@ class Nest(Outline):
         shared = {id(each): each for each in (*self.shared, *other.shared)}
         if items == list(self.items) and (self.shared or not shared):
             return self
-        return Nest(self.like, self.keys, tuple(items), tuple(shared.values()))  # type: ignore[arg-type]
+        return Nest(
+            self.kind, self.like, self.keys, tuple(items), tuple(shared.values()), meeting.site
+        )  # type: ignore[arg-type]
 
 
 def contents_of(value: Any) -> dict[Any, Any] | None:
+    parts = current().outside.reach.parts(value)
+    return _plain_contents(value) if parts is None else parts[1]
+
+
+def _nest(
+    value: Any, outline_of: Callable[[Any], Outline], is_shared: bool, site: Any
+) -> Nest | None:
+    kind, contents = current().outside.reach.parts(value) or (type(value), _plain_contents(value))
+    if contents is None:
+        return None
+    shared = (value,) if is_shared and not issubclass(kind, tuple) else ()
+    return Nest(
+        kind, value, tuple(contents), tuple(map(outline_of, contents.values())), shared, site
+    )
+
+
+def _plain_contents(value: Any) -> dict[Any, Any] | None:
     kind = type(value)
     if kind in (tuple, list) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return dict(enumerate(value))
-    if dataclasses.is_dataclass(kind) and not kind.__module__.startswith("tdsl."):
+    if dataclasses.is_dataclass(kind) and not kind.__module__.startswith("tdsl"):
         names = [field.name for field in dataclasses.fields(kind)]
         return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
     return dict(value) if kind is dict else None
@@ -270,8 +296,8 @@ def outline_of(value: Any, scope: Scope, snapshot: Snapshot, meeting: Meeting) -
         return Same(Unusable(f"{meeting.name} {reason}", meeting.site))
 
     kind = type(value)
-    if hasattr(kind, "outline"):
-        return value.outline(inner, meeting)  # type: ignore[no-any-return]
+    if hasattr(kind, "_outline"):
+        return value._outline(inner, meeting)  # type: ignore[no-any-return]
     if kind is Partial:
         present = inner(value.value)
         if not is_usable(present):
@@ -293,19 +319,18 @@ def outline_of(value: Any, scope: Scope, snapshot: Snapshot, meeting: Meeting) -
     elif kind is Symbolic:
         if is_outside(value.expr, scope):
             return Same(value)
-    elif id(value) not in snapshot.reached and (contents := contents_of(value)) is not None:
-        items = tuple(map(inner, contents.values()))
-        if unusable := [item for item in items if not is_usable(item)]:
-            return unusable[0]
-        if issubclass(kind, tuple) and all(type(item) is Same for item in items):
-            return Same(value)
-        return Nest(value, tuple(contents), items, ())
     else:
-        return Same(value)
+        is_old = id(value) in snapshot.reached or snapshot.reach.is_outside(value)
+        if is_old or (nest := _nest(value, inner, False, meeting.site)) is None:
+            return Same(value)
+        if unusable := [item for item in nest.items if not is_usable(item)]:
+            return unusable[0]
+        is_fixed = issubclass(kind, tuple) and all(type(item) is Same for item in nest.items)
+        return Same(value) if is_fixed else nest
     return _opened(Same(value)) or refuse("has no dtype that can be compiled")
 
 
-def _opened(outline: Outline) -> Outline | None:
+def _opened(outline: Outline, site: Source | None = None) -> Outline | None:
     """What one object has in common with others of its kind."""
     if type(outline) is not Same:
         return outline
@@ -325,10 +350,7 @@ def _opened(outline: Outline) -> Outline | None:
         if isinstance(operand, Expr):
             return Number(INDEX, dynamic.interval(operand))
         return Number(INDEX, (operand, operand)) if WIDEST[0] <= operand <= WIDEST[1] else None
-    if (contents := contents_of(value)) is None:
-        return None
-    shared = () if isinstance(value, tuple) else (value,)
-    return Nest(value, tuple(contents), tuple(map(Same, contents.values())), shared)
+    return _nest(value, Same, True, site)
 
 
 def is_usable(outline: Outline) -> bool:
@@ -369,7 +391,7 @@ def _join(first: Outline, second: Outline, meeting: Meeting) -> Outline | None:
         return second
     if any(type(each) is Optional or each is None or each is UNBOUND for each in values):
         return _join_optional(first, second, meeting)
-    a, b = _opened(first), _opened(second)
+    a, b = _opened(first, meeting.site), _opened(second, meeting.site)
     if a is None or b is None:
         return None
     joined = a.join(b, meeting) if type(a) is type(b) else None
@@ -419,7 +441,7 @@ def _described(outline: Outline) -> str:
         shape = f"array of shape {shapes.describe(opened.shape)}" if opened.shape else "scalar"
         return f"a {opened.dtype.numpy} {shape}"
     if isinstance(opened, Nest):
-        return f"a {type(opened.like).__name__} ({', '.join(map(_described, opened.items))})"
+        return f"a {opened.kind.__name__} ({', '.join(map(_described, opened.items))})"
     if isinstance(opened, Number):
         return "a number"
     if isinstance(opened, Optional):
@@ -427,4 +449,4 @@ def _described(outline: Outline) -> str:
     value = getattr(outline, "value", [])
     if value is None or value is UNBOUND:
         return "None" if value is None else "unassigned"
-    return f"the string {value!r}" if type(value) is str else f"a {type(value).__name__}"
+    return f"the string {value!r}" if type(value) is str else f"a {value.__class__.__name__}"

@@ -12,7 +12,7 @@ import contextlib
 import copy
 import functools
 import random
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import (
     BuiltinMethodType,
     CellType,
@@ -25,8 +25,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tdsl.ir.errors import TraceError
-from tdsl.lang.tracer.context import current
+from tdsl.ir.errors import Error, TraceError
+from tdsl.lang.tracer.context import current, located
 
 Place: TypeAlias = tuple[int, Hashable]  # the id of its owner, and its key there
 # A statement's variables that nothing reads after it, and those of which each read is checked.
@@ -41,6 +41,17 @@ _RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
 
 class CannotCarry(TraceError):
     """A loop or a branch leaves something behind that a compiled one cannot pass on."""
+
+
+def cannot_carry(reason: str) -> Error:
+    return located(CannotCarry(f"this loop or branch cannot be compiled: {reason}"))
+
+
+class Again(Exception):
+    """The block must be traced again, with a new snapshot, after something has been prepared."""
+
+    def __init__(self, prepare: Callable[[], object]) -> None:
+        self.prepare = prepare
 
 
 class Grew(Exception):
@@ -58,7 +69,7 @@ class Marker:
     """What a list holds in place of its items, once another object stands for it."""
 
 
-class _Owner:
+class Owner:
     """Something with places. This one's are its attributes."""
 
     def __init__(self, value: Any, name: str) -> None:
@@ -89,6 +100,9 @@ class _Owner:
         else:
             member.__set__(self.value, value)
 
+    def initial(self, key: Any) -> Any:
+        return self.saved.get(key, UNBOUND)
+
     def describe(self, key: Any) -> str:
         return f"{self.name}.{key}"
 
@@ -111,7 +125,7 @@ def _store(mapping: Any, key: Any, value: Any) -> None:
         mapping[key] = value
 
 
-class _Cell(_Owner):
+class _Cell(Owner):
     def contents(self) -> dict[Any, Any]:
         try:
             return {None: self.value.cell_contents}
@@ -128,7 +142,11 @@ class _Cell(_Owner):
         return "the list" if self.name.startswith(".") else self.name
 
 
-class _Dict(_Owner):
+class DictOwner(Owner):
+    def __init__(self, value: Any, name: str, template: str = "{}[{!r}]") -> None:
+        super().__init__(value, name)
+        self._template = template
+
     def contents(self) -> dict[Any, Any]:
         return dict(self.value)
 
@@ -136,7 +154,7 @@ class _Dict(_Owner):
         _store(self.value, key, value)
 
     def describe(self, key: Any) -> str:
-        return f"{self.name}[{key!r}]"
+        return self._template.format(self.name, key)
 
     def restore(self) -> None:
         if self.changes() or list(self.value) != list(self.saved):
@@ -145,7 +163,7 @@ class _Dict(_Owner):
                 self.value[key] = value
 
 
-class _List(_Dict):
+class _List(DictOwner):
     def contents(self) -> dict[Any, Any]:
         return dict(enumerate(self.value))
 
@@ -156,7 +174,7 @@ class _List(_Dict):
             return changed
         if is_marked[1] or (min(changed) >= len(self.saved) and not is_marked[0]):
             raise Grew(self.value)
-        raise CannotCarry(
+        raise cannot_carry(
             f"the list {self.name} changes its length other than by appending; use an array and "
             "a count"
         )
@@ -165,7 +183,7 @@ class _List(_Dict):
         self.value[:] = self.saved.values()
 
 
-class _Blob(_Owner):
+class _Blob(Owner):
     """A collection whose items are not places, so it must not change."""
 
     def contents(self) -> dict[Any, Any]:
@@ -182,7 +200,7 @@ class _Blob(_Owner):
     def changes(self) -> dict[Any, Any]:
         if not self._is_same():
             kind = type(self.value).__name__
-            raise CannotCarry(f"the {kind} {self.name} changes; make it an array with tdsl.array")
+            raise cannot_carry(f"the {kind} {self.name} changes; make it an array with tdsl.array")
         return {}
 
     def restore(self) -> None:
@@ -203,7 +221,7 @@ class Snapshot:
     """The places that some functions can reach, and what they hold now."""
 
     def __init__(self, roots: Iterable[Any], variables: Variables = NO_VARIABLES) -> None:
-        self._owners: dict[int, _Owner] = {}
+        self._owners: dict[int, Owner] = {}
         self.reached: dict[int, Any] = {}
         self.dead: set[Place] = set()
         self.checked: set[Place] = set()
@@ -213,7 +231,9 @@ class Snapshot:
                 for places, names in zip((self.dead, self.checked), variables, strict=True):
                     if name in names:
                         places.add((id(cell), None))
-        pending += [(each, "") for each in current().outside_state]
+        self.reach = current().outside.reach
+        self._journals = self.reach.count()
+        pending += self.reach.enter_journals(self)
         while pending:
             value, name = pending.pop()
             if type(value) not in _ATOMS and id(value) not in self.reached:
@@ -231,31 +251,32 @@ class Snapshot:
             return [(each, name) for each in (value.func, value.args, value.keywords)]
         if issubclass(kind, tuple | frozenset):
             return [(each, f"{name}[{k}]") for k, each in enumerate(value)]
+        if _is_own(kind) and not issubclass(kind, Holder):
+            is_op = hasattr(kind, "_inline")
+            return [(value.__wrapped__, name)] if is_op else self.reach.enter(value, name, self)
         if issubclass(kind, type) and "<locals>" not in value.__qualname__:
             return []
-        if _is_own(kind) and not issubclass(kind, Holder):
-            return [(getattr(value, "__dict__", {}).get("__wrapped__"), name)]
         if hasattr(kind, "__next__") or issubclass(kind, _RANDOM):
-            raise CannotCarry(
+            raise cannot_carry(
                 f"{name} is a {kind.__name__}, whose state a compiled loop or branch cannot "
                 "advance; make an array of its values first"
             )
         if issubclass(kind, np.ndarray) and not (value.flags.writeable and value.ndim):
             return []
-        kinds = {CellType: _Cell, list: _List, dict: _Dict, _BLOBS: _Blob, object: _Owner}
+        kinds = {CellType: _Cell, list: _List, dict: DictOwner, _BLOBS: _Blob, object: Owner}
         make = next(each for base, each in kinds.items() if issubclass(kind, base))  # type: ignore[arg-type]
-        owner = self._owners[id(value)] = make(value, name)
-        inside = [(v, owner.describe(k)) for k, v in owner.saved.items() if type(v) not in _ATOMS]
-        return [*inside, (kind, name)]
+        return [*self.add(make(value, name)), (kind, name)]
+
+    def add(self, owner: Owner) -> list[tuple[Any, str]]:
+        """Returns what its places hold, and their names."""
+        self._owners[id(owner.value)], self.reached[id(owner.value)] = owner, owner.value
+        return [(v, owner.describe(k)) for k, v in owner.saved.items() if type(v) not in _ATOMS]
 
     def name(self, place: Place) -> str:
         return self._owners[place[0]].describe(place[1])
 
-    def owner(self, place: Place) -> Any:
-        return self._owners[place[0]].value
-
     def initial(self, place: Place) -> Any:
-        return self._owners[place[0]].saved.get(place[1], UNBOUND)
+        return self._owners[place[0]].initial(place[1])
 
     def set(self, place: Place, value: Any) -> None:
         owner = self._owners[place[0]]
@@ -264,6 +285,7 @@ class Snapshot:
 
     def changes(self) -> dict[Place, Any]:
         """What the places that have changed hold now, unless nothing will read them."""
+        self.reach.require_unwritten_since(self._journals)
         return {
             (number, key): value
             for number, owner in self._owners.items()
@@ -277,6 +299,7 @@ class Snapshot:
         return any(type(value) is kind for cell in cells for value in cell.changes().values())
 
     def restore(self) -> None:
+        self.reach.undo_since(self._journals)
         for owner in self._owners.values():
             owner.restore()
 

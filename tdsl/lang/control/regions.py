@@ -17,6 +17,7 @@ from tdsl.ir.graph.nodes import Branch, Loop, Node, Source
 from tdsl.ir.graph.regions import make_outputs
 from tdsl.lang.control.outlines import Leaf, Optional, Outline, contents_of, is_usable
 from tdsl.lang.control.places import CannotCarry, Place, Snapshot
+from tdsl.lang.numpy.known import make_ordinary
 from tdsl.lang.tracer import dynamic
 from tdsl.lang.tracer.context import current, located
 from tdsl.lang.tracer.scopes import Scope
@@ -83,6 +84,7 @@ def overwrite(tensors: Mapping[int, Tensor], nodes: Sequence[Node]) -> None:
 
 def related(x: Tensor) -> dict[int, tuple[Tensor, Expr | None]]:
     """The bases that `x` may share memory with, each with the condition for being that array."""
+    make_ordinary(x)
     base = x.lineage()[-1]
     found = [(base, TRUE), *((alias.other, alias.condition) for alias in base._aliases)]
     return {id(other): (other, same if x is base else None) for other, same in found}
@@ -162,13 +164,13 @@ def require_passable(outline: Outline, place: Place, snapshot: Snapshot, site: S
         raise refusal(reason, site)
 
 
-def require_copies_unchanged(first: int, site: Source) -> None:
-    """A container that a region passed on is a copy, so a change to it would miss the original."""
-    for container, contents in current().copies[first:]:
+def require_copies_unchanged(first: int = 0) -> None:
+    """A container that a region passed on is a copy, so a change would miss the original."""
+    for container, contents, site in current().copies[first:]:
         now: Any = contents_of(container)
         if now.keys() != contents.keys() or any(now[key] is not contents[key] for key in now):
             raise refusal(
-                f"a {type(container).__name__} that a loop or a branch assigns to a variable is "
-                "later changed in place; change a copy of it, or always change it in place",
+                f"a {container.__class__.__name__} that a loop or a branch assigns to a variable "
+                "is later changed in place; change a copy of it, or always change it in place",
                 site,
             )

@@ -8,7 +8,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
 from tdsl.lang.control import sources
@@ -58,16 +58,6 @@ def rewritten(code: CodeType) -> CodeType:
 def original(code: CodeType) -> CodeType:
     """What the user wrote, given the code of a function that rewritten code has defined."""
     return _originals.get(code) or code
-
-
-def with_code(function: FunctionType, code: CodeType) -> FunctionType:
-    if code is function.__code__:
-        return function
-    made = FunctionType(
-        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
-    )
-    made.__kwdefaults__ = function.__kwdefaults__
-    return made
 
 
 def _rewrite(code: CodeType) -> CodeType:

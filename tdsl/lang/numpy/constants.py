@@ -119,7 +119,7 @@ def values_of(value: Any) -> Any:
     return _replaced(value, replace)
 
 
-def _is_evaluable(part: Any) -> bool:
+def is_evaluable(part: Any) -> bool:
     if isinstance(part, Symbolic):
         return not is_dynamic(part)
     return type(part) is Known or _ancestors(part) is not None
@@ -146,7 +146,7 @@ def evaluate(
     except (TypeError, ValueError, AttributeError, IndexError) as error:
         needed = trace.needed
         try:
-            if original is not None and all(map(_is_evaluable, parts)):
+            if original is not None and all(map(is_evaluable, parts)):
                 del trace.checks[checks:]
                 return _on_values(original, args, kwargs)
             # Counts, widths, positions and masks, which the library may need to have now.

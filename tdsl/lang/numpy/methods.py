@@ -284,7 +284,6 @@ class _TensorMethods:
                 self.node,
                 "a tensor has no data while tracing, so it cannot go to a library's own code, nor "
                 "into an array that a library holds.\n"
-                "  For np.float32(x) and the like, write x.astype(np.float32)\n"
                 "  For array[x] or array[...] = x, first make the array a tensor with np.array\n"
                 "  For a function of another library, use tdsl's or call it outside the op",
             )

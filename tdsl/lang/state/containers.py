@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tdsl.ir.errors import WriteError
+from tdsl.lang.control.calls import length
+from tdsl.lang.control.lists import GrowingList
 from tdsl.lang.state.script import MISSING, Path, is_same
 from tdsl.lang.tracer.context import located
-from tdsl.lang.tracer.symbolic import Symbolic, concrete
+from tdsl.lang.tracer.symbolic import Symbolic, concrete, is_dynamic
 from tdsl.lang.tracer.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -223,7 +225,13 @@ class Items:
         def call(method: str, *arguments: str) -> str:
             return self.outside.script.call(getattr(self.kind, method), self.path.text, *arguments)
 
-        yield from [call("append", spell(each)) for each in self.appended]
+        if type(self._whole) is GrowingList:
+            yield from (call("clear"), call("extend", spell(self._whole)))
+            return
+        if type(self.appended) is GrowingList:
+            yield call("extend", spell(self.appended))
+        else:
+            yield from [call("append", spell(each)) for each in self.appended]
         after = self._before if self._whole is None else list(self._whole)
         if self.kind is set and set(after) == set(self._before):
             return
@@ -268,7 +276,15 @@ class List(Items):
     def __getitem__(self, key: Any) -> Any:
         if self._whole is not None:
             return self._whole[key]
+        if (
+            type(self.appended) is GrowingList
+            and type(key) is int
+            and key < 0
+            and self.appended.has(-key)
+        ):
+            return self.appended[key]
         sizes, script = self.outside.sizes, self.outside.script
+        key = concrete(key) if is_dynamic(key) else key
         position = sizes.hint(key.expr) if type(key) is Symbolic else key
         if type(position) is int and self.appended and position < 0:
             position = key = concrete(key)
@@ -290,9 +306,9 @@ class List(Items):
 
     def length(self) -> Any:
         if self._whole is not None:
-            return len(self._whole)
+            return length(self._whole)
         path = self.path.part(self._length(), f"len({self.path.name})")
-        return self.outside.load_number(self.kind.__len__(self.real), path) + len(self.appended)
+        return self.outside.load_number(self.kind.__len__(self.real), path) + length(self.appended)
 
     def __len__(self) -> int:
         return operator.index(self.length())

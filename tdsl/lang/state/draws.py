@@ -17,15 +17,17 @@ import numpy as np
 
 from tdsl.lang.numpy import constants
 from tdsl.lang.state import ownership
+from tdsl.lang.state.drawing_ahead import DrawingAhead
 from tdsl.lang.state.script import Path
 from tdsl.lang.state.stand_ins import is_stand_in, real_class, state_of
 from tdsl.lang.tracer import nested
-from tdsl.lang.tracer.context import DomainError, add_check
+from tdsl.lang.tracer.context import DomainError, add_check, current
 from tdsl.lang.tracer.library import FUNCTIONS
 from tdsl.lang.tracer.primitives import as_tensor
 from tdsl.lang.tracer.shapes import broadcast_shapes
 from tdsl.lang.tracer.symbolic import Symbolic, concrete, number
 from tdsl.lang.tracer.tensor import Tensor
+from tdsl.lang.tracer.unrolling import Abandoned
 
 if TYPE_CHECKING:
     from tdsl.lang.state.outside import Outside
@@ -96,6 +98,12 @@ class Draws:
         self.watched: list[Any] = []  # generators that libraries' objects hold
         self._count = 0
         self._undo: dict[str, Callable[[], Any]] = {}  # by the generator's register
+        self.ahead = DrawingAhead(outside)
+        self.count = 0  # of the script's lines that draw, which nothing can take back
+
+    def commit(self, loop: Any) -> None:
+        self.count += 1
+        self.ahead.commit(loop)
 
     def undo(self) -> None:
         while self._undo:
@@ -160,7 +168,8 @@ class Draws:
         is_call: bool = True,
     ) -> Any:
         outside, script = self.outside, self.outside.script
-        outside.require_straight_line(f"a draw ({name})")
+        if any(scope.is_trial for scope in current().scope.outwards()):
+            raise Abandoned
         values, texts = zip(
             *[self._argument(x, name) for x in (*args, *kwargs.values(), None)], strict=True
         )
@@ -171,6 +180,12 @@ class Draws:
         result = function(
             *values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=False))
         )
+        self.count += not current().scope.is_in_region
+        if current().scope.is_in_region:
+            keywords = dict(zip(kwargs, texts[len(args) :], strict=False))
+            return self.ahead.draw(
+                result if is_call else None, name, text, texts[: len(args)], keywords
+            )
         named = [f"{key}={each}" for key, each in zip(kwargs, texts[len(args) :], strict=False)]
         text += f"({', '.join([*texts[: len(args)], *named])})" * is_call
         register = script.read(text, name, is_pure=False)

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
+from tdsl.lang.control.calls import length
+from tdsl.lang.control.rewriting import rewritten
 from tdsl.lang.state import ownership
 from tdsl.lang.state.containers import Entries, Spell
 from tdsl.lang.state.script import MISSING, Path, contents_of
@@ -147,7 +149,7 @@ class Function:
             cells.append(outside.cell(real.__closure__[k], place))
         defaults = outside.load(real.__defaults__, part("__defaults__", f"the defaults of {name}"))
         names = outside.globals_of(real.__globals__).written
-        copy = FunctionType(outside.rewritten(real.__code__), names, name, defaults, tuple(cells))
+        copy = FunctionType(rewritten(real.__code__), names, name, defaults, tuple(cells))
         if real.__code__.co_kwonlyargcount:
             named = outside.load(
                 real.__kwdefaults__, part("__kwdefaults__", f"the defaults of {name}")
@@ -206,7 +208,7 @@ def _len(value: Any) -> Any:
     state = state_of(value) if is_stand_in(value) else None
     if state and hasattr(state.contents, "length") and not ownership.is_users_class(state.kind):
         return state.contents.length()
-    return len(value)
+    return length(value)
 
 
 def _getattr(value: Any, name: str, *default: Any) -> Any:

@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tdsl.lang.control.calls import meaning_of_call
+from tdsl.lang.control.rewriting import original
 from tdsl.lang.numpy import constants, known
 from tdsl.lang.numpy.dispatch import traced_version
 from tdsl.lang.state import ownership
@@ -100,6 +102,8 @@ def call(outside: Outside, function: Any, args: tuple[Any, ...], kwargs: dict[st
             "compiled code sets no floating-point errors, so it cannot raise them; test the result "
             "with np.isfinite instead"
         )
+    if (found := meaning_of_call(function, args, kwargs)) is not NotImplemented:
+        return found
     if outside.draws.takes(function, args, kwargs):
         return outside.draws.call(function, args, kwargs)
 
@@ -327,7 +331,7 @@ def real_function(outside: Outside, function: Any) -> Any:
     elif entries := getattr(function.__builtins__, "entries", None):  # it was defined in the op
         cells = [contents_of(cell, "") for cell in function.__closure__ or ()]
         closure = tuple(CellType(_for_numba(outside, value)) for value in cells)
-        code, defaults = outside.original(function.__code__), function.__defaults__
+        code, defaults = original(function.__code__), function.__defaults__
         function = FunctionType(code, entries.real, function.__name__, defaults, closure)
     guard_what_it_reads(outside, function)
     return function

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from types import (
     BuiltinFunctionType,
     CellType,
-    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -31,6 +30,7 @@ from tdsl.lang.numpy import constants
 from tdsl.lang.state import draws, functions, libraries, ownership
 from tdsl.lang.state.arrays import Arrays
 from tdsl.lang.state.containers import Dict, Entries
+from tdsl.lang.state.regions import Reach
 from tdsl.lang.state.script import MISSING, Path, Script, Watch, is_same
 from tdsl.lang.state.stand_ins import (
     ClassEntries,
@@ -81,6 +81,7 @@ class Outside:
         self.package = package  # of the op's function
         self.arrays, self.draws = Arrays(self), draws.Draws(self)
         self.journals: list[Any] = []
+        self.reach = Reach(self)
         self.guarded_functions: set[Any] = set()
         self.builtins = functions.statement_builtins(self)
         self._objects: dict[int, tuple[Any, Any, Path]] = {}  # each with what the function sees
@@ -509,15 +510,6 @@ class Outside:
         if is_copy or is_stand_in(function) or type(function) is libraries.LibraryCallable:
             return function
         return self.load_fixed(function, getattr(function, "__name__", "the function"))
-
-    def rewritten(self, code: CodeType) -> CodeType:
-        return code
-
-    def original(self, code: CodeType) -> CodeType:
-        return code
-
-    def require_straight_line(self, what: str) -> None:
-        pass
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:

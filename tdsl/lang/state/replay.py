@@ -14,6 +14,7 @@ from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import substitute
 from tdsl.ir.expr.expression import ZERO, Expr
 from tdsl.ir.graph.nodes import axes_of
+from tdsl.lang.control.lists import GrowingList, unmarked
 from tdsl.lang.numpy import known
 from tdsl.lang.state import ownership
 from tdsl.lang.state.draws import Source
@@ -72,7 +73,9 @@ class Replay:
 
     def _outline(self, value: Any) -> Any:
         """The tuples, lists and dicts that are returned, with a Slot for each array and number."""
-        if type(value) in (list, dict) and self._is_stored(value):
+        if type(unmarked(value)) is GrowingList or (
+            type(value) in (list, dict) and self._is_stored(value)
+        ):
             return _Kept(value)
         if type(value) is dict:
             return {key: self._outline(item) for key, item in value.items()}
@@ -118,9 +121,12 @@ class Replay:
 
     def spell(self, value: Any, is_returned: bool = False) -> str:
         """How the script makes `value` after the launch. One object is made once."""
-        script = self.script
+        script, value = self.script, unmarked(value)
         if id(value) in self._spelled:
             return self._spelled[id(value)][1]
+        if type(value) is GrowingList:
+            text = value.spelled(self.spell, lambda x: f"results[{self._result(x).position}]")
+            return self._remembered(script.after(text), value)
         if id(value) in self.outside.arrays.places:
             if is_returned and isinstance(value, Tensor):  # a result never aliases an input
                 return self._remembered(self._held(Tensor(value.node), value), None)

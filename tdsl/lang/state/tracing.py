@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from tdsl.ir.errors import Error
+from tdsl.ir.errors import Error, TraceError
 from tdsl.ir.graph.nodes import Graph, Source
 from tdsl.ir.records import record
+from tdsl.lang.control.carrying import DRAWS_ON_DATA
+from tdsl.lang.control.regions import require_copies_unchanged
+from tdsl.lang.numpy.constants import is_evaluable, value_of
 from tdsl.lang.state.arrays import Retrace
 from tdsl.lang.state.outside import Inputs, Memory, Outside
 from tdsl.lang.state.replay import Replay
 from tdsl.lang.state.script import Path, Script
-from tdsl.lang.tracer.context import Trace, is_traced, located, user_source
+from tdsl.lang.tracer.context import Trace, located, user_source
+from tdsl.lang.tracer.tensor import Tensor
 from tdsl.lang.tracer.tracing import Slot, graph_of, recording
+from tdsl.lang.tracer.unrolling import Unroll, loops_to_unroll
 
 AnyInputs = TypeVar("AnyInputs", bound=Inputs)
 
@@ -46,22 +51,50 @@ def trace(
     memory: Memory,
     name: str,
     promotion: str,
+    unrolls: bool = False,
 ) -> tuple[Traced, AnyInputs]:
-    """Nothing outside has changed when this returns, so a trace can be thrown away."""
+    """Nothing outside has changed when this returns, so a trace can be thrown away.
+
+    If it `unrolls`, every loop runs as Python that can.
+    """
     plain = getattr(function, "__func__", getattr(function, "func", function))
     module = getattr(plain, "__globals__", {}).get("__name__", "")
+    unrolled: set[Source] = set()
+    reads_contents = False
     while True:
         inputs, script = new_inputs(), Script(len(row))
         script.is_variadic = parameters.is_variadic
         with recording(inputs.sizes, promotion) as current:
             current.outside = Outside(inputs, memory, script, str(module).partition(".")[0])
+            current.unrolled = None if unrolls else unrolled
+            current.read_contents = value_of if reads_contents else None
             try:
                 return _record(current, function, row, parameters, name), inputs
             except Retrace:
                 pass
+            except Unroll as again:
+                if current.must_unroll(again.site):
+                    raise located(
+                        TraceError(DRAWS_ON_DATA.format("a random number")), again.site
+                    ) from None
+                unrolled.add(again.site)
+            except Exception:
+                # Python may have wanted a value that a loop or a captured array could give it.
+                if loops := loops_to_unroll(current) - unrolled:
+                    unrolled |= loops
+                elif reads_contents or current.needed is None or not _could_read(current):
+                    raise
+                else:
+                    reads_contents = True
             finally:
                 current.outside.close()
                 current.outside = None
+
+
+def _could_read(current: Trace) -> bool:
+    """Whether some dynamic number comes from nothing but numbers and captured arrays."""
+    nodes = [each.node for each in current.origins.values() if each.node is not None]
+    return any(is_evaluable(Tensor(node)) for node in nodes)
 
 
 def _record(
@@ -74,11 +107,10 @@ def _record(
     ]
     args, kwargs = parameters.spread(loaded)
     returned = outside.followed(function)(*args, **kwargs)
-    for error in current.refusals:
-        # A traceback ends at the frame that caught it. Whatever that did instead is not the answer.
-        if error.__traceback__ and is_traced(error.__traceback__.tb_frame):
-            raise error
+    current.raise_swallowed()
+    current.needed = None
     try:
+        require_copies_unchanged()
         updated = outside.arrays.updated()
         outside.guard_distinct()
         replay = Replay(outside, returned)

@@ -73,8 +73,7 @@ def binary(op: Operator, left: Operand, right: Operand) -> Expr:
             return _compare(op, as_real(left), as_real(right))
         if is_huge:
             return constant(op(*[0 if isinstance(x, Expr) else x for x in (left, right)]), BOOL)
-        pair = as_integer(left), as_integer(right)
-        return _compare(op, *(pair if all(map(_is_small, pair)) else map(_wide, pair)))
+        return _compare(op, as_integer(left), as_integer(right))
     if op is operator.pow:
         return _power(left, right)
     if FLOAT64 not in kinds and op is not operator.truediv:
@@ -89,6 +88,8 @@ def binary(op: Operator, left: Operand, right: Operand) -> Expr:
 def _compare(op: Operator, left: Expr, right: Expr) -> Expr:
     if op in (operator.eq, operator.ne):
         return left.equals(right) if op is operator.eq else ~left.equals(right)
+    if left.dtype is INDEX and op in (operator.le, operator.ge):  # `a < b + 1` could overflow
+        return ~(left > right if op is operator.le else left < right)
     return op(left, right)  # type: ignore[no-any-return]
 
 

@@ -77,10 +77,9 @@ class Trace:
         self.copies_of_code = 1  # that the short loops around this point make
         self.passes: list[Any] = []  # over the bodies of the compiled loops around this point
         self.overflow_checks: list[Node] = []
-        self.copies: list[tuple[Any, Any]] = []  # containers that regions copied, with their items
+        self.copies: list[Any] = []  # containers that regions copied, with their items and where
         self.has_growing_lists = False
-        self.refusal: Exception | None = None  # one that the user's `try` may have swallowed
-        self.outside_state: list[Any] = []
+        self.read_contents: Callable[[Any], Any] | None = None  # of captured arrays, under guards
         self.catching = 0  # how many of the user's `try` statements are open
         self.defers_comparisons = False  # they give symbolic bools, and no guards
         self.is_describing = False  # text is for a person, so an unknown value needs no digits
@@ -110,12 +109,17 @@ class Trace:
     def must_unroll(self, loop: Source) -> bool:
         return self.unrolled is None or loop in self.unrolled
 
-    def raise_refusal(self) -> None:
-        if self.refusal is not None:
-            raise self.refusal
+    def raise_swallowed(self, first: int = 0) -> None:
+        """Whatever the user's code did after it caught a refusal is not the answer."""
+        for error in self.refusals[first:]:
+            # A traceback ends at the frame that caught it.
+            if error.__traceback__ and is_traced(error.__traceback__.tb_frame):
+                raise error
 
-    def forget_refusal(self) -> None:
-        self.refusal = self.needed = None
+    def forget_refusals(self, first: int) -> None:
+        """Those of a part of the trace that has been undone."""
+        self.needed = None
+        del self.refusals[first:]
 
 
 class _Active(threading.local):
@@ -129,10 +133,6 @@ def current() -> Trace:
     if active.trace is None:
         raise TraceError("a traced value was used after its op finished; return it from the op")
     return active.trace
-
-
-def is_library_file(name: str) -> bool:
-    return name.startswith(_LIBRARIES)
 
 
 def is_user_code(frame: FrameType) -> bool:

@@ -10,13 +10,22 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import TypeAlias
 
 from tdsl.ir.dtypes import BOOL, FLOAT64, INDEX, INT64, DType
 from tdsl.ir.errors import TraceError
 from tdsl.ir.expr import algebra
-from tdsl.ir.expr.expression import FALSE, TRUE, Expr, constant, dynamic, make, postorder
+from tdsl.ir.expr.expression import (
+    FALSE,
+    REMEMBERED,
+    TRUE,
+    Expr,
+    constant,
+    dynamic,
+    make,
+    postorder,
+)
 from tdsl.ir.expr.inequalities import are_impossible
 from tdsl.ir.graph.nodes import Assert, Bind, Iota, Map, Node, Shape
 from tdsl.ir.records import record
@@ -29,6 +38,8 @@ WIDEST: Interval = (int(INT64.lowest), int(INT64.highest))
 FARTHEST = 1 << 60  # no extent is longer, and no loop lives to count this far
 # What the sizes and integer arguments may be guarded to stay below, the mildest first.
 _SIZE_LIMITS = (FARTHEST, 1 << 30, 1 << 20)
+_PIECEWISE = ("minimum", "maximum", "where", "equal", "bitwise_or")
+_MOST_PIECES = 4
 _SMALL_RANGE = 1 << 16  # an integer this narrow may index a table with no check
 
 
@@ -274,7 +285,7 @@ def assume(condition: Expr) -> None:
     scope = current().scope
     for part in conjuncts(condition):
         scope.known["holds", part] = True
-        if is_index_arithmetic(part) and part not in scope.facts:
+        if is_index_arithmetic(part) and _pieces(part) <= 2 and part not in scope.facts:
             scope.facts.append(part)
 
 
@@ -282,20 +293,40 @@ def is_certain(condition: Expr, *, may_guard: bool = True) -> bool:
     """True only if the condition always holds here, if need be under a guard on the sizes."""
     trace = current()
     for part in conjuncts(trace.sizes.resolve(condition)):
+        attempt = "unproved", part, may_guard, len(trace.scope.facts)
         if trace.scope.recall(("holds", part)):
             continue
-        if part is FALSE or not is_index_arithmetic(part):
-            return False
-        if not may_guard:
-            holds = are_impossible([*map(trace.sizes.resolve, trace.scope.facts), ~part])
-        elif part.is_dynamic:
-            holds = trace.sizes.always(part)
-        else:
-            holds = bool(trace.sizes.hint(part)) and decide(part)
-        if not holds:
+        if attempt in trace.scope.known or not _prove(part, may_guard):
+            trace.scope.known[attempt] = True
             return False
         trace.scope.known["holds", part] = True
     return True
+
+
+def _prove(claim: Expr, may_guard: bool) -> bool:
+    trace, sizes = current(), current().sizes
+    if claim is FALSE or not is_index_arithmetic(claim) or _pieces(claim) > _MOST_PIECES:
+        return False
+    if may_guard and not claim.is_dynamic:
+        return bool(sizes.hint(claim)) and decide(claim)
+    # Each piece doubles the cases of a proof, so it gets only the latest facts that bear on it.
+    names, pieces, facts = set(claim.free), _pieces(claim), []
+    for fact in map(sizes.resolve, reversed(trace.scope.facts)):
+        own = [name for name in fact.free if name.is_dynamic]
+        if (not own or names.intersection(own)) and pieces + _pieces(fact) <= _MOST_PIECES:
+            names, pieces, facts = names.union(own), pieces + _pieces(fact), [*facts, fact]
+    if not may_guard:
+        return are_impossible([*facts, ~claim])
+    sizes.facts = facts
+    try:
+        return sizes.always(claim)
+    finally:
+        sizes.facts = trace.scope.facts
+
+
+@lru_cache(REMEMBERED)
+def _pieces(condition: Expr) -> int:
+    return sum(each.op in _PIECEWISE for each in postorder([condition]))
 
 
 def require(condition: Expr, error: type[Exception], message: str) -> None:

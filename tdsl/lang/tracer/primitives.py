@@ -342,6 +342,8 @@ def as_number(x: Tensor) -> Any:
     """The one element of a tensor as a Python number, which is dynamic if it comes from data."""
     if (value := known_value(x)) is not None:
         return value.item()
+    if (read := current().read_contents) and (value := read(x)) is not None:
+        return value.item()
     if x.element.is_complex:
         return SymbolicComplex(*map(as_number, parts(x)))
     if x.extents:

@@ -17,6 +17,7 @@ class Scope:
         # One that is not a region is an attempt, whose nodes may yet join those of its parent.
         self.region: Scope = self if is_region or parent is None else parent.region
         self.is_open = True
+        self.is_trial = False  # of whether a loop ends in Python, which may be abandoned
         self.nodes: list[Node] = []
         self.facts: list[Expr] = list(parent.facts) if parent else []
         self.known: dict[Any, Any] = {}  # answers that hold here and in the scopes inside

@@ -11,6 +11,17 @@ from tdsl.ir.graph.rewriting import expressions_of
 from tdsl.lang.tracer.context import Trace
 
 
+class Unroll(BaseException):
+    """A loop must run as Python, and what has been traced cannot be undone: trace it all again."""
+
+    def __init__(self, site: Source) -> None:
+        self.site = site
+
+
+class Abandoned(BaseException):
+    """Running a loop's trips as Python was tried, and will not do."""
+
+
 def _ancestors(start: Node | Expr, nodes: Iterable[Node], trace: Trace) -> Iterator[Node]:
     """What a value is worked out from. A parameter of a loop that is not in `nodes` ends a path."""
     loops = [node for node in all_nodes(nodes) if isinstance(node, Loop)]
@@ -53,6 +64,7 @@ def loops_to_unroll(trace: Trace) -> set[Source]:
     if needed is None or isinstance(needed, Source):
         return trace.could_unroll & {needed}
     ancestors = list(_ancestors(needed, trace.nodes, trace))
-    if any(isinstance(each, Argument) for each in ancestors):
+    is_readable = trace.outside.arrays.is_readable
+    if any(isinstance(each, Argument) and not is_readable(each) for each in ancestors):
         return set()
     return trace.could_unroll & {each.source for each in ancestors if isinstance(each, Loop)}

@@ -82,7 +82,9 @@ class Recorder:
         self.parameters = Parameters(function, name)
         self.memory = Memory()
 
-    def record(self, row: Sequence[Any], convert: Convert, threads: int) -> tuple[Recording, Any]:
+    def record(
+        self, row: Sequence[Any], convert: Convert, threads: int, *, unrolls: bool = False
+    ) -> tuple[Recording, Any]:
         """A trace, and the leaves of this call as they were given."""
         traced, leaves = trace(
             self.function,
@@ -92,6 +94,7 @@ class Recorder:
             memory=self.memory,
             name=self.name,
             promotion=self.options.promotion,
+            unrolls=unrolls,
         )
         return Recording(leaves.signature, traced), leaves.given
 
