@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, permutations, product
 
-from tdsl.ir.expr.algebra import rewrite
-from tdsl.ir.expr.expression import NAMES, Expr, dynamic, make
+from tdsl.ir.expr.algebra import read, rewrite
+from tdsl.ir.expr.expression import NAMES, TRUE, Expr, dynamic, make
 from tdsl.ir.expr.index import coefficient
 from tdsl.ir.expr.inequalities import are_impossible
+from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Stage, accesses
 from tdsl.ir.stages.steps import Let, Repeat, Step, When, bodies_of, expressions_of, stages_in, walk
@@ -137,3 +138,14 @@ def without_overwriting(stage: Stage, storage: Storage) -> list[Stage] | None:
     copies = {each: storage.new_target(each.dtype, spanned) for each, spanned in spans.items()}
     stages = [Stage.map(copy, each, stage.sources) for each, copy in copies.items()]
     return [*stages, stage.swap(copies)]
+
+
+def guarded(roots: Sequence[Expr], mask: Expr, storage: Storage, sizes: Sizes) -> list[Expr]:
+    """`roots`, made safe to evaluate where `mask` fails. What they give there is unspecified."""
+
+    def rule(expr: Expr) -> Expr:
+        if expr.op != "read" or sizes.always(~expr.mask | storage.holds(expr.buffer, expr.indices)):
+            return expr
+        return read(expr.buffer, expr.indices, expr.mask & mask)
+
+    return list(roots) if mask is TRUE else rewrite(roots, rule)

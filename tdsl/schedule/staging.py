@@ -118,11 +118,16 @@ class Builder:
         stored = {*graph.results, *final.values()}
         self.count_uses(nodes, stored)
         self.run(nodes, stored)
+        homes = dict(zip(graph.arguments, self.storage.arguments, strict=True))
+        updated = [
+            (read(homes[x], axes_of(x.shape)), value)
+            for x, value in final.items()
+            if ZERO not in x.shape
+        ]
+        elsewhere = [(home, value) for home, value in updated if self.values[value] is not home]
         for node in graph.results:
             self._add_result(node, any_order=node not in row_major)
-        homes = dict(zip(graph.arguments, self.storage.arguments, strict=True))
-        updated = [(x, value) for x, value in final.items() if ZERO not in x.shape]
-        self.assign([(read(homes[x], axes_of(x.shape)), value) for x, value in updated])
+        self.assign(elsewhere)
 
     def count_uses(self, nodes: Iterable[Node], results: Iterable[Node]) -> None:
         self.uses.update([*results, *(each for node in nodes for each in node.inputs)])

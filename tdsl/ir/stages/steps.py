@@ -71,9 +71,10 @@ class Routine:
     Either the loop's own trips are the grid, or each tile of the grid runs all the trips.
     """
 
-    body: tuple[Repeat]
+    body: tuple[Step, ...]  # it ends with the loop
     axes: tuple[Expr, ...] = ()
     is_parallel: bool = False  # whether the grid is the trips
+    private: tuple[Expr, ...] = ()  # buffers of which each unit of work has its own
 
 
 Control: TypeAlias = Repeat | When | Let | Raise | Reserve | Routine

@@ -10,7 +10,7 @@ import numpy as np
 
 from tdsl.ir.dtypes import DType
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import load, read, rewrite
+from tdsl.ir.expr.algebra import all_of, load, read, rewrite
 from tdsl.ir.expr.expression import ACCESSES, TRUE, ZERO, Expr, buffer
 from tdsl.ir.graph.nodes import Check
 from tdsl.ir.loops.statements import Panels
@@ -88,6 +88,11 @@ class Storage:
     def new_target(self, dtype: DType, axes: Sequence[Expr], mask: Expr = TRUE) -> Expr:
         """The element at `axes` of a new buffer that they span."""
         return read(self.declare_over(dtype, axes), axes, mask)
+
+    def holds(self, source: Expr, indices: Sequence[Expr]) -> Expr:
+        """Whether a position is inside a buffer."""
+        pairs = zip(indices, self.layouts[source].shape, strict=True)
+        return all_of((at >= 0) & (at < length) for at, length in pairs)
 
     def new_alias(self, block: Expr, start: Expr, axes: Sequence[Expr]) -> Expr:
         target = self.new_target(block.dtype, axes)

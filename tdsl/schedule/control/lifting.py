@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 from tdsl.ir.dtypes import BOOL, INDEX
-from tdsl.ir.expr.algebra import masked, read, rewrite, substitute_all, where
+from tdsl.ir.expr.algebra import read, rewrite, substitute_all, where
 from tdsl.ir.expr.combiners import COMBINERS
-from tdsl.ir.expr.expression import FALSE, TRUE, Expr, axis, postorder
+from tdsl.ir.expr.expression import FALSE, ONE, TRUE, Expr, axis, postorder
 from tdsl.ir.stages.program import Staged
 from tdsl.ir.stages.stage import Kind, Part, Stage, calls_user_code, cost, volume
 from tdsl.ir.stages.steps import (
@@ -28,12 +28,14 @@ from tdsl.ir.stages.steps import (
 )
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.accumulators import scan_identity
+from tdsl.schedule.axes import stride
 from tdsl.schedule.conflicts import (
     accesses_in,
     can_meet,
     conditions_in,
     describe,
     find_conflict,
+    guarded,
     varying_in,
 )
 from tdsl.schedule.context import Context
@@ -53,8 +55,10 @@ def lift_loops(staged: Staged, context: Context) -> Staged:
 
     def lifted(steps: Iterable[Step], known: tuple[Expr, ...]) -> Iterator[Step]:
         for step in steps:
+            declared = len(storage.layouts)
             step = with_lifted_bodies(step, known)
             if isinstance(step, Repeat):
+                step = replace(step, private=(*step.private, *list(storage.layouts)[declared:]))
                 yield from _Loop(step, known, storage, context).lifted(verdicts)
             else:
                 yield step
@@ -183,6 +187,8 @@ class _Loop:
                 axes = (*step.axes, *step.serial)
                 if is_masked and calls_user_code(step.values):
                     return False
+                if is_nested and not all(map(self._has_lanes, step.targets)):
+                    return False
                 return not axes if is_masked or is_nested else all(map(self._is_uniform, axes))
             if isinstance(step, When):
                 inside = is_masked or not self._is_uniform(step.condition)
@@ -196,6 +202,13 @@ class _Loop:
             return not is_nested
 
         return all(map(can_lift, steps))
+
+    def _has_lanes(self, target: Expr) -> bool:
+        """Whether neighbouring trips write neighbouring elements."""
+        if target.buffer in self.loop.private:
+            return True
+        step = stride(self.storage.flatten([target])[0], self.loop.counter)
+        return step is not None and abs(step) is ONE
 
     def _is_worth_expanding(self, body: Sequence[Step]) -> bool:
         """Each trip gets its own private buffers, which must not outgrow what the loop touches."""
@@ -253,12 +266,12 @@ class _Loop:
                 yield with_bodies(step, lambda body: self._spread(body, mask, sums))
             elif isinstance(step, Raise):
                 flag = self.storage.new_target(BOOL, ())
-                failed = mask & masked(self._along_axis([step.condition]), mask)[0]
+                failed = mask & self._guarded(self._along_axis([step.condition]), mask)[0]
                 part = Part((flag,), (failed,), COMBINERS["max"])
                 yield Stage(Kind.REDUCE, (), (self.axis,), (part,))
                 yield replace(step, condition=flag)
             else:
-                (condition,) = masked(self._along_axis([step.condition]), mask)
+                (condition,) = self._guarded(self._along_axis([step.condition]), mask)
                 stages = stages_in([step])
                 if any(
                     each in condition.free for stage in stages[:-1] for each in stage.written
@@ -295,15 +308,32 @@ class _Loop:
             stage.swap(stored),
         ]
 
+    def _guarded(self, roots: Sequence[Expr], mask: Expr) -> list[Expr]:
+        return guarded(roots, mask, self.storage, self.context.sizes)
+
     def _stage(self, stage: Stage, mask: Expr) -> Iterator[Stage]:
+        def under_mask(part: Part) -> Part:
+            # A new buffer is filled whole, since only what is under the same mask reads it.
+            needed = mask if stage.kind is Kind.SCATTER else TRUE
+            targets = [
+                read(
+                    x.buffer,
+                    self._guarded(x.indices, mask),
+                    self._guarded([x.mask], mask)[0] & needed,
+                )
+                for x in part.targets
+            ]
+            return replace(
+                part, targets=tuple(targets), values=tuple(self._guarded(part.values, mask))
+            )
+
         if mask is not FALSE:
-            kept = 0 if stage.kind is Kind.SCATTER else len(stage.targets)
-            stage = stage.transform(lambda roots: [*roots[:kept], *masked(roots[kept:], mask)])
-            yield replace(stage, axes=(self.axis, *stage.axes))
+            parts = tuple(map(under_mask, stage.parts))
+            yield replace(stage, axes=(self.axis, *stage.axes), parts=parts)
 
     def _sum(self, stage: Stage, mask: Expr) -> Iterator[Stage]:
         (part,), serial = stage.parts, (self.axis, *stage.serial)
-        term = where(mask, masked(part.values, mask)[0], scan_identity(part))
+        term = where(mask, self._guarded(part.values, mask)[0], scan_identity(part))
         if term.dtype.is_float or stage.serial:
             yield replace(stage, serial=serial, parts=(replace(part, values=(term,)),))
             return

@@ -30,6 +30,7 @@ from tdsl.schedule.conflicts import accesses_in, find_conflict, varying_in
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.control.lifting import ordering_effect
+from tdsl.schedule.control.recurrences import carry_recurrences
 
 _INDEPENDENT = "no trip touches an element that another writes"
 
@@ -90,16 +91,27 @@ class _Placer:
             became = "a loop in each tile, with lanes across the elements that it leaves apart"
         elif not self.sizes.decide(is_small):
             return None
-        elif loop.dependence is None and loop.trips is not None:
-            routine = Routine((loop,), (axis(loop.counter.name, loop.trips),), is_parallel=True)
-            became = "the grid of a kernel, whose trips the threads share"
         else:
-            routine, became = Routine((loop,)), "a loop in one kernel"
+            routine, became = self._whole(loop)
         self._record(loop, became)
         for inner in steps[1:]:
             if isinstance(inner, Repeat):
                 self._record(inner, "a loop in the same kernel")
         return routine
+
+    def _whole(self, loop: Repeat) -> tuple[Routine, str]:
+        declared = len(self.storage.layouts)
+        if loop.dependence is None and loop.trips is not None:
+            body: tuple[Step, ...] = (
+                with_bodies(loop, lambda body: carry_recurrences(body, self.storage)),
+            )
+            axes: tuple[Expr, ...] = (axis(loop.counter.name, loop.trips),)
+            became = "the grid of a kernel, whose trips the threads share"
+        else:
+            body, axes = (*carry_recurrences([loop], self.storage),), ()
+            became = "a loop in one kernel"
+        private = (*loop.private, *list(self.storage.layouts)[declared:])
+        return Routine(body, axes, bool(axes), private), became
 
     def _is_small(self, loop: Repeat) -> Expr:
         """Whether no part of a trip has enough parallel work to pay for a launch."""
@@ -135,7 +147,7 @@ class _Placer:
             is_small | (volume(shared) >= self.tuning.fewest_across)
         ):
             return None
-        return Routine((loop,), tuple(shared))
+        return Routine((loop,), tuple(shared))  # each tile has its own part of every buffer
 
     def _is_apart(self, loop: Repeat, along: Expr) -> bool:
         # The buffers of a ring take one another's places, so they count as one.

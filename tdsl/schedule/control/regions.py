@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr.algebra import cast, masked, where
+from tdsl.ir.expr.algebra import cast, where
 from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, postorder
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.graph.nodes import (
@@ -30,6 +30,7 @@ from tdsl.ir.graph.regions import all_nodes, bases_of, chain_of, regions_of
 from tdsl.ir.stages.program import Staged
 from tdsl.ir.stages.stage import cost, live_axes
 from tdsl.ir.stages.steps import Let, Raise, Repeat, Reserve, Step, When
+from tdsl.schedule.conflicts import guarded
 from tdsl.schedule.context import Context
 from tdsl.schedule.control.carrying import hand_on
 from tdsl.schedule.options import cut_nodes
@@ -74,7 +75,9 @@ class _RegionBuilder(Builder):
                 self.stages.append(Reserve(self.values[node.inputs[0]].buffer, node.indices[0] + 1))
             super().add(node)
             if isinstance(node, Reindex):
-                (self.values[node],) = masked([self.values[node]], self.guard)
+                (self.values[node],) = guarded(
+                    [self.values[node]], self.guard, self.storage, self.context.sizes
+                )
 
     def _new_home(self, node: Node) -> Expr:
         home = self.storage.new_target(node.dtype, list(live_axes(node.shape)))

@@ -47,12 +47,11 @@ def plan_routine(
 ) -> Kernel:
     routine = group.routine
     assert routine is not None
-    (loop,), is_across = routine.body, bool(routine.axes) and not routine.is_parallel
+    is_across = bool(routine.axes) and not routine.is_parallel
     last = len(routine.axes) - 1
     grid = {each: GridAxis.over(each, slot, slot == last) for slot, each in enumerate(routine.axes)}
     written = dict.fromkeys(storage.block_of(x) for stage in group.members for x in stage.written)
-    # Tiles across a loop each have their own part of its private buffers, which stay whole.
-    private = [] if is_across else [each for each in written if each in loop.private]
+    private = [each for each in written if each in routine.private]
     numbers = [x for x in written if not storage.layouts[x].shape and x not in storage.arguments]
     local = {x: buffer(x.name, x.dtype, "local") for x in private}
     inside = {a: ZERO if g.count is ONE else axis(a.name, g.count) for a, g in grid.items()}
@@ -66,10 +65,10 @@ def plan_routine(
         axes = tuple(inside.get(a, a) for a in step.axes if inside.get(a) is not ZERO)
         return step.substitute({a: grid[a].start + inside[a] for a in grid}, axes=axes)
 
-    (loop,) = transformed([loop], lambda roots: substitute_all(storage.flatten(roots), local))
-    loop = in_tile(loop) if is_across else loop
+    steps = transformed(routine.body, lambda roots: substitute_all(storage.flatten(roots), local))
+    steps = list(map(in_tile, steps)) if is_across else steps
     nests, cycles = {}, []
-    for (stage, trips), whole in zip(trips_around([loop]).items(), group.members, strict=True):
+    for (stage, trips), whole in zip(trips_around(steps).items(), group.members, strict=True):
         site = Site(context, untiled, f"{stage.written[0].name}_scratch", whole.points)
         nest = plan_nest(stage, site)
         nests[stage] = replace(nest, scratch={x: _most(n) for x, n in nest.scratch.items()})
@@ -96,7 +95,7 @@ def plan_routine(
             if x not in numbers
         },
         work,
-        replace(routine, body=(loop,)),
+        replace(routine, body=tuple(steps)),
         {local.get(x, x): variable(x.name, x.dtype) for x in numbers},
     )
 
@@ -130,9 +129,8 @@ class RoutineKernel(Kernel):
         return self
 
     def lower_body(self) -> Statements:
-        (loop,) = self.routine.body
-        nests = dict(zip(stages_in([loop]), self.nests, strict=True))
-        body = lower_steps([loop], lambda stage: self.lower_described(nests[stage]))
+        nests = dict(zip(stages_in(self.routine.body), self.nests, strict=True))
+        body = lower_steps(self.routine.body, lambda stage: self.lower_described(nests[stage]))
         if self.routine.is_parallel:
             (trips,), (tile,) = body, self.grid
             assert isinstance(trips, For)
