@@ -69,6 +69,7 @@ class Site:
     name: str
     points: Expr  # of the stage, in all tiles
     packed: Container[Expr] = ()  # buffers that already lie in panels
+    has_lanes: bool = True
 
     def whole(self, expr: Expr) -> Expr:
         first = {name: ZERO for name in expr.free if name.op == "axis"}
@@ -83,7 +84,7 @@ class Site:
         return self.context.sizes.decide(self.whole(condition) & is_large)
 
     def lanes(self, stage: Stage) -> int:
-        if calls_user_code(stage.values):
+        if not self.has_lanes or calls_user_code(stage.values):
             return 1
         return self.context.processor.vector_bytes // widest_element(stage.values)
 

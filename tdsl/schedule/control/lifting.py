@@ -41,6 +41,8 @@ from tdsl.schedule.conflicts import (
 from tdsl.schedule.context import Context
 from tdsl.schedule.control.triangles import as_rectangle
 
+INDEPENDENT = "no trip touches an element that another writes"
+
 _COMBINER_OF = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _COMBINER_OF_BOOLS = {"bitwise_or": "max", "bitwise_and": "min"}
 
@@ -120,7 +122,7 @@ class _Loop:
             dict.fromkeys(storage.label(s.written[0]) for s in stages_in(body) if s in sums)
         )
         if not sums:
-            verdict = "an axis", "no trip touches an element that another writes"
+            verdict = "an axis", INDEPENDENT
         elif any(each.values[0].dtype.is_float for each in sums):
             verdict = "a reduction, in the order written", f"its trips only accumulate into {names}"
         else:

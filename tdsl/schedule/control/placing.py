@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 
 from tdsl.ir.dtypes import INDEX, INT64
 from tdsl.ir.expr.algebra import all_of, cast, read
@@ -29,10 +30,8 @@ from tdsl.ir.stages.steps import (
 from tdsl.schedule.conflicts import accesses_in, find_conflict, varying_in
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import find_contraction
-from tdsl.schedule.control.lifting import ordering_effect
+from tdsl.schedule.control.lifting import INDEPENDENT, ordering_effect
 from tdsl.schedule.control.recurrences import carry_recurrences
-
-_INDEPENDENT = "no trip touches an element that another writes"
 
 
 def place_loops(staged: Staged, context: Context) -> Staged:
@@ -45,6 +44,7 @@ class _Placer:
     def __init__(self, staged: Staged, context: Context) -> None:
         self.storage, self.verdicts = staged.storage.copy(), list(staged.verdicts)
         self.sizes, self.tuning = context.sizes, context.tuning
+        self._across = cache(self._find_across)
 
     def placed(self, steps: Iterable[Step]) -> Iterator[Step]:
         for step in steps:
@@ -58,7 +58,7 @@ class _Placer:
             yield with_bodies(step, self.placed)
 
     def _record(self, loop: Repeat, became: str) -> None:
-        self.verdicts.append(Verdict(loop.source, became, loop.dependence or _INDEPENDENT))
+        self.verdicts.append(Verdict(loop.source, became, loop.dependence or INDEPENDENT))
 
     def _reading_one_number(self, step: When | Raise | Let) -> Generator[Stage, None, Step]:
         """The driver does no arithmetic on data, which may lie in another processor's memory."""
@@ -67,12 +67,8 @@ class _Placer:
             return step
         if value.dtype is INDEX:
             value = value.args[0] if value.op == "cast" else cast(value, INT64)
-        if (
-            value.op != "read"
-            or value.indices
-            or value.mask is not TRUE
-            or value.buffer in self.storage.arguments
-        ):
+        is_number = value.op == "read" and not value.indices and value.mask is TRUE
+        if not is_number or value.buffer in self.storage.arguments:
             held = self.storage.new_target(value.dtype, ())
             yield Stage.map(held, value)
             value = held
@@ -81,18 +77,17 @@ class _Placer:
         return replace(step, condition=value)
 
     def _as_routine(self, loop: Repeat) -> Routine | None:
-        steps = list(walk([loop]))
+        steps, decide = list(walk([loop])), self.sizes.decide
         extents = [extent(a) for stage in stages_in([loop]) for a in (*stage.axes, *stage.serial)]
-        if any(isinstance(s, Reserve) for s in steps) or None in map(ceiling, extents):
+        if any(isinstance(step, Reserve) for step in steps) or None in map(ceiling, extents):
             return None
-        is_small = self._is_small(loop)
-        routine = None if loop.dependence is None else self._across(loop, is_small)
-        if routine is not None:
-            became = "a loop in each tile, with lanes across the elements that it leaves apart"
-        elif not self.sizes.decide(is_small):
-            return None
-        else:
+        is_small, routine = self._is_small(loop), self._across(loop)
+        if routine and decide(is_small | (volume(routine.axes) >= self.tuning.fewest_across)):
+            became = "a loop inside each tile of the elements that it keeps apart"
+        elif decide(is_small):
             routine, became = self._whole(loop)
+        else:
+            return None
         self._record(loop, became)
         for inner in steps[1:]:
             if isinstance(inner, Repeat):
@@ -101,53 +96,45 @@ class _Placer:
 
     def _whole(self, loop: Repeat) -> tuple[Routine, str]:
         declared = len(self.storage.layouts)
-        if loop.dependence is None and loop.trips is not None:
-            body: tuple[Step, ...] = (
-                with_bodies(loop, lambda body: carry_recurrences(body, self.storage)),
-            )
-            axes: tuple[Expr, ...] = (axis(loop.counter.name, loop.trips),)
-            became = "the grid of a kernel, whose trips the threads share"
-        else:
-            body, axes = (*carry_recurrences([loop], self.storage),), ()
-            became = "a loop in one kernel"
+        body = tuple(carry_recurrences([loop], self.storage))
         private = (*loop.private, *list(self.storage.layouts)[declared:])
-        return Routine(body, axes, bool(axes), private), became
+        if loop.dependence is not None:
+            return Routine(body, private=private), "a loop in one kernel"
+        trips = axis(loop.counter.name, extent(loop.counter))
+        return Routine(body, (trips,), True, private), "a kernel whose threads share its trips"
 
     def _is_small(self, loop: Repeat) -> Expr:
         """Whether no part of a trip has enough parallel work to pay for a launch."""
         parts = [stage.points for stage in stages_in(loop.body)]
         for inner in walk(loop.body if loop.dependence else ()):
-            if isinstance(inner, Repeat) and inner.dependence is None:
+            if isinstance(inner, Repeat) and (inner.dependence is None or self._across(inner)):
                 parts.append(linear((1, s.points * n) for s, n in trips_around([inner]).items()))
         return all_of(each < self.tuning.small_work for each in dict.fromkeys(parts))
 
-    def _across(self, loop: Repeat, is_small: Expr) -> Routine | None:
-        """The loop inside tiles of the axes along which no stage looks beyond its own position."""
+    def _find_across(self, loop: Repeat) -> Routine | None:
+        """The loop inside tiles of the axes along which no stage looks beyond its own position.
+
+        Each tile has its own part of every buffer, so none is private.
+        """
         stages, storage = stages_in(loop.body), self.storage
-        if not stages or ordering_effect(loop, storage) or any(map(find_contraction, stages)):
+        if not stages or not loop.dependence or ordering_effect(loop, storage):
             return None
-        if any(storage.layouts[x].size.is_dynamic for stage in stages for x in stage.written):
+        sizes = [storage.layouts[each].size for stage in stages for each in stage.written]
+        if any(map(find_contraction, stages)) or any(size.is_dynamic for size in sizes):
             return None
         shared: list[Expr] = []
         for place in range(min(len(stage.axes) for stage in stages)):
             own = {stage: stage.axes[place] for stage in stages_in(loop.body)}
-            along = axis(f"g{place}", extent(next(iter(own.values()))))
-            is_short = extent(along).is_constant and extent(along).value <= self.tuning.short_axis
-            if (
-                is_short
-                or along.is_dynamic
-                or any(extent(a) is not extent(along) for a in own.values())
-            ):
+            length, *others = {extent(each) for each in own.values()}
+            is_short = length.is_constant and length.value <= self.tuning.short_axis
+            if others or is_short or length.is_dynamic:
                 continue
-            candidate = _renamed(loop, {stage: {a: along} for stage, a in own.items()})
+            along = axis(f"g{place}", length)
+            candidate = _renamed(loop, {stage: {each: along} for stage, each in own.items()})
             if self._is_apart(candidate, along):
                 loop = candidate
                 shared.append(along)
-        if not shared or not self.sizes.decide(
-            is_small | (volume(shared) >= self.tuning.fewest_across)
-        ):
-            return None
-        return Routine((loop,), tuple(shared))  # each tile has its own part of every buffer
+        return Routine((loop,), tuple(shared)) if shared else None
 
     def _is_apart(self, loop: Repeat, along: Expr) -> bool:
         # The buffers of a ring take one another's places, so they count as one.

@@ -17,7 +17,8 @@ from tdsl.schedule.conflicts import Access, accesses_in, can_meet, varying_in
 def carry_recurrences(steps: Iterable[Step], storage: Storage) -> Iterator[Step]:
     """A round trip through memory would add its latency to that of every trip."""
     for step in steps:
-        if isinstance(step, Repeat) and not any(isinstance(x, Repeat) for x in walk(step.body)):
+        is_sequential = isinstance(step, Repeat) and step.dependence is not None
+        if is_sequential and not any(isinstance(each, Repeat) for each in walk(step.body)):
             yield from _carried(step, storage)
         else:
             yield with_bodies(step, lambda body: carry_recurrences(body, storage))

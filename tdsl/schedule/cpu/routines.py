@@ -24,7 +24,7 @@ from tdsl.ir.loops.statements import THREADS, Assign, For, Statement, Store
 from tdsl.ir.loops.walk import rewritten
 from tdsl.ir.records import record
 from tdsl.ir.stages.program import Group
-from tdsl.ir.stages.stage import Stage
+from tdsl.ir.stages.stage import Stage, cost
 from tdsl.ir.stages.steps import Routine, stages_in, transformed, trips_around, with_bodies
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.axes import stride
@@ -52,7 +52,8 @@ def plan_routine(
     grid = {each: GridAxis.over(each, slot, slot == last) for slot, each in enumerate(routine.axes)}
     written = dict.fromkeys(storage.block_of(x) for stage in group.members for x in stage.written)
     private = [each for each in written if each in routine.private]
-    numbers = [x for x in written if not storage.layouts[x].shape and x not in storage.arguments]
+    own = private if routine.axes else [x for x in written if x not in storage.arguments]
+    numbers = [each for each in own if not storage.layouts[each].shape]
     local = {x: buffer(x.name, x.dtype, "local") for x in private}
     inside = {a: ZERO if g.count is ONE else axis(a.name, g.count) for a, g in grid.items()}
     untiled: dict[Expr, Expr] = {}
@@ -70,7 +71,7 @@ def plan_routine(
     nests, cycles = {}, []
     for (stage, trips), whole in zip(trips_around(steps).items(), group.members, strict=True):
         site = Site(context, untiled, f"{stage.written[0].name}_scratch", whole.points)
-        nest = plan_nest(stage, site)
+        nest = plan_nest(stage, replace(site, has_lanes=not _is_scattered(stage, context)))
         nests[stage] = replace(nest, scratch={x: _most(n) for x, n in nest.scratch.items()})
         sixteenths = round(16 * nest.cycles(site.lanes(stage) if whole.points is not ONE else 1))
         cycles.append((sixteenths + 1, typical(whole.points) * trips))
@@ -98,6 +99,14 @@ def plan_routine(
         replace(routine, body=tuple(steps)),
         {local.get(x, x): variable(x.name, x.dtype) for x in numbers},
     )
+
+
+def _is_scattered(stage: Stage, context: Context) -> bool:
+    """Whether it does little with elements that lie far apart, which is quickest one at a time."""
+    if stage.serial or cost(stage.values) >= 2 * CpuTuning.of(context).heavy_cost:
+        return False
+    steps = [stride(stage.targets[0], along) for along in stage.axes]
+    return not any(step is not None and step.is_constant and abs(step.value) == 1 for step in steps)
 
 
 def _most(size: Expr) -> Expr:
