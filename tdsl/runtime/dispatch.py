@@ -12,7 +12,7 @@ from tdsl.ir.errors import TraceError
 from tdsl.ir.graph.nodes import Assert, Branch, Graph, Loop
 from tdsl.ir.graph.regions import all_nodes
 from tdsl.ir.specs import TensorSpec
-from tdsl.lang.state.outside import Memory
+from tdsl.lang.state.guards import Memory
 from tdsl.lang.tracer.context import located
 from tdsl.lang.tracer.tracing import is_tracing
 from tdsl.runtime import host

@@ -12,7 +12,7 @@ from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.interpreter import interpret
 from tdsl.ir.graph.nodes import Argument
 from tdsl.ir.graph.verify import verify
-from tdsl.lang.state.outside import Memory
+from tdsl.lang.state.guards import Memory
 from tdsl.lang.state.tracing import trace
 from tdsl.lang.tracer.nested import leaves, map_leaves
 from tdsl.passes.infer import infer_shapes

@@ -73,7 +73,7 @@ def _round(number: Any, ndigits: Any = None) -> Any:
 
 
 def _numpy_scalar(kind: type, *args: Any) -> Any:
-    if len(args) == 1 and (isinstance(args[0], Tensor) or is_dynamic(args[0])):
+    if len(args) == 1 and isinstance(args[0], Tensor | Symbolic):
         return evaluate(kind, lambda x: FUNCTIONS["array"](x, kind), args, {})
     return adopt(kind(*args))
 

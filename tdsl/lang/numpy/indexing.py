@@ -88,11 +88,18 @@ def _parse(x: Tensor, key: Any) -> list[Any]:
                     f"a mask of shape {describe(item.extents)} does not match {describe(covered)}"
                 )
         axis += _axes_used(item)
-        if _is_mask(item) and isinstance(node := item.node, Constant):
-            parsed += map(as_tensor, np.nonzero(node.array))
+        if _is_mask(item) and item.ndim and (fixed := _fixed_mask(item)) is not None:
+            parsed += map(as_tensor, np.nonzero(fixed))
         else:
             parsed.append(item)
     return parsed
+
+
+def _fixed_mask(mask: Tensor) -> Any:
+    """The elements of a constant or captured mask, which then picks a shape that is known now."""
+    if isinstance(node := mask.node, Constant):
+        return node.array
+    return current().outside.arrays.steady_contents(node)
 
 
 def _axes_used(item: Any) -> int:

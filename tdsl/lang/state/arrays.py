@@ -72,8 +72,8 @@ class Arrays:
             if (dtype := value.dtype.newbyteorder("=")) not in FROM_NUMPY:
                 return self._as_constant(value, path)
             is_frozen = not value.flags.writeable and value.flags.owndata and dtype == value.dtype
-            if is_frozen and not outside.has_changed(path, id(value), "identity"):
-                outside.guard_identity(value, path)
+            if is_frozen and not outside.guards.has_changed(path, id(value), "identity"):
+                outside.guards.identity(value, path)
                 script.guard(f"{path.text}.flags.writeable", path.name)
                 with outermost():
                     return self._placed(known.adopt(value), path)
@@ -83,7 +83,9 @@ class Arrays:
             and (root := known.root_of(value)) is not value
         ):
             return self._as_view(value, root, path)
-        is_fixed = path.origin == "captured" and not outside.has_changed(path, value.shape, "shape")
+        is_fixed = path.origin == "captured" and not outside.guards.has_changed(
+            path, value.shape, "shape"
+        )
         node = outside.inputs.array(value, path.name, is_fixed=is_fixed)
         script.leaves.append(path.text)
         with outermost():
@@ -108,7 +110,7 @@ class Arrays:
 
     def _is_array(self, value: Any, path: Path) -> bool:
         """A NumPy scalar and a 0-d array share a variant, until the difference matters."""
-        self.outside.guard_type(value, path)
+        self.outside.guards.kind(value, path)
         return not isinstance(value, np.generic)
 
     def _as_constant(self, value: Any, path: Path) -> Any:
@@ -147,6 +149,18 @@ class Arrays:
         found = self.inputs[node]
         self._guard_contents(found.value, found.path)
         return np.array(found.value, node.dtype.numpy)
+
+    def steady_contents(self, node: Any) -> np.ndarray[Any, Any] | None:
+        """Those of an input that is not an argument, until they have been seen to change."""
+        found = self.inputs.get(node)
+        if not found or found.path.origin in ("argument", "made") or not self.is_readable(node):
+            return None
+        digest = hash(contents(found.value))
+        return (
+            None
+            if self.outside.guards.has_changed(found.path, digest, "contents")
+            else self.read(node)
+        )
 
     def unchanged(self, tensor: Tensor) -> Input | None:
         """The input that `tensor` is, if the script can hand it to NumPy as it lies."""

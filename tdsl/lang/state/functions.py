@@ -80,9 +80,14 @@ class Module:
         if entries and (value := entries.get(name)) is not MISSING:
             return value
         if name not in found:
-            value, text = getattr(real, name), f"{outside.script.constant(real)}.{name}"
-            if name[:2] != "__":
-                value = outside.load_of_library(value, text, f"{real.__name__}.{name}")
+            value, described = getattr(real, name), f"{real.__name__}.{name}"
+            is_indexed = hasattr(type(value), "__getitem__") and not isinstance(
+                value, str | dict | tuple
+            )
+            if is_indexed and described.startswith("numpy."):  # as `np.r_` and `np.mgrid` are
+                value = outside.library_callable(value)
+            elif name[:2] != "__":
+                value = outside.load_fixed(value, described)
             found[name] = value
         return found[name]
 
@@ -140,9 +145,9 @@ class Function:
             watched = (real, attribute) if path.is_fixed else None
             return Path(f"{path.text}.{attribute}", called, watched=watched)
 
-        outside.guard_identity(real.__code__, part("__code__", f"the code of {name}"))
+        outside.guards.identity(real.__code__, part("__code__", f"the code of {name}"))
         if not path.is_fixed:
-            outside.guard_identity(real.__globals__, part("__globals__", name))
+            outside.guards.identity(real.__globals__, part("__globals__", name))
         cells = []
         for k, variable in enumerate(real.__code__.co_freevars):
             place = Path(f"{path.text}.__closure__[{k}]", variable, is_fixed=path.is_fixed)

@@ -196,7 +196,7 @@ def guard_contents(outside: Outside, state: Instance) -> None:
     functions: list[Any] = []
     script, path = outside.script, state.path
     if (contents := fingerprint(state.real, functions)) is None:
-        return outside.guard_identity(state.real, path)
+        return outside.guards.identity(state.real, path)
     script.guard(f"{script.call(fingerprint, path.text)} != {script.constant(contents)}", path.name)
     for function in functions:
         script.constant(function)  # which keeps its id from being reused
@@ -287,7 +287,7 @@ def guard_what_it_reads(outside: Outside, function: Any) -> None:
                 f"the op assigns {name}, which {function.__name__} reads where the op cannot "
                 "follow it; pass the value as an argument"
             )
-        outside.guard_identity(value, Path("", name, watched=(holder, name)))
+        outside.guards.identity(value, Path("", name, watched=(holder, name)))
         value = getattr(value, "scalar_function", value) if callable(value) else value
         if id(value) in seen:
             return
@@ -326,7 +326,7 @@ def real_function(outside: Outside, function: Any) -> Any:
     """The function as the user wrote it, for numba, with all that it reads guarded."""
     if is_stand_in(function):
         state = state_of(function)
-        outside.guard_identity(state.real, state.path)
+        outside.guards.identity(state.real, state.path)
         function = state.real
     elif entries := getattr(function.__builtins__, "entries", None):  # it was defined in the op
         cells = [contents_of(cell, "") for cell in function.__closure__ or ()]

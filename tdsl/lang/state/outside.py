@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import enum
 import functools
-import inspect
-import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -30,8 +26,9 @@ from tdsl.lang.numpy import constants
 from tdsl.lang.state import draws, functions, libraries, ownership
 from tdsl.lang.state.arrays import Arrays
 from tdsl.lang.state.containers import Dict, Entries
+from tdsl.lang.state.guards import Guards, Memory
 from tdsl.lang.state.regions import Reach
-from tdsl.lang.state.script import MISSING, Path, Script, Watch, is_same
+from tdsl.lang.state.script import Path, Script
 from tdsl.lang.state.stand_ins import (
     ClassEntries,
     Instance,
@@ -45,8 +42,6 @@ from tdsl.lang.tracer.foreign import is_plain_array
 from tdsl.lang.tracer.symbolic import Symbolic, SymbolicComplex, concrete, is_number, number
 from tdsl.lang.tracer.tensor import Tensor
 
-_ATOMS = (int, float, complex, str, bytes, range, slice, frozenset, np.dtype, np.generic, enum.Enum)
-_SINGLETONS = (type(None), bool, type(...), type(MISSING), type(NotImplemented), object)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     property: ("fget", "fset", "fdel"),
@@ -66,18 +61,10 @@ class Inputs(Protocol):
     def fixed(self, value: Any, name: str) -> None: ...
 
 
-@dataclass
-class Memory:
-    """What an op has learned from its earlier traces, by the name of each thing that it read."""
-
-    seen: dict[Any, Any] = field(default_factory=dict)  # MISSING once it has changed
-    objects: set[str] = field(default_factory=set)  # they could be arrays, but are not used so
-    shared: set[str] = field(default_factory=set)  # views that overlap an array that is written
-
-
 class Outside:
     def __init__(self, inputs: Inputs, memory: Memory, script: Script, package: str) -> None:
         self.sizes, self.inputs, self.memory, self.script = inputs.sizes, inputs, memory, script
+        self.guards = Guards(script, memory)
         self.package = package  # of the op's function
         self.arrays, self.draws = Arrays(self), draws.Draws(self)
         self.journals: list[Any] = []
@@ -86,10 +73,8 @@ class Outside:
         self.builtins = functions.statement_builtins(self)
         self._objects: dict[int, tuple[Any, Any, Path]] = {}  # each with what the function sees
         self._namespaces: dict[int, Any] = {}
-        self._watched: set[tuple[int, str]] = set()
         self._numbers: dict[str, Any] = {}
 
-    # ----------------------------------------------------------------------------------------------
     def load(self, value: Any, path: Path) -> Any:
         """What the function sees of a value from outside."""
         kind = type(value)
@@ -97,13 +82,13 @@ class Outside:
             return self.load_number(value, path)
         if kind is complex and not path.is_fixed:
             path = self._in_register(path)
-            self.guard_type(value, path)
+            self.guards.kind(value, path)
             parts = [
                 self.load(getattr(value, n), path.part(f"{path.text}.{n}", f"{path.name}.{n}"))
                 for n in ("real", "imag")
             ]
             return SymbolicComplex(*parts) if Symbolic in map(type, parts) else value
-        if kind in _SINGLETONS or kind is MemberDescriptorType:
+        if kind in ownership.SINGLETONS or kind is MemberDescriptorType:
             return self._constant(value, path)
         if issubclass(kind, Tensor):  # it has outlived another trace, and says so if it is used
             return value
@@ -116,39 +101,30 @@ class Outside:
         if kind in _WRAPPERS or isinstance(value, functools.partial | functools.cached_property):
             return self._load_wrapper(value, path)
         if isinstance(value, ModuleType):
-            self.guard_identity(value, path)
+            self.guards.identity(value, path)
             return self._once(value, lambda: functions.Module(self, value))
         if isinstance(value, type):
-            self.guard_identity(value, path)
+            self.guards.identity(value, path)
             return self.load_class(value)
         if kind is FunctionType and ownership.is_users_function(value):
             return self._load_function(value, path)
         if kind is BuiltinFunctionType and not isinstance(value.__self__, ModuleType | None):
             return self._load_wrapper(value, path)
-        if self._is_library_callable(value):
-            self.guard_identity(value, path)
+        if ownership.is_library_callable(value):
+            self.guards.identity(value, path)
             return self.library_callable(value)
-        if self.is_immutable(value):
+        if ownership.is_immutable(value):
             return self._constant(value, path)
         return self._load_object(value, path, self._instance)
 
     def load_fixed(self, value: Any, name: str) -> Any:
         return self.load(value, Path(self.script.constant(value), name, is_fixed=True))
 
-    def load_of_library(self, value: Any, text: str, name: str) -> Any:
-        if (
-            name.startswith(("numpy.", "tdsl."))
-            and hasattr(type(value), "__getitem__")
-            and not isinstance(value, str | dict | tuple)
-        ):
-            return self.library_callable(value)
-        return self.load_fixed(value, name)
-
     def load_number(self, value: Any, path: Path) -> Any:
         """One that was captured is compiled in, until it is seen to change."""
         if path.is_fixed or (type(value) is int and not -(1 << 63) <= value < 1 << 63):
             return self._constant(value, path)
-        if path.origin == "captured" and not self.has_changed(path, value, "number"):
+        if path.origin == "captured" and not self.guards.has_changed(path, value, "number"):
             return self._constant(value, path)
         register = self.script.read(path.text, path.name)
         if register not in self._numbers:
@@ -157,7 +133,7 @@ class Outside:
             self.script.symbols[symbol] = register
             self._numbers[register] = number(symbol)
             if register not in self.script.parameters:  # the script may compute with it
-                self.guard_type(value, Path(register, path.name))
+                self.guards.kind(value, Path(register, path.name))
         return self._numbers[register]
 
     def load_class(self, kind: type) -> Any:
@@ -178,8 +154,8 @@ class Outside:
 
     def load_keys(self, keys: tuple[Any, ...], path: Path) -> Sequence[Any]:
         """Numbers among them are constants, since they have to be hashed."""
-        if all(map(self._is_deeply_immutable, keys)):
-            self._guard_equality(keys, path)
+        if all(map(ownership.is_deeply_immutable, keys)):
+            self.guards.equality(keys, path)
             return keys
         register = self.script.read(path.text, path.name)
         self.script.guard(f"len({register}) != {len(keys)}", path.name)
@@ -192,7 +168,7 @@ class Outside:
         if isinstance(value, np.number | np.bool_):
             is_captured = path.origin == "captured" or path.is_fixed
             return not is_captured or (
-                not path.is_fixed and self.has_changed(path, value, "number")
+                not path.is_fixed and self.guards.has_changed(path, value, "number")
             )
         if path.origin not in ("argument", "attribute") or path.name in self.memory.objects:
             return False
@@ -206,7 +182,7 @@ class Outside:
         origin = "captured" if path.is_fixed else path.origin
         path = Path(self.script.read(path.text, path.name), path.name, origin, path.watched)
         if origin != "argument" and not isinstance(value, TensorSpec):
-            self.guard_type(value, path)
+            self.guards.kind(value, path)
         loaded = self.arrays.load(value, path)
         self._objects.setdefault(id(value), (value, loaded, path))
         return loaded
@@ -215,16 +191,16 @@ class Outside:
         kind = type(value)
         if (
             path.origin == "captured"
-            and self._is_deeply_immutable(value)
-            and (path.is_fixed or not self.has_changed(path, value, "number"))
+            and ownership.is_deeply_immutable(value)
+            and (path.is_fixed or not self.guards.has_changed(path, value, "number"))
         ):
             self.load_class(kind)
             return self._constant(value, path)
-        if path.watched and not self.has_changed(path, id(value), "identity"):
-            self.guard_identity(value, path)
+        if path.watched and not self.guards.has_changed(path, id(value), "identity"):
+            self.guards.identity(value, path)
             path = Path(self.script.constant(value), path.name, is_fixed=True)
         path = self._in_register(path)
-        self.guard_type(value, path)
+        self.guards.kind(value, path)
         self.load_class(kind)
         if not path.is_fixed:
             self.script.guard(f"len({path.text}) != {len(value)}", f"len({path.name})")
@@ -238,7 +214,7 @@ class Outside:
     def _load_wrapper(self, value: Any, path: Path) -> Any:
         """A method, a property or a partial function, made again from its loaded parts."""
         path, kind = self._settled(value, path), type(value)
-        self.guard_type(value, path)
+        self.guards.kind(value, path)
 
         def part(name: str) -> Any:
             return self.load(getattr(value, name), path.part(f"{path.text}.{name}", path.name))
@@ -265,8 +241,8 @@ class Outside:
 
     def _settled(self, value: Any, path: Path) -> Path:
         """Code is guarded by its identity, which is quickest, until it is seen to be rebound."""
-        if path.watched and not self.has_changed(path, id(value), "identity"):
-            self.guard_identity(value, path)
+        if path.watched and not self.guards.has_changed(path, id(value), "identity"):
+            self.guards.identity(value, path)
             return Path(self.script.constant(value), path.name, is_fixed=True)
         return self._in_register(path)
 
@@ -285,7 +261,7 @@ class Outside:
                 self.script.guard(f"{path.text} is not {first.text}", path.name)
             return loaded
         path = self._in_register(path)
-        self.guard_type(value, path)
+        self.guards.kind(value, path)
         if path.is_fixed and type(value) not in (FunctionType, CellType):
             path = Path(path.text, path.name)  # it is the same object, but its contents may change
         self._objects[id(value)] = value, (loaded := make(value, path)), path
@@ -345,101 +321,27 @@ class Outside:
     def stand_in_for(self, entries: Entries) -> Any:
         return Instance(self, dict, None, None, Dict(entries)).stand_in
 
-    # ----------------------------------------------------------------------------------------------
-    def _is_library_callable(self, value: Any) -> bool:
-        """As opposed to a library's object that can be called, which has contents to guard."""
-        kind = type(value)
-        if not callable(value) or ownership.is_users_class(kind):
-            return False
-        has_state = bool(kind.__dictoffset__) and bool(kind.__flags__ & 0x200)
-        return not has_state or inspect.isroutine(value) or hasattr(value, "__wrapped__")
-
-    def is_immutable(self, value: Any) -> bool:
-        """A library's class that compares by value and can be hashed is taken to be."""
-        kind = type(value)
-        if isinstance(value, _ATOMS) or kind in _SINGLETONS or isinstance(value, type):
-            return kind is not np.void
-        is_value = kind.__eq__ is not object.__eq__ and kind.__hash__ is not None
-        is_value |= kind.__module__.partition(".")[0] == "tdsl"
-        is_array = hasattr(kind, "__array__") or is_stand_in(value)
-        return is_value and not is_array and not ownership.is_users_class(kind)
-
-    def _is_deeply_immutable(self, value: Any) -> bool:
-        if isinstance(value, tuple):
-            return all(map(self._is_deeply_immutable, value))
-        return self.is_immutable(value) and not callable(value)
-
-    def is_constant(self, value: Any) -> bool:
-        """Whether an object that a library made holds nothing of the trace."""
-        return not callable(value) and libraries.fingerprint(value) is not None
-
-    def has_changed(self, path: Path, value: Any, aspect: str) -> bool:
-        """Whether this is not what an earlier trace found at the same place, or ever was not."""
-        key, seen = (path.name, path.watched and id(path.watched[0]), aspect), self.memory.seen
-        before = seen.setdefault(key, value)
-        # A Watch compares identities, so for it even an equal number is a change.
-        if before is not value and (
-            (aspect == "number" and path.watched) or not is_same(before, value)
-        ):
-            seen[key] = MISSING
-        return seen[key] is MISSING and value is not MISSING
-
     def _constant(self, value: Any, path: Path) -> Any:
         if isinstance(value, enum.Enum):
             self.load_class(type(value))
         if path.text in self.script.parameters and isinstance(value, Hashable | slice):
             self.inputs.fixed(value, path.name)
             self.script.leaves.append(path.text)
-        elif path.watched and not self.has_changed(path, value, "number"):
-            self.guard_identity(value, path)
-        elif type(value) in _SINGLETONS:
-            self.guard_identity(value, Path(path.text, path.name, is_fixed=path.is_fixed))
+        elif path.watched and not self.guards.has_changed(path, value, "number"):
+            self.guards.identity(value, path)
+        elif type(value) in ownership.SINGLETONS:
+            self.guards.identity(value, Path(path.text, path.name, is_fixed=path.is_fixed))
         else:
-            self._guard_equality(value, path)
+            self.guards.equality(value, path)
         return value
 
-    def _guard_equality(self, value: Any, path: Path) -> None:
-        if not path.is_fixed:
-            script = self.script
-            register, known = script.read(path.text, path.name), script.constant(value)
-            is_equal = script.call(is_same, register, known)
-            test = f"type({register}) is not str or {register} != {known}"
-            script.guard(
-                test if type(value) is str else f"{register} is not {known} and not {is_equal}",
-                path.name,
-            )
-
-    def guard_identity(self, value: Any, path: Path) -> None:
-        if path.watched:
-            holder, name = path.watched
-            if (id(holder), name) not in self._watched:
-                self._watched.add((id(holder), name))
-                self.script.watches.append(Watch(holder, name, value))
-        elif not path.is_fixed:
-            self.script.guard(f"{path.text} is not {self.script.constant(value)}", path.name)
-
-    def guard_type(self, value: Any, path: Path) -> None:
-        if not path.is_fixed:
-            kind = self.script.constant(type(value))
-            self.script.guard(f"type({path.text}) is not {kind}", f"the type of {path.name}")
-
     def guard_distinct(self) -> None:
-        """Objects that had separate stand-ins must stay separate. Arrays go by their memory."""
-        groups = collections.defaultdict(list)
-        for value, loaded, path in self._objects.values():
-            if not isinstance(loaded, Tensor | np.ndarray):
-                groups[type(value)].append(path)
-        for paths in groups.values():
-            name = f"which of {paths[0].name} and its like are one object"
-            if len(paths) > 3 and not all(path.is_fixed for path in paths):
-                identities = ", ".join(f"id({path.text})" for path in paths)
-                self.script.guard(f"len({{{identities}}}) != {len(paths)}", name)
-            elif len(paths) <= 3:
-                for first, second in itertools.combinations(paths, 2):
-                    if not (first.is_fixed and second.is_fixed):
-                        self.script.guard(f"{first.text} is {second.text}", name)
+        """Arrays are left out, since what matters of them is whether their memory overlaps."""
+        objects = self._objects.values()
+        self.guards.distinct(
+            (x, path) for x, seen, path in objects if not isinstance(seen, Tensor | np.ndarray)
+        )
 
-    # ----------------------------------------------------------------------------------------------
     def key(self, value: Any) -> Any:
         """The real key of a dict that a value of the trace stands for."""
         if type(value) is tuple:
@@ -484,7 +386,7 @@ class Outside:
             return None
         for register in registers & self._numbers.keys():
             example = self._numbers[str(register)].__class__()
-            self.guard_type(example, Path(str(register), "a number"))
+            self.guards.kind(example, Path(str(register), "a number"))
         try:
             result = function(*values)
         except (ArithmeticError, ValueError):  # the caller raises it, with the operands guarded

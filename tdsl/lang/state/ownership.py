@@ -1,15 +1,23 @@
-"""Which code is the user's, and so is followed, and which belongs to an installed library."""
+"""Which code is the user's, and so is followed, and what kind of thing a library's value is."""
 
 from __future__ import annotations
 
 import argparse
+import enum
 import functools
+import inspect
 import sys
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from tdsl.ir.errors import Error, TraceError
+from tdsl.lang.state.script import MISSING
 from tdsl.lang.tracer.context import current, located
+
+_ATOMS = (int, float, complex, str, bytes, range, slice, frozenset, np.dtype, np.generic, enum.Enum)
+SINGLETONS = (type(None), bool, type(...), type(MISSING), type(NotImplemented), object)
 
 
 @functools.cache
@@ -45,6 +53,32 @@ def is_users_function(function: Any) -> bool:
 def is_namespace(kind: type) -> bool:
     """Whether instances are nothing but their attributes."""
     return kind in (SimpleNamespace, argparse.Namespace) or is_users_class(kind)
+
+
+def is_library_callable(value: Any) -> bool:
+    """As opposed to a library's object that can be called, which has contents to guard."""
+    kind = type(value)
+    if not callable(value) or is_users_class(kind):
+        return False
+    has_state = bool(kind.__dictoffset__) and bool(kind.__flags__ & 0x200)
+    return not has_state or inspect.isroutine(value) or hasattr(value, "__wrapped__")
+
+
+def is_immutable(value: Any) -> bool:
+    """A library's class that compares by value and can be hashed is taken to be."""
+    kind = type(value)
+    if isinstance(value, _ATOMS) or kind in SINGLETONS or isinstance(value, type):
+        return kind is not np.void
+    is_value = kind.__eq__ is not object.__eq__ and kind.__hash__ is not None
+    is_value |= kind.__module__.partition(".")[0] == "tdsl"
+    is_array = hasattr(kind, "__array__")
+    return is_value and not is_array and not is_users_class(kind)
+
+
+def is_deeply_immutable(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(is_deeply_immutable, value))
+    return is_immutable(value) and not callable(value)
 
 
 def refusal(message: str) -> Error:

@@ -19,7 +19,7 @@ from tdsl.lang.numpy import known
 from tdsl.lang.state import ownership
 from tdsl.lang.state.draws import Source
 from tdsl.lang.state.functions import Module
-from tdsl.lang.state.libraries import LibraryCallable
+from tdsl.lang.state.libraries import LibraryCallable, fingerprint
 from tdsl.lang.state.stand_ins import ClassStandIn, is_stand_in, real_class, state_of
 from tdsl.lang.tracer.primitives import as_dtype, as_tensor
 from tdsl.lang.tracer.symbolic import Symbolic, SymbolicComplex, is_number
@@ -151,7 +151,7 @@ class Replay:
             return script.call(MethodType, self.spell(value.__func__), self.spell(value.__self__))
         if type(value) is slice:
             return f"slice{self.spell((value.start, value.stop, value.step))}"
-        if self.outside.is_immutable(value):
+        if not is_stand_in(value) and ownership.is_immutable(value):
             return script.constant(value)
         return self._made(value, is_returned)
 
@@ -177,7 +177,7 @@ class Replay:
         elif base is not None:
             like = _emptied(value if not is_stand_in(value) else {})
             factory = getattr(like, "default_factory", None)
-            if factory is not None and not self.outside.is_immutable(factory):
+            if factory is not None and not ownership.is_immutable(factory):
                 raise self._refusal(factory)
             fields, empty = (
                 getattr(value, "__dict__", {}),
@@ -185,7 +185,7 @@ class Replay:
             )
         elif ownership.is_namespace(kind) and hasattr(value, "__dict__"):
             fields, empty = vars(value), script.call(kind.__new__, script.constant(kind))
-        elif self.outside.is_constant(value):
+        elif not callable(value) and fingerprint(value) is not None:
             return self._remembered(
                 script.after(script.call(copy.deepcopy, script.constant(value))), value
             )

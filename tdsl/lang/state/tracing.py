@@ -12,7 +12,8 @@ from tdsl.lang.control.carrying import DRAWS_ON_DATA
 from tdsl.lang.control.regions import require_copies_unchanged
 from tdsl.lang.numpy.constants import is_evaluable, value_of
 from tdsl.lang.state.arrays import Retrace
-from tdsl.lang.state.outside import Inputs, Memory, Outside
+from tdsl.lang.state.guards import Memory
+from tdsl.lang.state.outside import Inputs, Outside
 from tdsl.lang.state.replay import Replay
 from tdsl.lang.state.script import Path, Script
 from tdsl.lang.tracer.context import Trace, located, user_source

@@ -11,7 +11,7 @@ from tdsl.ir.expr.expression import Expr
 from tdsl.ir.graph.nodes import Argument
 from tdsl.ir.records import record
 from tdsl.ir.specs import TensorSpec
-from tdsl.lang.state.outside import Memory
+from tdsl.lang.state.guards import Memory
 from tdsl.lang.state.tracing import Traced, trace
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.context import current
