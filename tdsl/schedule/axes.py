@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import substitute_all
+from tdsl.ir.expr.algebra import rewrite, substitute_all
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis, postorder
 from tdsl.ir.stages.stage import Stage, extent
 from tdsl.ir.stages.storage import Storage
@@ -98,6 +98,28 @@ def order_by_stride(
 
     ranked = sorted(loads, key=coverage, reverse=True)[:3]
     return tuple(sorted(axes, key=lambda each: [-step(access, each) for access in ranked]))
+
+
+def memory_order(
+    axes: Sequence[Expr], loads: Sequence[Expr], hint: Callable[[Expr], int]
+) -> Sequence[Expr] | None:
+    """The order in which `loads` lie in memory, if all of them run along an outer axis."""
+
+    def main_piece(expr: Expr) -> Expr:
+        if expr.op != "where" or expr.dtype is not INDEX:
+            return expr
+        _, first, second = expr.args
+        return second if first.free.isdisjoint(axes) else first
+
+    loads = rewrite(loads, main_piece, lambda expr: not expr.args or expr.op == "axis")
+    steps = {each: {stride(access, each) for access in loads} for each in axes}
+    if loads and any(steps[each] <= {ONE, -ONE} for each in axes[:-1]):
+        return (
+            None
+            if any(None in each for each in steps.values())
+            else order_by_stride(axes, loads, hint)
+        )
+    return None
 
 
 def index_roots(roots: Sequence[Expr], free_to_merge: Sequence[Expr] = ()) -> list[Expr]:

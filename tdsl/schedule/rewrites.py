@@ -32,6 +32,11 @@ def specialize_short_axes(graph: Graph, context: Context) -> None:
     for argument in graph.arguments:
         pairs = zip(argument.strides, argument.shape, strict=True)
         lengths = {step: length for step, length in pairs if length is not ONE}
+        # A short step between elements lets shuffles do the work of gathers.
+        for step in (each for each in lengths if each.op == "symbol" and ONE not in lengths):
+            is_large = volumes[argument.shape] >= least
+            if sizes.decide((abs(step) <= tuning.most_channels) & is_large):
+                sizes.specialize(step)
         inner = lengths.get(ONE, ONE)
         ending = (n for shape, n in volumes.items() if shape[-1:] == (inner,))
         pays = large & (max([volumes[argument.shape], *ending], key=sizes.hint) >= price)

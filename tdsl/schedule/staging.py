@@ -47,7 +47,7 @@ from tdsl.ir.graph.rewriting import changed
 from tdsl.ir.stages.stage import Kind, Part, Stage, accesses, extent, live_axes
 from tdsl.ir.stages.steps import Step
 from tdsl.ir.stages.storage import Layout, Storage
-from tdsl.schedule.axes import order_by_stride, positions_in, split_divided, stride
+from tdsl.schedule.axes import memory_order, positions_in, split_divided
 from tdsl.schedule.conflicts import without_overwriting
 from tdsl.schedule.context import Context
 from tdsl.schedule.inlining import Inlining
@@ -240,11 +240,8 @@ class Builder:
         """The order in memory of the full-sized operands, if all run along an outer axis."""
         if len(axes) < 2 or not self.tuning.follows_operand_order:
             return None
-        whole = self.storage.flatten([a for a in accesses([value]) if a.free.issuperset(axes)])
-        if whole and any(all(stride(a, each) is ONE for a in whole) for each in axes[:-1]):
-            regular = all(stride(a, each) is not None for a in whole for each in axes)
-            return order_by_stride(axes, whole, self.context.sizes.hint) if regular else None
-        return None
+        whole = [each for each in accesses([value]) if each.free.issuperset(axes)]
+        return memory_order(axes, self.storage.flatten(whole), self.context.sizes.hint)
 
     def _add_stage(
         self,
@@ -339,6 +336,14 @@ class Builder:
             result = storage.declare(node.dtype, Layout.dense(node.shape))
         else:
             strides = self._strides_as_result(value, node, any_order)
+            if (
+                strides is None
+                and any_order
+                and isinstance(node, Reindex)
+                and node.mask is not TRUE
+            ):
+                self.store(node, any_order)
+                strides = self._strides_as_result(self.values[node], node, any_order)
             if strides is None:
                 self.store(node)
             result = self.values[node].buffer

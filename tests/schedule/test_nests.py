@@ -261,3 +261,27 @@ def test_channels_are_specialized_in_a_long_program():
 
     arrays = integers((400, 500, 3)), integers(3), integers(9, "int32")
     assert "rows of 3 at a time" in tdsl.op(normalize).compile(*arrays).ir("scheduled")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: np.pad(x, 1), lambda x: np.pad(x, 2, "edge"), lambda x: x * x[::-1]],
+    ids=["constant", "edge", "reversed"],
+)
+def test_padding_and_reversal_keep_the_operands_order(function):
+    x = np.asfortranarray(integers((40, 30, 20)))
+    got = tdsl.op(function)(x)
+    np.testing.assert_array_equal(got, function(x))
+    assert got.strides == function(x).strides
+
+
+def test_each_short_step_between_elements_gets_the_right_code():
+    op, x = tdsl.op(lambda x: x * 2), integers((400_001,))
+    for step in (2, 3, -2, 9, 2):
+        np.testing.assert_array_equal(op(x[::step]), x[::step] * 2)
+    assert "x[2 * " in op.compile(x[::2]).ir("loops")
+
+
+@pytest.mark.parametrize("mode", ["valid", "same", "full"])
+def test_long_sliding_windows(mode):
+    check(lambda a, b: np.convolve(a, b, mode), integers(5003), integers(301, seed=1))

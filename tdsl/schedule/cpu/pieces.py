@@ -54,7 +54,7 @@ def _cut(stage: Stage, position: int, site: Site) -> Nest | None:
         return None
     # Each piece is another copy of the body to compile, which a long body needs a reason for.
     if cost(stage.values) < tuning.most_split_cost:
-        pays = reduce(maximum, lengths) >= site.lanes(stage)
+        pays = reduce(maximum, lengths) >= min(site.lanes(stage), tuning.shortest_piece)
     else:
         pays = all_of(length >= site.lanes(stage) for length in lengths)
     if not site.matters(pays):

@@ -22,6 +22,7 @@ from tdsl.schedule.accumulators import (
     store_state,
     total_result,
 )
+from tdsl.schedule.axes import stride
 from tdsl.schedule.cpu.lanes import (
     VectorLoop,
     best_axis,
@@ -53,8 +54,12 @@ def plan_reduction(stage: Stage, site: Site) -> Nest:
         return RowReduction(stage, tuning, along, unrolled_width(site, stage, along, vectors))
     terms, lanes = volume(stage.serial), site.lanes(stage)
     width = lanes * (2 if heavy else 1)
-    if bounds(terms)[1] <= tuning.few_terms:
-        width = unrolled_width(site, stage, along, vectors) if terms.is_constant else width
+    # The terms of a sliding window overlap those of its neighbours, so they are in the cache.
+    steps = [stride(each, stage.serial[-1]) for each in stage.streamed if along in each.free]
+    slides = bool(steps) and all(step is ONE or step is -ONE for step in steps)
+    if slides or bounds(terms)[1] <= tuning.few_terms:
+        if slides or terms.is_constant:
+            width = unrolled_width(site, stage, along, vectors)
         return ColumnReduction(stage, tuning, along, width, (), usual_loop(site))
     # A row's cache line has to be used up in one visit: rows far apart evict one another.
     line = CACHE_LINE // min((each.dtype.bytes for each in stage.reads), default=CACHE_LINE)
