@@ -32,6 +32,8 @@ from tdsl.lang.tracer.symbolic import Symbolic, concrete, is_dynamic
 from tdsl.lang.tracer.tensor import Tensor
 
 _EVALUABLE = (Argument, Constant, Iota, Map, Matmul, Reduce, Reindex, Scan, Scatter)
+_MAKING_ARRAYS = {"array", "asarray", "asanyarray", "where", "zeros", "ones", "empty", "full"}
+_MAKING_ARRAYS |= {"zeros_like", "ones_like", "empty_like", "full_like"}
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
@@ -142,7 +144,8 @@ def evaluate(
         return _on_known(original, traced, args, kwargs, parts, is_pure)
     checks = len(trace.checks)
     try:
-        return adopt(traced(*args, **kwargs))
+        result = adopt(traced(*args, **kwargs))
+        return _with_its_kind(getattr(original or traced, "__name__", ""), result, args)
     except (TypeError, ValueError, AttributeError, IndexError) as error:
         needed = trace.needed
         try:
@@ -160,6 +163,18 @@ def evaluate(
                 raise  # NumPy's own complaint, about a call that tdsl lacks
         trace.needed = needed
         raise error
+
+
+def _with_its_kind(name: str, result: Any, args: tuple[Any, ...]) -> Any:
+    """Most functions give a 0-d result as an immutable scalar, but some give an array."""
+    if type(result) is not Tensor or result.extents:
+        return result
+    if name in ("copy", "astype", "__copy__", "__deepcopy__") and result is not args[0]:
+        result.is_array = lambda: not getattr(args[0], "is_scalar", False)
+    elif name in _MAKING_ARRAYS and result.is_scalar:
+        result = Tensor(result.node)
+        result.is_array = True
+    return result
 
 
 def _description(part: Any) -> Any:

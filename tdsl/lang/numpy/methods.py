@@ -49,6 +49,8 @@ def _for_users(name: str, traced: Any) -> Any:
         found = getattr(array, name)
         return found(*args, **kwargs) if callable(found) else found
 
+    original.__name__ = name
+
     @functools.wraps(traced)
     def method(*args: Any, **kwargs: Any) -> Any:
         return evaluate(original, traced, args, kwargs, is_pure=name in _PURE)

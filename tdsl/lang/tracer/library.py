@@ -36,29 +36,6 @@ _DESCRIPTIVE = {
 }
 
 
-# Where others give a 0-d result as an immutable scalar, these give an array. The last two do if
-# they were given one.
-_MAKING_ARRAYS = (
-    *("array", "asarray", "zeros", "ones", "empty", "full", "where"),
-    *("zeros_like", "ones_like", "empty_like", "full_like", "copy", "astype"),
-)
-
-
-def _as_array(name: str, result: Any, args: tuple[Any, ...]) -> Any:
-    if getattr(result, "ndim", 1) or not hasattr(result, "is_array"):
-        return result
-    if name in _MAKING_ARRAYS[-2:]:
-        result.is_array = (
-            result.is_array
-            if result is args[0]
-            else lambda: not getattr(args[0], "is_scalar", False)
-        )
-    elif result.is_scalar:
-        result = FUNCTIONS["copy"](result)
-        result.is_array = True
-    return result
-
-
 class Eager:
     """How a library function runs outside an op. The package sets `compile` to `tdsl.op`."""
 
@@ -145,8 +122,7 @@ def library(
             try:
                 if trace.interpret is not None:
                     return trace.interpret(name, function, elementwise, run, args, kwargs)
-                result = run(args, kwargs)
-                return _as_array(name, result, args) if name in _MAKING_ARRAYS else result
+                return run(args, kwargs)
             except Error as error:
                 located(error, trace.source)
                 raise
