@@ -1,5 +1,6 @@
 """A tensor compiler for Python."""
 
+from importlib import import_module as _import
 from math import e, inf, nan, pi
 from types import ModuleType as _Module
 from typing import Any as _Any
@@ -25,7 +26,6 @@ from numpy import (
     uint64,
 )
 
-from tdsl import linalg
 from tdsl import released as _released
 from tdsl.ir.device import Device
 from tdsl.ir.dtypes import BFLOAT16 as _BFLOAT16
@@ -308,17 +308,42 @@ concatenate = concat
 __all__ = sorted(
     name for name, value in vars().items() if name[0] != "_" and not isinstance(value, _Module)
 )
-__all__ += ["bfloat16"]
 
-_released.publish("tdsl.linalg")
+# These are imported when they are first used.
+_MODULES = ("fft", "linalg", "onnx", "random")
+_CATALOG = (
+    *("argpartition", "argsort", "argwhere", "broadcast_shapes", "flatnonzero"),
+    *("from_dlpack", "histogram", "histogram2d", "histogramdd", "lexsort", "median", "nanmedian"),
+    *("nanpercentile", "nanquantile", "nonzero", "partition", "percentile", "quantile", "sort"),
+    *("top_k", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
+)
+__all__ += ["bfloat16", "callback", *_CATALOG]
+__array_api_version__ = "2024.12"
+
 _released.publish("tdsl")
 _released.keep_released_modules()
 
 
 def __getattr__(name: str) -> _Any:
-    """bfloat16 comes from ml_dtypes, which takes longer to import than all the rest."""
-    if name == "bfloat16":
+    if name == "bfloat16":  # from ml_dtypes, which takes longer to import than all the rest
         return _BFLOAT16.numpy.type
-    if name == "onnx":  # it needs an extra, so it too waits until it is used
-        return __import__("tdsl.onnx").onnx
+    if name in _MODULES:
+        return _import(f"tdsl.{name}")
+    if name == "callback":
+        globals()[name] = _import("tdsl.lang.state.callbacks").callback
+        _released.publish("tdsl")
+        return globals()[name]
+    if name == "special":  # where SciPy's array API code looks for its ufuncs
+        return _import("tdsl.lang.numpy.foreign").Special()
+    if name == "__array_namespace_info__":
+        return _import("tdsl.lang.numpy.namespace").NamespaceInfo
+    if name in _CATALOG:
+        catalog = _import("tdsl.lang.numpy.catalog")
+        globals().update({each: getattr(catalog, each) for each in _CATALOG})
+        _released.publish("tdsl")
+        return globals()[name]
     raise AttributeError(f"module 'tdsl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_MODULES} - {"onnx"})

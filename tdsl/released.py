@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
@@ -63,6 +64,8 @@ def publish(module: str) -> None:
 
 def _look_up(released: str, name: str) -> Any:
     """The public object of this name, or else the one whose module's name is most like the old."""
+    if released == "tdsl.lang.linalg":
+        import_module("tdsl.linalg")
     words, found = set(released.split(".")), []
     for path, module in list(sys.modules.items()) if name[:2] != "__" else ():
         if path.partition(".")[0] == "tdsl" and name in (namespace := vars(module)):

@@ -18,12 +18,18 @@ if TYPE_CHECKING:
 def emit_call(emitter: ExpressionEmitter, expr: Expr) -> Parts:
     """Vectors go through the stack and a loop, so that the function is inlined only once."""
     builder = emitter.builder
-    if expr.width == 1:
+    if expr.width == 1 and not expr.value.is_foreign:
         return [_call(builder, expr.value, [emitter.scalar(arg) for arg in expr.args])]
     sources = [Access(emitter, arg.dtype, expr.width) for arg in expr.args]
     slots = [each.spill(each.to_memory(arg)) for each, arg in zip(sources, expr.args, strict=True)]
     result = Access(emitter, expr.dtype, expr.width)
     results = result.slot()
+    if expr.value.is_foreign:
+        callee, pointers = f"void @{expr.value.symbol}", [*slots, results]
+        builder.module.declare(f"declare {callee}(i64{', ptr' * len(pointers)})")
+        builder.module.link(expr.value.llvm)
+        builder.line(f"call {callee}(i64 {expr.width}, {', '.join(map(str, pointers))})")
+        return result.from_memory(result.load(results, 0, TRUE))
     with builder.loop("lane", Value("i64", "0"), Value("i64", str(expr.width))) as loop:
         args = []
         for source, slot in zip(sources, slots, strict=True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import math
 import textwrap
+from collections import Counter
 
 from tdsl.inspector.quantities import counted, duration, scaled, shortened
 from tdsl.inspector.summary import KernelSummary, Summary, by_line
@@ -59,10 +60,17 @@ def program_facts(summary: Summary) -> list[tuple[str, str]]:
         ("returns", _listed([_format_spec(each) for each in summary.outputs])),
         ("assumes", ", ".join(f"{name} = {value}" for name, value in summary.assumed.items())),
         *(("loop", each) for each in summary.loops),
+        ("calls", _format_calls(summary)),
         ("moves", _format_traffic(total)),
         ("estimate", f"{_format_cost(total)} ({total.basis})"),
     ]
     return [(label, text) for label, text in facts if text]
+
+
+def _format_calls(summary: Summary) -> str:
+    calls = Counter(f"{name} at {at.place}" if at else name for name, at in summary.calls)
+    listed = [name if times == 1 else f"{name} ({times} times)" for name, times in calls.items()]
+    return f"{', '.join(listed)}; the estimate leaves these out" if calls else ""
 
 
 def kernel_facts(kernel: KernelSummary, device: Device) -> list[tuple[str, str]]:

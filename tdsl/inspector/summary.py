@@ -84,6 +84,7 @@ class Summary:
     kernels: tuple[KernelSummary, ...]
     results: tuple[str, ...]
     loops: tuple[str, ...] = ()  # what each became, and why
+    calls: tuple[tuple[str, Source | None], ...] = ()  # out of the compiler
 
 
 def summarize(

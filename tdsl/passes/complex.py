@@ -6,9 +6,12 @@ converting and summing. Arguments and results get a last axis of two, as they li
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from tdsl.ir.dtypes import BOOL, DType
 from tdsl.ir.errors import DTypeError
@@ -16,6 +19,7 @@ from tdsl.ir.expr.expression import ONE, ZERO, Expr, constant
 from tdsl.ir.graph.nodes import (
     Argument,
     Branch,
+    Call,
     Graph,
     Iota,
     Loop,
@@ -30,7 +34,7 @@ from tdsl.ir.graph.nodes import (
     Update,
     axes_of,
 )
-from tdsl.ir.graph.regions import make_branch, make_loop, regions_of
+from tdsl.ir.graph.regions import all_nodes, make_branch, make_loop, regions_of
 from tdsl.ir.graph.rewriting import changed
 
 _TWO = constant(2)
@@ -47,12 +51,27 @@ def _part_of(value: Expr | None, part: int) -> Expr | None:
     return constant((value.value.real, value.value.imag)[part], value.dtype.part)
 
 
+def _as_complex(array: Any, dtype: DType) -> Any:
+    if not dtype.is_complex:
+        return array
+    is_adjacent = array.strides[-1] == array.itemsize
+    return (array if is_adjacent else array.copy()).view(dtype.numpy)[..., 0]
+
+
+def _as_pairs(array: Any, dtype: DType) -> Any:
+    return np.asarray(array, dtype.numpy)[..., None].view(dtype.part.numpy)
+
+
 class _Splitter:
     def __init__(self, graph: Graph) -> None:
         self.new: dict[Node, tuple[Any, ...]] = {}  # one node, or the real and the imaginary part
         self.in_memory: dict[tuple[Node, ...], Node] = {}  # parts, as one tensor of pairs
         self.positions: dict[Node, list[int]] = {}  # where the values of each loop or branch start
         self.order: list[Node] = []
+        self.complex_outputs: dict[Node, dict[int, DType]] = defaultdict(dict)
+        for node in all_nodes(graph.nodes):
+            if isinstance(node, Output) and node.dtype.is_complex:
+                self.complex_outputs[node.inputs[0]][node.position] = node.dtype
         arguments = {each: self._argument(each) for each in graph.arguments}
         for old, new in arguments.items():
             self.new[old] = self._unpacked(new) if old.dtype.is_complex else (new,)
@@ -125,6 +144,10 @@ class _Splitter:
         for node in nodes:
             if isinstance(node, Loop | Branch):
                 self.new[node] = (self._place(self._control(node)),)
+            elif isinstance(node, Call):
+                self.new[node] = (self._place(self._call(node)),)
+            elif isinstance(node, Output) and isinstance(node.inputs[0], Call):
+                self.new[node] = self._returned(node)
             elif isinstance(node, Output):
                 first = self.positions[node.inputs[0]][node.position]
                 fields = {"inputs": self.new[node.inputs[0]], "dtype": node.dtype.part}
@@ -138,6 +161,22 @@ class _Splitter:
                 self.new[node] = self._converted(node, self._flat(node.inputs))
             else:
                 self.new[node] = self._linear(node, 0), self._linear(node, 1)
+
+    def _call(self, node: Call) -> Node:
+        given, returned = [each.dtype for each in node.inputs], self.complex_outputs[node]
+
+        def on_pairs(*arrays: Any) -> list[Any]:
+            values = node.callee.function(*map(_as_complex, arrays, given))
+            return [_as_pairs(x, returned[k]) if k in returned else x for k, x in enumerate(values)]
+
+        inputs = tuple(map(self._packed, node.inputs))
+        return changed(node, inputs=inputs, callee=replace(node.callee, function=on_pairs))
+
+    def _returned(self, node: Output) -> tuple[Node, ...]:
+        new = changed(node, inputs=self.new[node.inputs[0]], dtype=node.dtype.part)
+        if not node.dtype.is_complex:
+            return (self._place(new),)
+        return self._unpacked(self._place(changed(new, shape=(*node.shape, _TWO))))
 
     def _control(self, node: Loop | Branch) -> Node:
         outside, regions = self.order, []

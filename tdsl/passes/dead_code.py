@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tdsl.ir.expr.expression import FALSE
-from tdsl.ir.graph.nodes import Assert, Bind, Branch, Graph, Iota, Loop, Node, Output, Region
+from tdsl.ir.graph.nodes import Assert, Bind, Branch, Call, Graph, Iota, Loop, Node, Output, Region
 from tdsl.ir.graph.regions import all_nodes, make_branch, make_loop, regions_of
 from tdsl.ir.graph.rewriting import changed, expressions_of, roots_of, with_nodes
 
@@ -16,8 +16,11 @@ def without_dead_code(graph: Graph) -> Graph:
     graph = replace(graph, checks=tuple(c for c in graph.checks if not _is_false(c.failed)))
     nodes = list(all_nodes(graph.nodes))
     raising = [x for x in nodes if isinstance(x, Assert) and not _is_false(x.inputs[0])]
+    calls = [x for x in nodes if isinstance(x, Call) and x.callee.has_effects]
     same = _unchanged(nodes)
-    live, positions = _find_live(nodes, same, [*graph.arguments, *roots_of(graph), *raising])
+    live, positions = _find_live(
+        nodes, same, [*graph.arguments, *roots_of(graph), *raising, *calls]
+    )
     if not positions:
         return replace(graph, nodes=tuple(node for node in graph.nodes if node in live))
     new: dict[Node, Node] = {}
@@ -45,7 +48,7 @@ def without_dead_code(graph: Graph) -> Graph:
         if isinstance(node, Branch):
             return make_branch(new[node.inputs[0]], regions[0], regions[1], node.source)
         inputs = tuple([new[each] for each in node.inputs])
-        if isinstance(node, Output):
+        if isinstance(node, Output) and node.inputs[0] in positions:
             position = sorted(positions[node.inputs[0]]).index(node.position)
             return changed(node, inputs=inputs, position=position)
         return changed(node, inputs=inputs)
@@ -110,7 +113,7 @@ def _find_live(
             pending.append(owner)
             if isinstance(owner, Loop) and node in owner.body.parameters:
                 need(owner, owner.body.nodes.index(node))
-        if isinstance(node, Output):
+        if isinstance(node, Output) and node.inputs[0] in positions:
             need(node.inputs[0], node.position)
         if isinstance(node, Loop) and node.going is not None:
             need(node, node.going)

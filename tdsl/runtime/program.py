@@ -15,6 +15,8 @@ from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.expr.algebra import substitute
 from tdsl.ir.expr.expression import Expr, constant
 from tdsl.ir.expr.sizes import Sizes
+from tdsl.ir.graph.nodes import Source, foreign_name
+from tdsl.ir.graph.regions import all_nodes
 from tdsl.ir.specs import TensorSpec, is_plain
 from tdsl.lang.state.tracing import Traced
 from tdsl.passes.formats import result_formats
@@ -135,6 +137,16 @@ class Program:
         with host.compiling():
             return describe_kernels(*self._plan())
 
+    @cached_property
+    def library_calls(self) -> tuple[str, ...]:
+        """The name of each call, in order, that runs code which is not tdsl's own."""
+        return tuple(name for name, _ in self._calls())
+
+    def _calls(self) -> list[tuple[str, Source | None]]:
+        with host.compiling():
+            nodes = all_nodes(self._compilation.after("legalized")[0].nodes)
+        return [(name, node.source) for node in nodes if (name := foreign_name(node))]
+
     def estimate(self) -> Estimate:
         """What a cost model predicts: `seconds`, `bound`, `dram_bytes`, `noc_bytes` and `flops`.
 
@@ -196,7 +208,8 @@ class Program:
         from tdsl import inspector
 
         with host.compiling():
-            return inspector.summarize(self._specs, self.output_specs, *self._plan())
+            summary = inspector.summarize(self._specs, self.output_specs, *self._plan())
+        return replace(summary, calls=tuple(self._calls()))
 
     def _plan(self) -> tuple[Any, Context]:
         """The code may have been planned for other sizes, so the context gets this program's."""

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tdsl.codegen.services import REQUESTS, numbered
+from tdsl.ir.errors import ShapeError
 from tdsl.ir.expr.expression import Expr
 from tdsl.ir.loops.statements import Call, Fail, View
 from tdsl.ir.loops.walk import operands
@@ -54,13 +55,21 @@ class Handler:
     def call(self, number: int, words: int) -> None:
         call = self._statement(number)
         given = iter(words_at(words, len(operands(call))))
+        fetch = self.lend if call.borrows else self.fetch
         arguments = [
-            self.fetch(*_placed(each, given)) if isinstance(each, View) else _number(each, given)
+            fetch(*_placed(each, given)) if isinstance(each, View) else _number(each, given)
             for each in call.arguments
         ]
         returned = call.function(*arguments)
         for view, array in zip(call.results, returned if call.results else (), strict=True):
-            self.deliver(array, *_placed(view, given))
+            place = _placed(view, given)
+            if np.shape(array) != place[2]:
+                found, wanted = np.shape(array), place[2]
+                raise ShapeError(f"{call.name} returned shape {found}, and {wanted} was declared")
+            self.deliver(array, *place)
+
+    def lend(self, *place: Any) -> np.ndarray[Any, Any]:
+        return array_at(*place)
 
     def fetch(self, *place: Any) -> np.ndarray[Any, Any]:
         """A copy, since the function may keep it. `place` is what `array_at` takes."""
@@ -78,7 +87,8 @@ class Handler:
 
 
 def _placed(view: View, words: Iterator[int]) -> tuple[Any, ...]:
-    address, dtype = next(words), view.buffer.dtype.numpy
+    dtype = view.buffer.dtype.numpy
+    address = next(words) + next(words) * dtype.itemsize
     shape, strides = (tuple(islice(words, len(view.shape))) for _ in range(2))
     return address, dtype, shape, [stride * dtype.itemsize for stride in strides]
 

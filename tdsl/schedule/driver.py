@@ -11,9 +11,9 @@ from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import ENDLESS
 from tdsl.ir.loops.statements import Allocate, Fail, For, If, Launch, Statement, Temporary
 from tdsl.ir.loops.walk import defined_by, operands
-from tdsl.ir.stages.steps import Reserve, Step, transformed
+from tdsl.ir.stages.steps import Invoke, Reserve, Step, transformed
 from tdsl.ir.stages.storage import Storage
-from tdsl.schedule.control.statements import lower_steps
+from tdsl.schedule.control.statements import lower_call, lower_steps
 from tdsl.schedule.liveness import share_memory
 from tdsl.schedule.plan import Kernel, Plan
 from tdsl.schedule.vectors import Statements
@@ -32,6 +32,8 @@ def lower_driver(plan: Plan, launch: Callable[[Kernel], Launch], sizes: Sizes) -
         if isinstance(step, Reserve):
             shape = (step.rows, *storage.layouts[step.buffer].shape[1:])
             return [Allocate(step.buffer, _bytes(step.buffer, shape, sizes), True)]
+        if isinstance(step, Invoke):
+            return [*allocations(step.written), lower_call(step)]
         kernel = plan.kernels[step]
         written = [each for stage in kernel.group.members for each in stage.written]
         launched = launch(kernel)

@@ -26,6 +26,7 @@ from tdsl.ir.graph.nodes import (
     Assert,
     Bind,
     Branch,
+    Call,
     Check,
     Constant,
     Graph,
@@ -105,7 +106,7 @@ class Builder:
         nodes, final = _final_values(graph)
         # Checks come first, so that a call that fails one has written nothing. Control flow
         # keeps its order, and so writes what Python would have.
-        is_ordered = any(isinstance(node, Loop | Branch | Bind | Assert) for node in nodes)
+        is_ordered = any(isinstance(node, Loop | Branch | Bind | Assert | Call) for node in nodes)
         checked = set() if is_ordered else _ancestors(check.failed for check in graph.checks)
         nodes.sort(key=lambda n: not (n in checked or isinstance(n, Argument)))
         for argument, value in final.items():

@@ -265,3 +265,14 @@ def test_sums_over_all_pairs_do_not_drift():
     a, b = np.full((9, 1500), 0.1, "float32"), np.zeros((10, 1500), "float32")
     got = run(lambda a, b: np.abs(a[:, None] - b).sum(-1), a, b, plan="in each thread's registers")
     assert np.abs(got / (float(a[0, 0]) * 1500) - 1).max() <= 2 * np.finfo("float32").eps
+
+
+def test_complex_numbers_library_calls_and_shapes_from_data():
+    def function(z, x):
+        spectrum = np.fft.fft(z * 1j)[:, ::2] / z[:, :1]
+        return spectrum, np.sort(x[x > 0]), np.median(x[:, :5], 1), np.bincount((x > 0).sum(1))
+
+    x = random((3, 40), "float64", 0)
+    z = x + 1j * x[::-1]
+    for actual, expected in zip(run(function, z, x), function(z, x), strict=True):
+        np.testing.assert_allclose(actual, expected, 1e-12, strict=True)

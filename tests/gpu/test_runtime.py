@@ -166,7 +166,7 @@ def test_the_pool_is_trimmed_once_its_frees_are_done(driver):
 
 def test_capsules_are_read_as_pytorch_writes_them():
     torch = pytest.importorskip("torch")
-    for name in ("bool", "uint8", "int16", "float16", "bfloat16", "float64"):
+    for name in ("bool", "uint8", "int16", "float16", "bfloat16", "float64", "complex128"):
         tensor = torch.zeros(4, 6, dtype=getattr(torch, name))[1:, ::2].T
         found = borrow(tensor, None, "x")
         assert (found.dtype.name, found.shape, address_of(found)) == (
@@ -176,7 +176,7 @@ def test_capsules_are_read_as_pytorch_writes_them():
         )
         assert found.strides == tuple(each * found.itemsize for each in tensor.stride())
     with pytest.raises(tdsl.DTypeError):
-        borrow(torch.zeros(2, dtype=torch.complex64), None, "x")
+        borrow(torch.zeros(2, dtype=torch.float8_e4m3fn), None, "x")
 
 
 def _calls_of_a_whole_life(driver):

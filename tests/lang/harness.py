@@ -37,6 +37,9 @@ class Leaves:
         self.count += 1
         return f"a{self.count - 1}"
 
+    def executor(self):
+        return "cpu"
+
     def number(self, value, name):
         return self._named(self.fixed(value, name), value, INDEX if type(value) is int else FLOAT64)
 

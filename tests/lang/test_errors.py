@@ -40,18 +40,15 @@ CASES = [
     (lambda x: x + np.ma.array(TABLE), tdsl.DTypeError, "masked"),
     (lambda x: x.astype(int) ** -1, ValueError, "negative integer powers"),
     (lambda x: x[2**70], IndexError, "out of bounds"),
-    (lambda x: np.sort(x), tdsl.TraceError, "numpy.sort"),
-    (lambda x: np.fft.fft(x), tdsl.TraceError, "numpy.fft.fft"),
-    (lambda x: np.linalg.inv(x), tdsl.TraceError, "numpy.linalg.inv"),
-    (lambda x: np.spacing(x), tdsl.TraceError, "spacing"),
-    (lambda x: np.add.reduceat(x, [0]), tdsl.TraceError, "add.reduceat"),
     (lambda x: np.exp(x, signature="d->d"), tdsl.TraceError, "signature="),
     (lambda x: np.var(x, mean=0), tdsl.TraceError, "mean="),
     (lambda x: x.ravel("K"), tdsl.TraceError, "order='K'"),
-    (lambda x: x.argsort(), AttributeError, "ndarray.argsort"),
-    (lambda x: np.where(x > 0), tdsl.TraceError, "depends on data"),
-    (lambda x: x[x > 0].cumsum(), tdsl.TraceError, "depends on data"),
-    (lambda x: x[x > 0] + x[x > 1], tdsl.TraceError, "depends on data"),
+    (lambda x: np.i0(x), tdsl.TraceError, "numpy.i0"),
+    (lambda x: np.linalg.inv(x), np.linalg.LinAlgError, "square"),
+    (lambda x: np.isnat(x), tdsl.TraceError, "isnat"),
+    (lambda x: np.subtract.reduceat(x, [0]), tdsl.TraceError, "subtract.reduceat"),
+    (lambda x: x.tobytes(), AttributeError, "ndarray.tobytes"),
+    (lambda x: x[x > 0] + x[x > 1], tdsl.ShapeError, "comes from data"),
     (lambda x: f"{x.sum():.3f}", tdsl.TraceError, "needs the data"),
     (lambda x: x.flat[0], AttributeError, "reshape"),
     (lambda x: setattr(x, "shape", (4, 3)), AttributeError, "reshape"),
@@ -71,11 +68,6 @@ def test_refusals(function, kind, pattern):
     assert isinstance(caught.value, tdsl.Error)
     assert f'File "{__file__}", line' in str(caught.value)
     assert TABLE.tolist() == [0, 1, 2, 3]
-
-
-def test_a_selection_cannot_be_returned():
-    with pytest.raises(tdsl.TraceError, match="depends on data"):
-        run(lambda x: x[x > 0], sample(3))
 
 
 def test_a_tensor_does_not_outlive_its_trace():

@@ -52,7 +52,6 @@ def test_as_numpy(function):
     ("function", "kind"),
     [
         (lambda x: np.r_["0,2", x, x], TypeError),
-        (lambda x: np.delete(x, x.argmax()), TypeError),
         (lambda x: np.choose(x.argmax() - 99, [x, x]), ValueError),
         (lambda x: np.unravel_index(x.argmax() + 99, x.shape), ValueError),
         (lambda x: np.nanargmax(x * np.nan), ValueError),

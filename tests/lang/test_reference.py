@@ -4,7 +4,11 @@ import inspect
 import itertools
 from pathlib import Path
 
+import numpy as np
+import pytest
+
 import tdsl
+from tdsl.lang.tracer.library import FUNCTIONS
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 MARK = "<!-- Generated from here on, by: python -m tests.lang.test_reference -->\n"
@@ -12,13 +16,19 @@ SECTIONS = {
     "Elementwise": ["elementwise"],
     "Reductions and scans": ["reductions", "scans"],
     "Products": ["matmul", "einsum", "linalg"],
+    "Linear algebra": ["factorizations"],
+    "Fourier transforms": ["fourier"],
+    "Order": ["ordering", "quantiles"],
+    "Shapes from data, and counting": ["compaction", "sets", "histograms"],
+    "Random numbers": ["draws"],
     "Neural networks and signals": ["convolution", "normalization"],
     "Creation": ["creation"],
-    "Shapes, views and dtypes": ["views", "dispatch", "limits"],
+    "Shapes, views and dtypes": ["views", "dispatch", "limits", "namespace"],
     "Joining and movement": ["joining", "padding", "movement"],
     "Indexing and writing": ["indexing", "writing"],
     "Numerical methods": ["numerics"],
-    "Writing new ops": ["formulas", "scalar"],
+    "Loops and branches": ["forms"],
+    "Writing new ops": ["formulas", "scalar", "callbacks"],
 }
 
 
@@ -30,7 +40,8 @@ def home_of(function):
 def public_functions():
     """Each function of the language, with all its names, its own first."""
     named = [(name, getattr(tdsl, name)) for name in tdsl.__all__]
-    named += [(f"linalg.{name}", getattr(tdsl.linalg, name)) for name in tdsl.linalg.__all__]
+    for prefix, module in (("linalg", tdsl.linalg), ("fft", tdsl.fft), ("random", tdsl.random)):
+        named += [(f"{prefix}.{name}", getattr(module, name)) for name in module.__all__]
     found = {}
     for name, value in named:
         if inspect.isfunction(value) and home_of(value).startswith("tdsl.lang."):
@@ -67,6 +78,18 @@ def reference():
 def test_every_function_has_a_section():
     modules = {home_of(function).rpartition(".")[2] for function in public_functions()}
     assert modules == set(itertools.chain(*SECTIONS.values()))
+
+
+@pytest.mark.skipif(not np.__version__.startswith("2.4."), reason="the list is of NumPy 2.4")
+def test_each_of_numpys_functions_is_supported_or_listed():
+    page = PAGE.read_text("utf-8")
+    for module, prefix in ((np, ""), (np.linalg, "linalg."), (np.fft, "fft.")):
+        for name in module.__all__:
+            value = getattr(module, name, None)
+            if callable(value) and not inspect.isclass(value):
+                assert (
+                    FUNCTIONS.get(prefix + getattr(value, "__name__", name)) or f"`{name}" in page
+                ), name
 
 
 def test_the_page_is_current():

@@ -39,6 +39,8 @@ class ScalarFunction:
     result: DType
     llvm: str = field(repr=False)
     reference: Callable[..., Any] = field(repr=False, compare=False)
+    # A library's loop in this process: `void symbol(i64 count, ptr operand, ..., ptr result)`.
+    is_foreign: bool = False
 
 
 def _in_float64(function: Callable[[float], float]) -> Callable[[Any], Any]:

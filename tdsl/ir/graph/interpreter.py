@@ -20,6 +20,7 @@ from tdsl.ir.graph.nodes import (
     Assert,
     Bind,
     Branch,
+    Call,
     Carried,
     Constant,
     Graph,
@@ -90,6 +91,10 @@ class _Interpreter:
                 return carried
             case Branch():
                 return self._region(node.if_true if inputs[0] else node.if_false)
+            case Call():
+                return node.callee.function(*map(np.array, inputs))
+            case Output() if isinstance(node.inputs[0], Call):
+                return np.asarray(inputs[0][node.position], node.dtype.numpy)
             case Output():
                 return inputs[0][node.position]
             case Bind():

@@ -8,7 +8,8 @@ turn out to be 0 or 1, and does not broadcast.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -208,9 +209,27 @@ class Branch(Node):
     if_false: Region
 
 
+@record(eq=False)
+class Callee:
+    """A Python function that takes an array for each input, and gives one for each value."""
+
+    name: str
+    function: Callable[..., Sequence[Any]] = field(repr=False)
+    options: str = ""  # whatever else tells it from another of its name
+    has_effects: bool = False  # it is called even if nothing uses its values, if only to raise
+    is_trusted: bool = False  # it neither changes its inputs nor keeps them
+
+
+@record(eq=False, kw_only=True)
+class Call(Node):
+    """Leave the compiled code, in program order. Its own shape and dtype mean nothing."""
+
+    callee: Callee
+
+
 @record(eq=False, kw_only=True)
 class Output(Node):
-    """One of the values of the Loop or Branch `inputs[0]`, which nothing else uses."""
+    """One of the values of the Loop, Branch or Call `inputs[0]`, which nothing else uses."""
 
     position: int
 
@@ -247,6 +266,13 @@ class Stack(Node):
     carried, to be the base of such Scatters and to be read by a Reindex, and once it is written
     its earlier value is not used again. A list with a known most length is an ordinary tensor.
     """
+
+
+def foreign_name(node: Node) -> str | None:
+    """What the node calls, if that is not the compiler's own code."""
+    if isinstance(node, Map) and isinstance(node.op, ScalarFunction) and node.op.is_foreign:
+        return node.op.name
+    return node.callee.name if isinstance(node, Call) else None
 
 
 ENDLESS = dynamic("endless", lowest=1)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tdsl.ir.dtypes import BOOL
 from tdsl.ir.expr.expression import Expr
-from tdsl.ir.graph.nodes import Branch, Loop, Node, Output, Region, Scatter, Source
+from tdsl.ir.graph.nodes import Branch, Call, Loop, Node, Output, Region, Scatter, Source
 
 
 def make_loop(
@@ -59,6 +59,8 @@ def chain_of(node: Node, inside: Collection[Node]) -> list[Node]:
     chain, inside = [node], set(inside)
     while (last := chain[-1]) in inside and isinstance(last, Scatter | Output):
         base: Node | None = last.inputs[0]
+        if isinstance(base, Call):
+            break
         if isinstance(last, Output):
             assert isinstance(base, Loop | Branch)
             base = (base.initial if isinstance(base, Loop) else bases_of(base))[last.position]

@@ -15,6 +15,7 @@ from tdsl.ir.graph.nodes import (
     Assert,
     Bind,
     Branch,
+    Call,
     Carried,
     Constant,
     Graph,
@@ -122,7 +123,7 @@ class _Printer:
         self.names = {
             node: node.name if isinstance(node, Argument) else next(fresh)
             for node in nodes
-            if node in bound or not isinstance(node, Iota | Loop | Branch | Bind | Assert)
+            if node in bound or not isinstance(node, Iota | Loop | Branch | Call | Bind | Assert)
         }
         self.outputs = {(x.inputs[0], x.position): x for x in nodes if isinstance(x, Output)}
 
@@ -130,6 +131,11 @@ class _Printer:
         for node in nodes:
             if isinstance(node, Loop | Branch):
                 yield from self._control(node, indent)
+            elif isinstance(node, Call):
+                outputs = [x for (owner, _), x in self.outputs.items() if owner is node]
+                bound = ", ".join(f"{self.name(x)}: {format_type(x)}" for x in outputs) or "_"
+                operands = " ".join(self._operand(each, node) for each in node.inputs)
+                yield node, f"{indent}{bound} = call {node.callee.name} {operands}"
             elif isinstance(node, Bind):
                 yield node, f"{indent}{node.symbol.name} = {self._operand(node.inputs[0], node)}"
             elif isinstance(node, Assert):

@@ -15,6 +15,7 @@ from tdsl.ir.graph.nodes import (
     Assert,
     Bind,
     Branch,
+    Call,
     Constant,
     Graph,
     Iota,
@@ -125,8 +126,8 @@ def _control_problems(node: Node) -> Iterator[str]:
     scalars = {Branch: BOOL, Assert: BOOL, Bind: INT64}
     if type(node) in scalars and _type_of(node.inputs[0]) != ((), scalars[type(node)]):
         yield f"its operand must be one {scalars[type(node)]}"
-    if any(isinstance(x, Loop | Branch) != isinstance(node, Output) for x in node.inputs):
-        yield "an Output, and nothing else, takes a loop or a branch"
+    if any(isinstance(x, Loop | Branch | Call) != isinstance(node, Output) for x in node.inputs):
+        yield "an Output, and nothing else, takes a loop, a branch or a call"
     for region in regions_of(node):
         if region.nodes[: len(region.parameters)] != region.parameters:
             yield "a region must start with its parameters"
@@ -145,7 +146,7 @@ def _agreeing(node: Node) -> list[tuple[Node, ...]]:
     """Lists of values that stand for one another."""
     if isinstance(node, Loop):
         return [node.initial, node.body.parameters, node.body.results]
-    if isinstance(node, Output):
+    if isinstance(node, Output) and regions_of(node.inputs[0]):
         return [(node,), (regions_of(node.inputs[0])[0].results[node.position],)]
     return [region.results for region in regions_of(node)]
 

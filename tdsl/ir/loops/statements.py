@@ -207,10 +207,11 @@ class View:
     buffer: Expr
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]  # in elements
+    start: Expr = ZERO
 
     @property
     def words(self) -> tuple[Expr, ...]:
-        return self.buffer, *self.shape, *self.strides
+        return self.buffer, self.start, *self.shape, *self.strides
 
 
 @record(eq=False)
@@ -220,6 +221,8 @@ class Call:
     function: Callable[..., Iterable[Any]]  # gives an array for each of `results`
     arguments: tuple[Expr | View, ...]
     results: tuple[View, ...]
+    name: str = "a call"
+    borrows: bool = False  # whether the arrays may be the program's own memory instead
 
 
 Statement: TypeAlias = (

@@ -114,7 +114,8 @@ def _printed(statement: Statement) -> list[Expr]:
 
 
 def _view(view: View, texts: Iterator[str]) -> str:
-    source, *sizes = islice(texts, len(view.words))
+    source, start, *sizes = islice(texts, len(view.words))
+    source += "" if view.start is ZERO else f" + {start}"
     shape, strides = (
         ", ".join(each) for each in (sizes[: len(view.shape)], sizes[len(view.shape) :])
     )

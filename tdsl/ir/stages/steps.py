@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from tdsl.ir.expr.algebra import maximum
 from tdsl.ir.expr.expression import ONE, TRUE, Expr
 from tdsl.ir.expr.sizes import typical
-from tdsl.ir.graph.nodes import Source
+from tdsl.ir.graph.nodes import Callee, Shape, Source
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Stage
 
@@ -65,6 +65,21 @@ class Reserve:
 
 
 @record(eq=False)
+class Invoke:
+    """Call out of the compiled code. Each array is an element of it, affine in `axes_of(shape)`."""
+
+    callee: Callee
+    arrays: tuple[Expr, ...]  # its inputs, and then the new buffers that get its values
+    shapes: tuple[Shape, ...]
+    positions: tuple[int, ...]  # of the values that are wanted
+    source: Source | None = None
+
+    @property
+    def written(self) -> list[Expr]:
+        return [each.buffer for each in self.arrays[len(self.arrays) - len(self.positions) :]]
+
+
+@record(eq=False)
 class Routine:
     """A loop that runs inside one kernel, whose grid is `axes`.
 
@@ -77,7 +92,7 @@ class Routine:
     private: tuple[Expr, ...] = ()  # buffers of which each unit of work has its own
 
 
-Control: TypeAlias = Repeat | When | Let | Raise | Reserve | Routine
+Control: TypeAlias = Repeat | When | Let | Raise | Reserve | Invoke | Routine
 Step: TypeAlias = Any  # a Control or a Stage; after fusion, a kernel's number for the latter
 
 
@@ -128,6 +143,8 @@ def expressions_of(step: Step) -> list[Expr]:
     """Its own, without those of the steps inside it."""
     if isinstance(step, Stage):
         return [*step.axes, *step.serial, *step.expressions]
+    if isinstance(step, Invoke):
+        return [*step.arrays, *(length for shape in step.shapes for length in shape)]
     return [getattr(step, name) for name in _EXPRESSIONS.get(type(step), ())]
 
 
@@ -138,6 +155,9 @@ def transformed(steps: Iterable[Step], change: Callable[[list[Expr]], list[Expr]
         if isinstance(step, Stage):
             axes, serial = (tuple(change(list(each))) for each in (step.axes, step.serial))
             return replace(step.transform(change), axes=axes, serial=serial)
+        if isinstance(step, Invoke):
+            arrays, *shapes = (tuple(change(list(each))) for each in (step.arrays, *step.shapes))
+            return replace(step, arrays=arrays, shapes=tuple(shapes))
         if not isinstance(step, Control):
             return step
         fields: Any = zip(

@@ -11,7 +11,7 @@ from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.expr.text import format_expr
 from tdsl.ir.stages.program import Fused, Group, Staged
 from tdsl.ir.stages.stage import Kind, Stage, extent
-from tdsl.ir.stages.steps import Let, Raise, Repeat, Reserve, Routine, Step, When
+from tdsl.ir.stages.steps import Invoke, Let, Raise, Repeat, Reserve, Routine, Step, When
 from tdsl.ir.stages.storage import Storage
 
 
@@ -58,6 +58,9 @@ def format_steps(steps: Iterable[Step], format_leaf: Callable[[Step], list[str]]
                 yield f"{name.name} = {value}"
             case Raise(condition, error):
                 yield f"raise {error.__name__} if {condition}"
+            case Invoke(callee, arrays):
+                given = ", ".join(map(str, arrays[: len(arrays) - len(step.written)]))
+                yield f"{', '.join(x.name for x in step.written) or '_'} = {callee.name}({given})"
             case Reserve(target, rows):
                 yield f"reserve {rows} rows of {target.name}"
             case _:

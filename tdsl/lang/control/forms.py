@@ -29,6 +29,7 @@ def _form(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         return (function if active.trace else compiled())(*args, **kwargs)
 
+    FUNCTIONS[function.__name__] = call  # for the library's own loops
     return cast(Function, call)
 
 

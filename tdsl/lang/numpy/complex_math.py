@@ -16,6 +16,7 @@ from tdsl.ir.dtypes import FLOAT64
 from tdsl.ir.errors import DTypeError
 from tdsl.lang.numpy import elementwise as real
 from tdsl.lang.numpy.elementwise import atan2, copysign, hypot, isfinite, isinf, isnan, where
+from tdsl.lang.tracer.library import FUNCTIONS
 from tdsl.lang.tracer.primitives import apply, as_tensor, cast, from_parts, parts
 from tdsl.lang.tracer.tensor import Tensor
 
@@ -268,3 +269,5 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "acosh": _acosh,
     "atanh": _atanh,
 }
+
+FUNCTIONS.update({"complex.scalar_op": scalar_op, "complex.whole_power": whole_power})

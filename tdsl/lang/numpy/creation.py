@@ -158,11 +158,21 @@ def linspace(
     first, last = as_tensor(start, inner), as_tensor(stop, inner)
     length, span = extent(num), last - first
     intervals = number(length) - bool(endpoint)
-    step = span / intervals if intervals > 0 else as_tensor(math.nan, inner)
+    if length.is_dynamic:
+        is_spread = as_tensor(intervals) > 0
+        step = elementwise.where(is_spread, span / intervals, math.nan)
+        scale = elementwise.where(is_spread, step, span)
+    else:
+        is_spread = intervals > 0
+        step = span / intervals if is_spread else as_tensor(math.nan, inner)
+        scale = step if is_spread else span
     position = iota((length, *[ONE] * span.ndim), lambda i, *_: i)
-    values = cast(position, inner) * (step if intervals > 0 else span) + first
-    if endpoint and intervals > 0:
-        values = elementwise.where(position < intervals, values, last)
+    values = cast(position, inner) * scale + first
+    if endpoint and is_spread is not False:
+        is_last = position >= intervals
+        values = elementwise.where(
+            is_last if is_spread is True else is_last & is_spread, last, values
+        )
     element = natural if dtype is None else as_dtype(dtype)
     values = cast(elementwise.floor(values) if element.is_integer else values, element)
     values = fresh(views.moveaxis(values, 0, normalize_axis(axis, values.ndim)))

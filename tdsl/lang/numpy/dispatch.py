@@ -27,6 +27,12 @@ _COMBINERS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "mi
 _LOGICAL = {"logical_and": ("all", "min"), "logical_or": ("any", "max")}
 _REDUCTIONS = _COMBINERS | {name: pair[0] for name, pair in _LOGICAL.items()}
 _REDUCTIONS |= {"logaddexp": "logsumexp", "fmax": "nanmax", "fmin": "nanmin"}
+_PREFIXES = {
+    "numpy": "",
+    "numpy.lib.stride_tricks": "",
+    "numpy.linalg": "linalg.",
+    "numpy.fft": "fft.",
+}
 # These read only shapes and dtypes, so NumPy's own code answers.
 _INSPECTING = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
 _ATTRIBUTES: dict[Any, Any] = {
@@ -39,15 +45,15 @@ _ATTRIBUTES: dict[Any, Any] = {
 # With symbolic sizes or numbers these make tensors, so that new values do not compile again.
 _CONSTRUCTORS = (
     *("array", "asarray", "asanyarray", "zeros", "ones", "empty", "full", "arange", "linspace"),
-    *("eye", "identity", "tri"),
+    *("eye", "identity", "tri", "indices", "fromfunction", "fftfreq", "rfftfreq"),
 )
 
 
 def _unsupported(name: str) -> Exception:
     return located(
         TraceError(
-            f"{name} is not supported inside an op. Call it outside the op, or write it with "
-            "tdsl.compute or @tdsl.scalar"
+            f"{name} is not supported inside an op. Call it outside the op, or have the op call "
+            f"it:\n    y = tdsl.callback({name.split()[-1]}, tdsl.TensorSpec(shape, dtype), x)"
         )
     )
 
@@ -58,22 +64,43 @@ def call_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if function in _INSPECTING:
         return function(*map(_example, args), **kwargs)
     module, name = function.__module__, function.__name__
-    found = FUNCTIONS.get(f"linalg.{name}" if module == "numpy.linalg" else name)
-    if found is None or module not in ("numpy", "numpy.linalg", "numpy.lib.stride_tricks"):
+    found = FUNCTIONS.get(_PREFIXES[module] + name) if module in _PREFIXES else None
+    if found is None:
         raise _unsupported(f"{module}.{name}")
     return found(*args, **kwargs)
+
+
+def overrides(value: Any, protocol: str) -> bool:
+    """Whether another array type gets its turn, as NEP 13 and 18 ask.
+
+    Subclasses of ndarray and labelled arrays are read or refused here, as arguments are.
+    """
+    if not hasattr(type(value), protocol) or issubclass(
+        type(value), Tensor | Symbolic | np.ndarray
+    ):
+        return False
+    return value.__class__.__module__.partition(".")[0] not in ("pandas", "xarray", "pint", "tdsl")
 
 
 def traced_version(function: Any) -> Callable[..., Any]:
     """NumPy hands a call over only for some operands: not those in a list, nor a shape."""
     name = getattr(function, "__name__", "")
-    is_numpys = vars(np).get(name, "") is function
-    if not is_numpys or isinstance(function, np.ufunc | type):
+    module = str(getattr(function, "__module__", ""))
+    if isinstance(function, np.ufunc | type):
+        return function
+    if (
+        module.startswith("scipy.special")
+        and getattr(sys.modules["scipy.special"], name, None) is function
+    ):
+        return FUNCTIONS["special"](name) or function
+    if module not in _PREFIXES or vars(sys.modules[module]).get(name, "") is not function:
         return function
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         is_ours = name in _CONSTRUCTORS or holds_traced((args, kwargs))
-        if name not in FUNCTIONS or not is_ours or "like" in kwargs:
+        if not is_ours or "like" in kwargs or FUNCTIONS.get(_PREFIXES[module] + name) is None:
+            return function(*args, **kwargs)
+        if any(overrides(each, "__array_function__") for each in nested.leaves((args, kwargs))):
             return function(*args, **kwargs)
         trace = current()
         with trace.promoting("numpy" if name in _CONSTRUCTORS else trace.promotion):
@@ -98,14 +125,24 @@ def _example(value: Any) -> Any:
     return np.empty(0, value.dtype) if isinstance(value, Tensor) else value
 
 
-def _function_for(ufunc: Any) -> Callable[..., Any] | None:
+def _function_for(ufunc: Any, is_complex: bool = False) -> Callable[..., Any] | None:
     name = ufunc.__name__
-    owners = (np, np._core.umath, sys.modules.get("scipy.special"))  # type: ignore[attr-defined]
-    return FUNCTIONS.get(name) if any(getattr(m, name, None) is ufunc for m in owners) else None
+    if any(getattr(each, name, None) is ufunc for each in (np, np._core.umath)):  # type: ignore[attr-defined]
+        return FUNCTIONS.get(name)
+    is_special = getattr(sys.modules.get("scipy.special._ufuncs"), name, None) is ufunc
+    if is_special and name in ("erf", "expit") and not is_complex:
+        return FUNCTIONS[name]
+    if ufunc.signature is not None or all("O" in each for each in ufunc.types):
+        return None
+    return FUNCTIONS["foreign ufunc"](ufunc, f"scipy.special.{name}" if is_special else name)
 
 
 def call_ufunc(ufunc: Any, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name, function = ufunc.__name__, _function_for(ufunc)
+    is_complex = isinstance(inputs[0], Tensor) and inputs[0].element.is_complex
+    name, function = (
+        ufunc.__name__,
+        _function_for(ufunc, is_complex or isinstance(inputs[0], complex)),
+    )
     if len(kwargs.get("out", ())) == 1:
         kwargs["out"] = kwargs["out"][0]
     if function is None:
@@ -114,8 +151,12 @@ def call_ufunc(ufunc: Any, method: str, inputs: tuple[Any, ...], kwargs: dict[st
         return function(*inputs, **kwargs)
     if method == "outer":
         return _outer(function, *inputs, **kwargs)
+    if ufunc is not getattr(np, name, None):
+        raise _unsupported(f"{name}.{method}")
     if method == "reduce" and name in _REDUCTIONS:
         return FUNCTIONS[_REDUCTIONS[name]](*inputs, **{"axis": 0} | kwargs)
+    if method == "reduceat" and _REDUCTIONS.get(name) in ("all", "any", *_COMBINERS.values()):
+        return FUNCTIONS["ufunc.reduceat"](_REDUCTIONS[name], *inputs, **kwargs)
     if method == "accumulate" and name in _COMBINERS | _LOGICAL:
         return _accumulate(name, *inputs, **kwargs)
     if method == "at" and name in (*_COMBINERS, "subtract"):

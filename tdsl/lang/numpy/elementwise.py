@@ -9,16 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from tdsl.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT16, UINT64
-from tdsl.ir.errors import DTypeError, ShapeError, TraceError
+from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.graph.nodes import axes_of
 from tdsl.lang.numpy.limits import finfo
 from tdsl.lang.numpy.promotion import Operand, elementwise_types, operand, result_type
-from tdsl.lang.numpy.selection import Selection
 from tdsl.lang.numpy.ufuncs import Elementwise, in_common, promoted, rounded_once, scalar_op, ufunc
 from tdsl.lang.tracer import primitives
 from tdsl.lang.tracer.context import DomainError, add_check, current
-from tdsl.lang.tracer.library import library
+from tdsl.lang.tracer.library import FUNCTIONS, library
 from tdsl.lang.tracer.primitives import (
     ArrayLike,
     apply,
@@ -204,10 +203,8 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
 
 
 def _complex_power(z: Tensor, exponent: Operand) -> Tensor:
-    from tdsl.lang.numpy.complex_math import whole_power
-
     if type(exponent) in (int, float) and exponent in range(-99, 100):
-        return whole_power(z, int(exponent))
+        return as_tensor(FUNCTIONS["complex.whole_power"](z, int(exponent)))
     is_root = type(exponent) is float and exponent == 0.5
     return sqrt(z) if is_root else scalar_op("power", z, exponent)
 
@@ -330,8 +327,6 @@ def conj(x: Operand, /) -> Tensor:
 
 
 def _part(x: ArrayLike, which: int) -> Tensor:
-    if isinstance(x, Selection):
-        return x.like(_part(x.values, which))
     z = as_tensor(x)
     if not z.element.is_complex:
         return (
@@ -415,9 +410,11 @@ def _where(condition: Operand, x: Operand, y: Operand, /) -> Tensor:
 
 @library(elementwise=True)
 def where(condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /) -> Tensor:
-    """`x` where `condition` holds, and `y` elsewhere."""
+    """`x` where `condition` holds, and `y` elsewhere. With neither, `nonzero`."""
+    if x is None and y is None:
+        return FUNCTIONS["nonzero"](condition)
     if x is None or y is None:
-        raise TraceError("with one argument the shape depends on data; pass both x and y")
+        raise DomainError("pass both x and y, or neither")
     return _where(condition, x, y)
 
 

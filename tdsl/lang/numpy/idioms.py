@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -13,7 +12,6 @@ import numpy as np
 from tdsl.ir.dtypes import BOOL, INT64
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.lang.numpy import elementwise, views
-from tdsl.lang.numpy.creation import eye
 from tdsl.lang.numpy.indexing import bring_within, take, take_along_axis
 from tdsl.lang.numpy.joining import along, concat, split, stack
 from tdsl.lang.numpy.promotion import operand
@@ -22,7 +20,8 @@ from tdsl.lang.numpy.writing import assign
 from tdsl.lang.tracer.context import DomainError, add_check
 from tdsl.lang.tracer.library import FUNCTIONS, library
 from tdsl.lang.tracer.primitives import ArrayLike, as_tensor, cast, fresh
-from tdsl.lang.tracer.shapes import describe, normalize_axis
+from tdsl.lang.tracer.shapes import normalize_axis
+from tdsl.lang.tracer.symbolic import is_dynamic
 from tdsl.lang.tracer.tensor import Tensor
 
 
@@ -51,9 +50,11 @@ def dsplit(ary: ArrayLike, indices_or_sections: Any) -> list[Tensor]:
 def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Tensor:
     x = views.ravel(arr) if axis is None else as_tensor(arr)
     axis = normalize_axis(axis or 0, x.ndim)
-    if isinstance(obj, Tensor):
-        raise TraceError("the shape would depend on data; pass the positions as Python ints")
     length = x.shape[axis]
+    if isinstance(obj, Tensor) or is_dynamic(obj) or is_dynamic(length):
+        is_kept = FUNCTIONS["ones"](length, BOOL)
+        is_kept[obj] = False
+        return along(x, axis, is_kept)
     if isinstance(obj, int) and not isinstance(obj, bool) and -length <= obj < length:
         # Slices keep the extent symbolic.
         place = obj + length if obj < 0 else obj
@@ -120,21 +121,6 @@ def putmask(a: ArrayLike, /, mask: ArrayLike, values: ArrayLike) -> None:
     elif values.shape != a.shape:
         values = take(values, FUNCTIONS["arange"](a.size), mode="wrap").reshape(a.shape)
     assign(a, values, mask)
-
-
-@library("linalg.matrix_power")
-def matrix_power(a: ArrayLike, n: int) -> Tensor:
-    x, n = as_tensor(a), operator.index(n)
-    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
-        raise ShapeError(f"shape {describe(x.extents)} is not that of square matrices")
-    if n < 0:
-        raise TraceError("a negative power needs an inverse; invert the matrix outside the op")
-    if n == 0:
-        return fresh(views.broadcast_to(eye(x.shape[-1], dtype=x.dtype), x.shape))
-    squares = [x]
-    while len(squares) < n.bit_length():
-        squares.append(squares[-1] @ squares[-1])
-    return functools.reduce(operator.matmul, [s for k, s in enumerate(squares) if n >> k & 1])
 
 
 def _without_nan(x: Tensor, value: float) -> Tensor:

@@ -13,8 +13,7 @@ from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, constant
 from tdsl.ir.graph.nodes import Constant, Scan, Shape, axes_of, operand
 from tdsl.ir.records import record
-from tdsl.lang.numpy import selection
-from tdsl.lang.numpy.selection import Selection
+from tdsl.lang.numpy.selection import Selection, true_positions
 from tdsl.lang.numpy.views import ravel, reshaped, with_unit_axes
 from tdsl.lang.numpy.writing import assign, fitted, write
 from tdsl.lang.tracer import dynamic, primitives
@@ -242,18 +241,40 @@ def _followed_by(x: Tensor, units: int) -> Tensor:
     return with_unit_axes(x, range(x.ndim, x.ndim + units)) if units and x.ndim else x
 
 
-def _masked(x: Tensor, items: list[Any]) -> tuple[Tensor, Tensor, range]:
-    """For a key with a mask: the view that the rest picks, the mask, and the axes it covers."""
+def mask_indices(mask: Tensor) -> list[Tensor]:
+    """For each axis, the positions of the true elements."""
+    flat, found = true_positions(mask), []
+    for length in mask.shape[:0:-1]:
+        flat, position = divmod(flat, length)
+        found.append(position)
+    return [flat, *found[::-1]]
+
+
+def _has_lone_mask(items: list[Any]) -> bool:
+    tensors = [item for item in items if isinstance(item, Tensor)]
+    return len(tensors) == 1 and _is_mask(tensors[0]) and _are_adjacent(items)
+
+
+def _without_masks(x: Tensor, items: list[Any]) -> tuple[Tensor, list[Any]]:
+    """The same key with the positions of its masks. A 0-d mask indexes a new axis."""
+    plain: list[Any] = []
+    for item in items:
+        if _is_mask(item) and not item.ndim:
+            x = with_unit_axes(x, [sum(map(_axes_used, plain))])
+        plain += mask_indices(item) if _is_mask(item) else [item]
+    return x, plain
+
+
+def _masked(x: Tensor, items: list[Any]) -> Selection:
+    """For a key with one mask: its selection from the view that the rest of the key picks."""
     place = next(k for k, item in enumerate(items) if _is_mask(item))
     mask = items[place]
-    if sum(isinstance(item, Tensor) for item in items) > 1 or not _are_adjacent(items):
-        selection.refuse()
     region = _region(x, [*items[:place], *[_EVERYTHING] * mask.ndim, *items[place + 1 :]])
     if not _covers_all(x, region):
         x = primitives.view(x, "slice", region.shape, region.indices)
     start = sum(item is None or isinstance(item, slice) for item in items[:place])
     axes = range(start, start + mask.ndim)
-    return x, fresh(_followed_by(mask, x.ndim - axes.stop)), axes
+    return Selection(x, fresh(_followed_by(mask, x.ndim - axes.stop)), axes, true_positions(mask))
 
 
 def _covers_all(x: Tensor, region: _Region) -> bool:
@@ -266,9 +287,10 @@ def getitem(x: ArrayLike, key: Any) -> Tensor:
     """`x[key]`."""
     x = as_tensor(x)
     items = _parse(x, key)
-    if any(map(_is_mask, items)):
-        values, mask, axes = _masked(x, items)
-        return Selection(fresh(values), mask, axes)
+    if _has_lone_mask(items):
+        selection = _masked(x, items)
+        return selection.like(selection.values)
+    x, items = _without_masks(x, items)
     region = _region(x, items)
     if region.index_tensors or all(isinstance(item, Expr) for item in items):
         name = "gather" if region.index_tensors else "element"
@@ -282,20 +304,18 @@ def getitem(x: ArrayLike, key: Any) -> Tensor:
 def setitem(x: Tensor, key: Any, value: ArrayLike, combiner: str | None = None) -> None:
     """`x[key] = value`, or with a combiner, what a ufunc's `at` does."""
     items = _parse(x, key)
-    if any(map(_is_mask, items)):
-        if combiner:
-            selection.refuse()
-        return _assign_masked(*_masked(x, items), value)
+    if not combiner and _has_lone_mask(items) and _assign_masked(_masked(x, items), value):
+        return
+    x, items = _without_masks(x, items)
     region, value = _region(x, items), as_tensor(value, x.element)
     if combiner or not _is_view_of(value, x, region):
         value = fitted(value, region.shape)
         write(x, value, region.indices(*axes_of(value.extents)), region.index_tensors, combiner)
-    return None
 
 
 def _is_view_of(value: Tensor, x: Tensor, region: _Region) -> bool:
     """Whether `value` is `x[region]` itself, as in the assignment that ends `x[key] += y`."""
-    if isinstance(value, Selection) or value.link is None or value.link.parent is not x:
+    if value.link is None or value.link.parent is not x:
         return False
     positions = axes_of(region.shape)
     return (
@@ -306,13 +326,17 @@ def _is_view_of(value: Tensor, x: Tensor, region: _Region) -> bool:
     )
 
 
-def _assign_masked(x: Tensor, mask: Tensor, axes: range, value: ArrayLike) -> None:
-    if not (is_number(value) or isinstance(value, Selection)):
-        value = as_tensor(value)
-        if axes.start == 0 and value.ndim == x.ndim - len(axes) + 1:
-            value = value[0] if value.extents[0] is ONE else _spread(value, mask, axes)
-            return assign(x, value, mask)
-    return assign(x, as_tensor(Selection(x, mask, axes).align(value), x.element), mask)
+def _assign_masked(selection: Selection, value: ArrayLike) -> bool:
+    """Whether it could be done without the positions of the mask."""
+    x, mask, axes = selection.values, selection.mask, selection.axes
+    value = value if is_number(value) else as_tensor(value)
+    aligned = selection.align(value)
+    has_rows = aligned is None and axes.start == 0 and value.ndim == x.ndim - len(axes) + 1
+    if has_rows and not value.extents[0].is_dynamic:
+        aligned = value[0] if value.extents[0] is ONE else _spread(value, mask, axes)
+    if aligned is not None:
+        assign(x, as_tensor(aligned, x.element), mask)
+    return aligned is not None
 
 
 def _spread(rows: Tensor, mask: Tensor, axes: range) -> Tensor:

@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tdsl.ir.errors import ShapeError, TraceError
+from tdsl.ir.errors import ShapeError
 from tdsl.lang.numpy import elementwise, movement, reductions, views
 from tdsl.lang.numpy.einsum import Term, contract
 from tdsl.lang.numpy.joining import stack
 from tdsl.lang.numpy.promotion import reduction_types
 from tdsl.lang.numpy.writing import store
 from tdsl.lang.tracer.context import DomainError
-from tdsl.lang.tracer.library import library
+from tdsl.lang.tracer.library import FUNCTIONS, library
 from tdsl.lang.tracer.primitives import (
     ArrayLike,
     arithmetic_dtype,
@@ -167,9 +167,9 @@ def _matrix_norm(x: Tensor, order: Any, axes: tuple[int, ...]) -> Tensor:
     if order in ("fro", "f"):
         return _vector_norm(x, 2, axes)
     if order in (2, -2, "nuc"):
-        raise TraceError(
-            f"ord={order!r} of a matrix needs singular values, which are not supported"
-        )
+        values = FUNCTIONS["linalg.svdvals"](views.moveaxis(x, axes, (-2, -1)))
+        found = _vector_norm(values, 1 if order == "nuc" else order * math.inf, (-1,))
+        return views.with_unit_axes(found[..., 0], axes)
     if order not in (1, -1, math.inf, -math.inf):
         raise DomainError(f"ord={order!r} is not a norm of matrices")
     summed, compared = axes if abs(order) == 1 else axes[::-1]

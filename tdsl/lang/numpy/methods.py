@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -14,11 +15,11 @@ from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.expr.expression import ONE, Expr, constant, wrap
 from tdsl.ir.graph.nodes import Argument, Iota, Map, Node
 from tdsl.lang.numpy.constants import evaluate, value_of, values_of
-from tdsl.lang.numpy.dispatch import call_function, call_ufunc, call_ufunc_on_numbers
+from tdsl.lang.numpy.dispatch import call_function, call_ufunc, call_ufunc_on_numbers, overrides
 from tdsl.lang.numpy.known import Known
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.context import Unsupported, active, current, located, needs_value
-from tdsl.lang.tracer.library import FUNCTIONS
+from tdsl.lang.tracer.library import FUNCTIONS, refuse_keyword
 from tdsl.lang.tracer.primitives import as_number, known_value
 from tdsl.lang.tracer.shapes import equate
 from tdsl.lang.tracer.symbolic import UNKNOWN_TEXT, Symbolic, concrete, is_dynamic, unwrapped
@@ -66,6 +67,14 @@ def _method(name: str) -> Any:
     return method
 
 
+def _in_place(name: str) -> Any:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> None:
+        self[...] = FUNCTIONS[name](self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`."
+    return method
+
+
 def _part(name: str) -> property:
     def assign(self: Tensor, value: Any) -> None:
         if name == "imag" and not self.element.is_complex:
@@ -85,12 +94,25 @@ def _variadic(name: str) -> Any:
     return method
 
 
+def _library_function() -> str:
+    """The public name of the function of another library that the user's code has called."""
+    frame, name = inspect.currentframe(), "function"
+    while frame is not None and not hasattr(frame.f_builtins, "entries"):
+        module = str(frame.f_globals.get("__name__"))
+        if module.partition(".")[0] != "tdsl":
+            name = f"{module.partition('._')[0]}.{frame.f_code.co_name}"
+        frame = frame.f_back
+    return name if frame else "function"
+
+
 def _operators(name: str) -> tuple[Any, Any, Any]:
     """The plain, reflected and in-place forms."""
 
     def plain(self: Tensor, other: Any) -> Any:
         if getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
+        if overrides(other, "__array_ufunc__"):
+            return getattr(np, name)(self, other)
         return FUNCTIONS[name](self, other)
 
     def reflected(self: Tensor, other: Any) -> Any:
@@ -225,6 +247,10 @@ class _TensorMethods:
     mean, std, var = _method("mean"), _method("std"), _method("var")
     ravel, squeeze, swapaxes = _method("ravel"), _method("squeeze"), _method("swapaxes")
     repeat, take = _method("repeat"), _method("take")
+    argsort, argpartition = _method("argsort"), _method("argpartition")
+    sort, partition = _in_place("sort"), _in_place("partition")
+    nonzero, searchsorted = _method("nonzero"), _method("searchsorted")
+    choose, put = _method("choose"), _method("put")
     reshape, transpose = _variadic("reshape"), _variadic("transpose")
     sum_to_size, view = _variadic("sum_to_size"), _method("view")
     __round__ = round
@@ -249,6 +275,15 @@ class _TensorMethods:
         """A copy with one axis."""
         result: Tensor = self.ravel(order).copy()
         return result
+
+    def compress(self: Any, condition: Any, axis: int | None = None) -> Any:
+        """The slices along an axis where a condition holds."""
+        return FUNCTIONS["compress"](condition, self, axis)
+
+    def to_device(self: Any, device: Any, /, *, stream: Any = None) -> Any:
+        """The tensor itself: an op's device is chosen by `tdsl.op`."""
+        refuse_keyword("device", device)
+        return self
 
     def fill(self: Any, value: Any) -> None:
         """Set every element."""
@@ -287,7 +322,8 @@ class _TensorMethods:
                 "a tensor has no data while tracing, so it cannot go to a library's own code, nor "
                 "into an array that a library holds.\n"
                 "  For array[x] or array[...] = x, first make the array a tensor with np.array\n"
-                "  For a function of another library, use tdsl's or call it outside the op",
+                "  For a function of another library, use tdsl's, or have the op call it:\n"
+                f"    y = tdsl.callback({_library_function()}, tdsl.TensorSpec(shape, dtype), x)",
             )
         value.flags.writeable &= type(self) is Known  # a write to a copy would be lost
         return np.asarray(value, dtype, copy=copy or None)
@@ -296,12 +332,19 @@ class _TensorMethods:
         return __import__("tdsl")
 
     def __array_ufunc__(self: Any, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(overrides(each, "__array_ufunc__") for each in (*inputs, *kwargs.get("out", ()))):
+            return NotImplemented
+
         def traced(*inputs: Any, **kwargs: Any) -> Any:
             return call_ufunc(ufunc, method, inputs, kwargs)
 
         return evaluate(getattr(ufunc, method), traced, inputs, kwargs)
 
     def __array_function__(self: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if len(types) > 1 and any(
+            overrides(x, "__array_function__") for x in nested.leaves((args, kwargs))
+        ):
+            return NotImplemented
         return evaluate(function, lambda *a, **k: call_function(function, a, k), args, kwargs)
 
 

@@ -13,7 +13,7 @@ from tdsl.ir.expr.expression import ONE, ZERO, Expr, constant
 from tdsl.lang.numpy import views
 from tdsl.lang.numpy.joining import MOST_PIECES_SELECTED, Piece, along, concat, join, with_item
 from tdsl.lang.tracer.context import DomainError, decide
-from tdsl.lang.tracer.library import library
+from tdsl.lang.tracer.library import FUNCTIONS, library
 from tdsl.lang.tracer.primitives import ArrayLike, as_tensor, broadcast, fresh, reindex, view
 from tdsl.lang.tracer.shapes import (
     as_sequence,
@@ -116,7 +116,7 @@ def repeat(a: ArrayLike, repeats: Any, axis: int | None = None) -> Tensor:
         x = views.ravel(x)
     position = normalize_axis(axis or 0, x.ndim)
     if isinstance(repeats, Tensor) and repeats.ndim:
-        raise TraceError("the shape would depend on data; give the repeats as Python ints")
+        return FUNCTIONS["repeat_by_counts"](x, repeats, position)
     counts, n = as_sequence(repeats), x.extents[position]
     if len(counts) == 1:
         times = extent(counts[0])

@@ -5,20 +5,22 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tdsl.ir.dtypes import COMPLEX128, FLOAT64, INT64
+from tdsl.ir.dtypes import COMPLEX128, FLOAT64, INT64, UINT64
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.expr import algebra
-from tdsl.ir.expr.expression import ZERO
+from tdsl.ir.expr.expression import ZERO, Expr, constant
 from tdsl.ir.graph.nodes import operand
 from tdsl.lang.numpy import elementwise as ufuncs
 from tdsl.lang.numpy.creation import zeros
-from tdsl.lang.numpy.indexing import setitem
 from tdsl.lang.numpy.joining import concat
 from tdsl.lang.numpy.linalg import outer
 from tdsl.lang.numpy.movement import diagonal
+from tdsl.lang.numpy.selection import data_extent
 from tdsl.lang.numpy.views import atleast_2d, moveaxis, ravel, squeeze
-from tdsl.lang.tracer.context import DomainError, add_check, decide
-from tdsl.lang.tracer.library import library
+from tdsl.lang.numpy.writing import fitted, write
+from tdsl.lang.tracer import dynamic
+from tdsl.lang.tracer.context import DomainError, add_check, current, decide
+from tdsl.lang.tracer.library import FUNCTIONS, library
 from tdsl.lang.tracer.primitives import (
     ArrayLike,
     as_tensor,
@@ -28,9 +30,12 @@ from tdsl.lang.tracer.primitives import (
     parts,
     reindex,
 )
-from tdsl.lang.tracer.shapes import describe, equate, normalize_axes
-from tdsl.lang.tracer.symbolic import is_number
+from tdsl.lang.tracer.shapes import describe, equate, extent, normalize_axes
+from tdsl.lang.tracer.symbolic import is_number, number
 from tdsl.lang.tracer.tensor import Tensor
+
+_DEEPEST = 48  # of a search; no address space holds a longer table
+_MOST_COMPARED = 64  # by `isin`, before a sort and a search cost less
 
 
 def _vector(value: ArrayLike, name: str) -> Tensor:
@@ -43,7 +48,28 @@ def _vector(value: ArrayLike, name: str) -> Tensor:
 def _nearest(table: Tensor, places: Tensor) -> Tensor:
     """`table[places]`, where a place beyond either end stands for that end."""
     place = algebra.maximum(algebra.minimum(operand(0), table.extents[0] - 1), 0)
-    return reindex(table, "gather", places.extents, lambda *_: [place], index_tensors=[places])
+    length, zero = table.extents[0], constant(0, table.element)
+    masked: dict[str, Any] = (
+        {"mask": lambda *_: length > 0, "fill": zero} if length.is_dynamic else {}
+    )
+    return reindex(
+        table, "gather", places.extents, lambda *_: [place], index_tensors=[places], **masked
+    )
+
+
+def _is_below(length: Expr, limit: int) -> bool:
+    return dynamic.is_certain(length < limit) if length.is_dynamic else decide(length < limit)
+
+
+def _precedes(a: Tensor, b: Tensor) -> Any:
+    """In the order of a sort, where NaN is last, and a NaN real part is after an imaginary one."""
+    if not (a.element.is_complex or b.element.is_complex):
+        return (a < b) | (ufuncs.isnan(b) & ~ufuncs.isnan(a))
+    keys = [(2 * ufuncs.isnan(z.real) + ufuncs.isnan(z.imag), z.real, z.imag) for z in (a, b)]
+    is_before = as_tensor(False)
+    for own, other in reversed(list(zip(*keys, strict=True))):
+        is_before = _precedes(own, other) | (is_before & ~_precedes(other, own))
+    return is_before
 
 
 def _as_float(value: ArrayLike) -> Tensor:
@@ -52,21 +78,21 @@ def _as_float(value: ArrayLike) -> Tensor:
 
 
 @library()
-def searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left") -> Tensor:
-    """Where each of `v` would go in the sorted vector `a`."""
+def searchsorted(
+    a: ArrayLike, v: ArrayLike, side: str = "left", sorter: ArrayLike = None
+) -> Tensor:
+    """Where each of `v` would go in the vector `a`, which is sorted, or which `sorter` sorts."""
     if side not in ("left", "right"):
         raise DomainError(f"side must be 'left' or 'right', not {side!r}")
     table, values = _vector(a, "a"), as_tensor(v)
+    table = table if sorter is None else table[sorter]
     # The search is unrolled, with few enough depths that new sizes seldom compile again.
-    depth = next(n for n in range(0, 64, 4) if decide(table.extents[0] < 1 << n))
+    depth = next(n for n in range(0, 64, 4) if _is_below(table.extents[0], 1 << n) or n == _DEEPEST)
     place = zeros(values.shape, INT64)
     for bit in reversed(range(depth)):
         further = place + (1 << bit)
         entry = _nearest(table, further - 1)
-        if side == "left":  # NaN sorts last
-            is_before = (entry < values) | (ufuncs.isnan(values) & ~ufuncs.isnan(entry))
-        else:
-            is_before = (entry <= values) | ufuncs.isnan(values)
+        is_before = _precedes(entry, values) if side == "left" else ~_precedes(values, entry)
         place = ufuncs.where(is_before & (further <= table.shape[0]), further, place)
     return place
 
@@ -113,24 +139,50 @@ def interp(
 
 @library()
 def bincount(x: ArrayLike, weights: ArrayLike = None, minlength: Any = 0) -> Tensor:
-    """How often each integer occurs, or the sum of its weights. All must be below `minlength`."""
+    """How often each integer occurs, or the sum of its weights. There are at least `minlength`."""
     x = _vector(x, "x")
     if x.element.is_inexact:
         raise DTypeError(f"x must hold integers, not {x.dtype}")
-    if minlength <= 0:
-        raise TraceError("the shape would depend on data; pass the number of bins as minlength")
-    x = cast(x, INT64)
-    outside = ((x < 0) | (x >= minlength)).any()
-    add_check(outside.node, DomainError, "a value is negative, or not below minlength")
-    counts = zeros(minlength, INT64 if weights is None else FLOAT64)
-    setitem(counts, x, 1 if weights is None else weights, "sum")
+    length, places = extent(minlength), cast(x, INT64)
+    is_bounded = (
+        x.element.kind != "i"
+        and x.itemsize < 8
+        and dynamic.is_certain(length > int(x.element.highest))
+    )
+    terms = as_tensor(1) if weights is None or x.extents[0] is ZERO else as_tensor(weights, FLOAT64)
+    if current().is_modeled() and length is not ZERO:
+        outside = ((places < 0) | (places >= minlength)).any()
+        add_check(outside.node, DomainError, "a value is negative, or not below minlength")
+        places = places.clip(0, minlength - 1)
+    elif not is_bounded:
+        # As unsigned, a negative value is huge, so one pass finds both.
+        largest = cast(x if x.element.kind != "i" else places, UINT64).max(initial=0)
+        dynamic.fail_if((largest >= 1 << 59).node, DomainError, "a value is negative, or too large")
+        needed = cast(largest, INT64) + (as_tensor(x.size) > 0)
+        length = data_extent(ufuncs.maximum(needed, minlength))
+    counts = zeros(number(length), terms.element)
+    write(counts, fitted(terms, x.extents), [operand(0)], [places], "sum")
     return counts
 
 
 @library()
-def isin(element: ArrayLike, test_elements: ArrayLike, *, invert: bool = False) -> Tensor:
-    """Whether each element is among `test_elements`. It is compared with every one."""
-    found: Tensor = (as_tensor(element)[..., None] == ravel(test_elements)).any(-1)
+def isin(
+    element: ArrayLike,
+    test_elements: ArrayLike,
+    assume_unique: bool = False,
+    invert: bool = False,
+    *,
+    kind: str | None = None,
+) -> Tensor:
+    """Whether each element is among `test_elements`, which are sorted and searched if many."""
+    x, table = as_tensor(element), ravel(test_elements)
+    found: Tensor
+    if _is_below(table.extents[0], _MOST_COMPARED + 1) or current().is_modeled():
+        found = (x[..., None] == table).any(-1)
+    else:
+        table = FUNCTIONS["sort"](table)
+        places = searchsorted(table, x)
+        found = (_nearest(table, places) == x) & (places < table.size)
     return ~found if invert else found
 
 

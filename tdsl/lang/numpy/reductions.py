@@ -10,8 +10,9 @@ from tdsl.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.expr.expression import ONE, ZERO, Expr
 from tdsl.ir.records import record
-from tdsl.lang.numpy import elementwise, selection
+from tdsl.lang.numpy import elementwise
 from tdsl.lang.numpy.promotion import reduction_types
+from tdsl.lang.numpy.selection import selection_of
 from tdsl.lang.numpy.ufuncs import converted
 from tdsl.lang.numpy.views import reshaped, with_unit_axes
 from tdsl.lang.numpy.writing import fitted, store
@@ -111,12 +112,12 @@ def _deliver(result: Tensor, out: Any) -> Tensor:
 
 
 def _domain(a: ArrayLike, axis: Any, keepdims: bool, where: ArrayLike = True) -> _Domain:
-    if isinstance(a, selection.Selection):
-        axes, first, extra = normalize_axes(axis, a.ndim), a.axes.start, len(a.axes) - 1
-        if first not in axes or where is not True or (keepdims and extra):
-            selection.refuse()
-        others = [k + extra * (k > first) for k in axes if k != first]
-        return _Domain(a.values, tuple(sorted([*a.axes, *others])), a.mask, keepdims)
+    if where is True and (chosen := selection_of(a)):
+        axes, first, extra = normalize_axes(axis, a.ndim), chosen.axes.start, len(chosen.axes) - 1
+        if first in axes and not (keepdims and extra) and chosen.axes:
+            others = [k + extra * (k > first) for k in axes if k != first]
+            axes = tuple(sorted([*chosen.axes, *others]))
+            return _Domain(chosen.values, axes, chosen.mask, keepdims)
     x = as_tensor(a)
     mask = None if where is True else fitted(as_tensor(where, BOOL), x.extents)
     if not x.ndim and isinstance(axis, int) and axis in (0, -1):
@@ -254,7 +255,7 @@ def sum_to_size(a: ArrayLike, shape: Any) -> Tensor:
 def _position_of(name: str, a: ArrayLike, axis: Any, out: Any, keepdims: bool) -> Tensor:
     if isinstance(axis, tuple | list):
         raise DTypeError(f"axis must be an integer or None, not {axis!r}")
-    domain = _domain(fresh(as_tensor(a)), axis, keepdims)
+    domain = _domain(as_tensor(a)[...], axis, keepdims)  # the view is no selection
     domain.require_elements()
     x, axes = domain.x, domain.axes
     if x.element.is_complex:

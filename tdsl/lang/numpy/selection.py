@@ -1,66 +1,127 @@
 """`x[mask]`, whose shape depends on data.
 
-The elements are never gathered. They stay in place beside the mask, which is enough for
-elementwise functions, for reductions, and for assignment through the same mask.
+It is a tensor like any other, gathered at the positions of the mask. But elementwise functions,
+reductions and assignment through the same mask work on the elements where they lie, beside the
+mask, and if nothing else uses the tensor then it is never gathered.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from tdsl.ir.errors import TraceError
-from tdsl.ir.graph.nodes import Argument, Constant, Node
-from tdsl.lang.tracer.context import located
-from tdsl.lang.tracer.primitives import as_tensor
+from tdsl.ir.dtypes import INT64
+from tdsl.ir.expr import index
+from tdsl.ir.expr.expression import ONE, ZERO, Expr
+from tdsl.ir.graph.nodes import (
+    Argument,
+    Carried,
+    Constant,
+    Node,
+    Scan,
+    Scatter,
+    Shape,
+    Stack,
+    operand,
+)
+from tdsl.ir.records import record
+from tdsl.lang.tracer import dynamic
+from tdsl.lang.tracer.context import current, emit
+from tdsl.lang.tracer.primitives import apply, cast, fresh, iota, reduce, reindex
+from tdsl.lang.tracer.shapes import count
 from tdsl.lang.tracer.symbolic import is_number
 from tdsl.lang.tracer.tensor import Tensor
 
 
-def refuse() -> NoReturn:
-    raise located(
-        TraceError(
-            "the shape of x[mask] depends on data, which is not supported. It can go into "
-            "elementwise functions and reductions, and be assigned through the same mask; for "
-            "anything else use tdsl.where"
-        )
-    )
+def unravelled(flat: Expr, shape: Shape) -> list[Expr]:
+    """The position of an element, from its row-major number."""
+    positions = []
+    for length in shape[:0:-1]:
+        flat, position = index.divide(flat, length)
+        positions.append(position)
+    return [flat, *positions[::-1]][: len(shape)]
 
 
-class Selection(Tensor):
+def data_extent(total: Tensor, most: Expr | None = None) -> Expr:
+    """A 0-d tensor that is known not to be negative, as the length of an axis."""
+    return dynamic.from_node(total.node, (0, dynamic.FARTHEST), None if most is None else most + 1)
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """The row-major numbers of the true elements."""
+    scope, key = current().scope, ("true positions", mask.node)
+    if (known := scope.recall(key)) is not None:
+        return Tensor(known)
+    if ZERO in mask.extents:
+        return iota((ZERO,), lambda _: ZERO)
+    shape = (count(mask.extents),)
+    flags = cast(reindex(mask, "reshape", shape, lambda i: unravelled(i, mask.extents)), INT64)
+    total = data_extent(reduce("sum", [flags], [0], INT64, INT64), shape[0])
+    common: dict[str, Any] = {"dtype": INT64, "inputs": (flags.node,)}
+    ranks = Tensor(emit(Scan, shape=shape, combiner="sum", axis=0, compute=INT64, **common))
+    # Every number goes to the count of true elements before it, and the last to arrive at a place
+    # is the true one. So the loop has no branch, and needs one spare place.
+    places = apply("subtract", [ranks, flags], [INT64] * 2, INT64)
+    inputs = iota((total + 1,), lambda _: ZERO), iota(shape, lambda i: i), places
+    common["inputs"] = tuple(each.node for each in inputs)
+    spread = Tensor(emit(Scatter, shape=(total + 1,), indices=(operand(0),), **common))
+    positions = reindex(spread, "slice", (total,), lambda i: [i])
+    scope.known[key] = positions.node
+    return positions
+
+
+@record(eq=False)
+class Selection:
     """The elements of `values` where `mask` holds. The mask covers `axes`, and broadcasts."""
 
-    __slots__ = ("axes", "mask", "values")
+    values: Tensor
+    mask: Tensor
+    axes: range
+    positions: Tensor  # those of the mask
 
-    def __init__(self, values: Tensor, mask: Tensor, axes: range) -> None:
-        self.values, self.mask, self.axes = values, mask, axes
-
-    node = property(lambda self: refuse())
-    extents = property(lambda self: refuse())
-    element = property(lambda self: self.values.element)
-    ndim = property(lambda self: self.values.ndim - len(self.axes) + 1)
-    is_scalar = property(lambda self: False)
-
-    def __repr__(self) -> str:
-        return f"{self.values}[mask]"
-
-    def like(self, values: Tensor) -> Selection:
-        return Selection(values, self.mask, self.axes)
+    def like(self, values: Tensor) -> Tensor:
+        """The same selection from other values."""
+        start, stop, shape = self.axes.start, self.axes.stop, values.extents
+        after = len(shape) - stop
+        shaped = (*self.positions.extents, *[ONE] * after)
+        gathered = reindex(
+            values,
+            "gather",
+            (*shape[:start], *self.positions.extents, *shape[stop:]),
+            lambda *at: (*at[:start], *unravelled(operand(0), shape[start:stop]), *at[start + 1 :]),
+            index_tensors=[reindex(self.positions, "reshape", shaped, lambda i, *_: [i])],
+        )
+        if ZERO not in shape:
+            own = Selection(fresh(values), self.mask, self.axes, self.positions)
+            current().scope.known["selection", gathered.node] = own
+            current().has_selections = True
+        return gathered
 
     def align(self, value: Any) -> Any:
-        """An operand that meets this selection, as one that broadcasts against `values`."""
-        after = self.values.ndim - self.axes.stop
-        if isinstance(value, Selection):
-            if not _same_value(value.mask.node, self.mask.node):
-                refuse()
-            return value.values
-        if not is_number(value) and as_tensor(value).ndim > after:
-            refuse()
-        return value
+        """An operand that meets it, as one that broadcasts against `values`; or else None."""
+        if (other := selection_of(value)) is not None:
+            is_alike = (other.axes, other.values.ndim) == (self.axes, self.values.ndim)
+            return (
+                other.values if is_alike and _same_value(other.mask.node, self.mask.node) else None
+            )
+        return (
+            value if is_number(value) or value.ndim <= self.values.ndim - self.axes.stop else None
+        )
 
 
-def find_selection(values: Sequence[Any]) -> Selection | None:
-    return next((value for value in values if type(value) is Selection), None)
+def selection_of(value: Any) -> Selection | None:
+    trace = current()
+    if not (trace.has_selections and isinstance(value, Tensor)):
+        return None
+    found: Selection | None = trace.scope.recall(("selection", value.node))
+    return found
+
+
+def in_place(operands: Sequence[Any]) -> tuple[Selection, list[Any]] | None:
+    """If the operands are selections by one mask, or the same for all its elements: as they lie."""
+    selection = next(filter(None, map(selection_of, operands)), None)
+    aligned = [selection.align(each) for each in operands] if selection else []
+    return (selection, aligned) if selection and all(x is not None for x in aligned) else None
 
 
 def _same_value(first: Node, second: Node) -> bool:
@@ -71,7 +132,9 @@ def _same_value(first: Node, second: Node) -> bool:
         if left is right or pair in seen:
             continue
         seen.add(pair)
-        if isinstance(left, Argument | Constant) or _attributes(left) != _attributes(right):
+        if isinstance(left, Argument | Constant | Carried | Stack):
+            return False
+        if _attributes(left) != _attributes(right):
             return False
         pending += zip(left.inputs, right.inputs, strict=True)
     return True

@@ -15,10 +15,10 @@ from tdsl.lang.numpy.promotion import (
     require_castable,
     result_type,
 )
-from tdsl.lang.numpy.selection import Selection, find_selection, refuse
+from tdsl.lang.numpy.selection import in_place
 from tdsl.lang.numpy.writing import store
 from tdsl.lang.tracer.context import current
-from tdsl.lang.tracer.library import library, refuse_keyword
+from tdsl.lang.tracer.library import FUNCTIONS, library, refuse_keyword
 from tdsl.lang.tracer.primitives import apply, arithmetic_dtype, as_dtype, as_tensor, cast, fresh
 from tdsl.lang.tracer.tensor import Tensor
 
@@ -47,15 +47,17 @@ def ufunc(*names: str) -> Callable[[Elementwise], Elementwise]:
             for keyword in keywords.keys() - options:
                 refuse_keyword(keyword, keywords.pop(keyword))
             operands = [operand(each) for each in args]
-            if (selection := find_selection(operands)) is not None:
-                operands = [selection.align(each) for each in operands]
+            selection = None
+            # An integer power checks its exponents, so it must not see those that are left out.
+            if function.__name__ != "pow" or not getattr(operands[1], "element", BOOL).is_integer:
+                selection, operands = in_place(operands) or (None, operands)
             if dtype is None:
                 result = function(*operands, **keywords)
             else:
                 partial = functools.partial(function, **keywords)
                 result = _with_dtype(partial, operands, as_dtype(dtype), casting)
             if selection is not None:
-                return _select(selection, result, out, where)
+                result = selection.like(result)
             if out is not None:
                 return store(out, result, where, casting)
             return fresh(result) if any(result is each for each in operands) else result
@@ -77,15 +79,6 @@ def _with_dtype(function: Elementwise, operands: list[Any], dtype: DType, castin
     return result
 
 
-def _select(selection: Selection, result: Tensor, out: Any, where: Any) -> Tensor:
-    if where is not True or not isinstance(out, Selection | None):
-        refuse()
-    if out is None:
-        return selection.like(fresh(result))
-    store(selection.align(out), result)
-    return out
-
-
 def converted(value: Operand, dtype: DType) -> Tensor:
     """A tensor that gives `value`, rounded to `dtype`, once it is read as the arithmetic dtype."""
     if isinstance(value, Tensor) and (arithmetic_dtype(dtype) is dtype or value.itemsize == 1):
@@ -97,9 +90,9 @@ def scalar_op(op: str, *operands: Operand) -> Tensor:
     """One scalar operation, under the promotion rule of its name."""
     common, result = elementwise_types(op, *operands)
     if common.is_complex:
-        from tdsl.lang.numpy import complex_math  # it is written with the functions of reals
-
-        return complex_math.scalar_op(op, *[as_tensor(each, common) for each in operands])
+        return as_tensor(
+            FUNCTIONS["complex.scalar_op"](op, *[as_tensor(x, common) for x in operands])
+        )
     compute = arithmetic_dtype(common)
     # PyTorch scales a 16-bit tensor by a number that it has not rounded to 16 bits.
     exact = op in ("multiply", "divide") and current().promotion == "torch"

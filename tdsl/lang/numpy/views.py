@@ -12,7 +12,7 @@ from tdsl.ir.expr.expression import ONE, ZERO, Expr
 from tdsl.ir.graph.nodes import Shape, axes_of
 from tdsl.lang.numpy import layout
 from tdsl.lang.numpy.promotion import require_castable
-from tdsl.lang.numpy.selection import Selection
+from tdsl.lang.numpy.selection import selection_of
 from tdsl.lang.tracer import primitives, shapes
 from tdsl.lang.tracer.context import DomainError, decide
 from tdsl.lang.tracer.library import FUNCTIONS, library
@@ -42,8 +42,6 @@ def _require_order(order: str | None, *supported: str) -> None:
 @library(elementwise=True)
 def copy(a: ArrayLike, order: str = "K") -> Tensor:
     """The same values, in an array that later writes to `a` do not reach."""
-    if isinstance(a, Selection):
-        return a.like(fresh(a.values))
     _require_order(order, "C", "K", "A", "F")
     a = as_tensor(a)
     if order == "F":
@@ -56,8 +54,8 @@ def copy(a: ArrayLike, order: str = "K") -> Tensor:
 @library(elementwise=True)
 def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, casting: str = "unsafe") -> Tensor:
     """Convert to `dtype`. Floats are truncated to integers, and integers wrap."""
-    if isinstance(x, Selection):
-        return x.like(astype(x.values, dtype, casting=casting))
+    if selection := selection_of(x):
+        return selection.like(astype(selection.values, dtype, casting=casting))
     x, dtype = as_tensor(x), as_dtype(dtype)
     require_castable(x.element, dtype, casting)
     return fresh(x) if copy and x.element is dtype else cast(x, dtype)

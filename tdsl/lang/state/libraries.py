@@ -60,6 +60,8 @@ class LibraryCallable:
         name = next((name for name in ("r_", "c_") if getattr(np, name) is self._real), None)
 
         def traced(key: Any) -> Any:
+            if self._real is np.mgrid or self._real is np.ogrid:
+                return FUNCTIONS["mgrid"](key, self._real.sparse)
             if name and constants.holds_traced(key):
                 return FUNCTIONS[name](*(key if type(key) is tuple else [key]))
             return self._real[key]
@@ -92,6 +94,10 @@ def call(outside: Outside, function: Any, args: tuple[Any, ...], kwargs: dict[st
     package = module.partition(".")[0]
     if hasattr(type(function), "_inline"):  # an op, which must not run by itself here
         return function._inline(*args, **kwargs)
+    if type(function).__module__.startswith("numba.") and constants.holds_traced((args, kwargs)):
+        from tdsl.lang.state.callbacks import call_numba
+
+        return call_numba(function, args, kwargs)
     if package in _PURE and not kwargs and (found := outside.defer(function, args)) is not None:
         return found
     if function in (np.errstate, np.seterr) and {"raise", "call", "log"} & {

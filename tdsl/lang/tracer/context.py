@@ -66,6 +66,7 @@ class Trace:
     def __init__(self, sizes: Sizes, promotion: str) -> None:
         self.sizes = sizes
         self.promotion = promotion
+        self.has_selections = False  # whether any tensor is an `x[mask]`
         self.default_float = FLOAT32 if promotion == "torch" else FLOAT64  # a front end may set it
         self.scope = Scope(None, 0, is_region=True)  # where nodes go now
         self.nodes = self.scope.nodes  # those outside every region
@@ -93,6 +94,14 @@ class Trace:
         self.outside: Any = None  # what `lang.state` keeps for the trace
         self.known_roots: Any = weakref.WeakValueDictionary()  # by the id of the NumPy array
         self.refusals: list[Error] = []  # which the function must not get away with catching
+
+    def is_modeled(self) -> bool:
+        """Whether the target can neither call a library nor take a shape from data."""
+        return self.outside is not None and self.outside.inputs.executor() == "tiled"
+
+    def is_on_host(self) -> bool:
+        """Whether its kernels can call this process's own code."""
+        return self.outside is None or bool(self.outside.inputs.executor() == "cpu")
 
     @contextmanager
     def promoting(self, promotion: str) -> Iterator[None]:

@@ -59,8 +59,8 @@ def counter(trips: Expr | None) -> Expr:
     return name
 
 
-def from_node(node: Node, within: Interval | None = None) -> Expr:
-    """The value of a 0-d tensor as a Python bool, int or float."""
+def from_node(node: Node, within: Interval | None = None, limit: Expr | int | None = None) -> Expr:
+    """The value of a 0-d tensor as a Python bool, int or float. An int is below `limit`."""
     trace = current()
     dtype = BOOL if node.dtype is BOOL else FLOAT64 if node.dtype.is_float else INDEX
     if (known := trace.scope.recall((node, within))) is not None:
@@ -71,7 +71,7 @@ def from_node(node: Node, within: Interval | None = None) -> Expr:
         fail_if(_map("less", [signed, materialize(constant(0))], BOOL), OverflowError, TOO_WIDE)
     value = _map("cast", [node], stored_dtype(dtype))
     if dtype is INDEX:
-        limit = high + 1 if 0 <= low <= high < _SMALL_RANGE else None
+        limit = high + 1 if 0 <= low <= high < _SMALL_RANGE else limit
         name = dynamic(f"v{len(trace.origins)}", 0 if low >= 0 else None, limit)
         emit(Bind, shape=(), dtype=INT64, inputs=(value,), symbol=name)
     else:

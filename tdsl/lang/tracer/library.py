@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -13,8 +14,25 @@ from tdsl.lang.tracer.context import active, located, user_source
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+
+class _Registry(dict[str, Callable[..., Any]]):
+    """Half of the library is imported only when a name is missed, to keep `import tdsl` quick."""
+
+    def __missing__(self, name: str) -> Callable[..., Any]:
+        importlib.import_module("tdsl.lang.numpy.catalog")
+        if name not in self:
+            raise KeyError(name)
+        return self[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+
 # By NumPy's name ("sum", "linalg.norm"); this is how `np.*` and methods find their function.
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
+FUNCTIONS = _Registry()
 
 # Keywords that many NumPy functions have, with the values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -32,7 +50,7 @@ _DESCRIPTIVE = {
     *("axes", "axis", "axis1", "axis2", "source", "destination", "k", "n", "offset", "shift"),
     *("shape", "normalized_shape", "window_shape", "num", "reps", "repeats", "decimals"),
     *("indices_or_sections", "pad_width", "kernel_size", "stride", "padding", "dilation"),
-    *("groups", "N", "M"),
+    *("groups", "N", "M", "s", "kth"),
 }
 
 
@@ -50,7 +68,7 @@ def refuse_keyword(keyword: str, value: Any) -> None:
 
 def _prepare(parameter: str, value: Any) -> Any:
     """An argument of a call outside an op, with a description made of tuples and Python ints."""
-    if parameter not in _DESCRIPTIVE:
+    if parameter not in _DESCRIPTIVE or (parameter == "repeats" and np.ndim(value) == 1):
         return value
     if isinstance(value, np.ndarray | np.integer):
         value = value.tolist()

@@ -19,6 +19,7 @@ from tdsl.runtime.calls import arguments
 from tdsl.runtime.calls.parameters import Parameters
 from tdsl.runtime.calls.signature import ArrayLeaf, Signature, stored_specs
 from tdsl.schedule.options import Schedule
+from tdsl.schedule.targets import target_for
 
 # From leaves as they were given, and what errors call them, to leaves that kernels can read.
 Convert = Callable[[Sequence[Any], Sequence[str]], Sequence[Any]]
@@ -51,12 +52,19 @@ class Leaves:
 
     is_array = staticmethod(arguments.is_array_like)
 
-    def __init__(self, op: str, row: Sequence[Any], convert: Convert, threads: int) -> None:
+    def __init__(
+        self, op: str, row: Sequence[Any], convert: Convert, threads: int, device: Device | str
+    ) -> None:
         specs = [each for each in nested.leaves(row) if type(each) is TensorSpec]
         self.signature = Signature(specs, threads)
         self.sizes = self.signature.sizes
         self.given: list[Any] = [None]
-        self._op, self._convert = op, convert
+        self._op, self._convert, self._device = op, convert, device
+
+    def executor(self) -> str:
+        """That of the call's target. A few functions are traced another way for some."""
+        is_placed = self.signature.placement is not None
+        return "tiled" if is_placed else target_for(Device.named(self._device)).executor
 
     def array(self, value: Any, name: str, *, is_fixed: bool) -> Argument:
         leaves = self._convert([None, value], [self._op, f"{self._op}: {name}"])
@@ -89,7 +97,7 @@ class Recorder:
         traced, leaves = trace(
             self.function,
             row,
-            lambda: Leaves(self.name, row, convert, threads),
+            lambda: Leaves(self.name, row, convert, threads, self.options.device),
             parameters=self.parameters,
             memory=self.memory,
             name=self.name,

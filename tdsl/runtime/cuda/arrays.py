@@ -18,7 +18,7 @@ from tdsl.runtime.cuda.driver import DEFAULT_STREAM
 from tdsl.runtime.native.interfaces import python_function
 
 _CUDA_MEMORY = (2, 13)  # DLPack's codes for a device's own memory, and for managed memory
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BOOL = 6
 _DLPACK_VERSION = (1, 0)
 _READ_ONLY, _COPIED = 1, 2  # flags of a versioned capsule
@@ -49,7 +49,7 @@ def outline(
     interface = {
         "version": 3,
         "data": (address or 256, not is_writeable),  # an empty array may have no address
-        "typestr": f"<u{dtype.itemsize}",
+        "typestr": dtype.str if dtype.kind == "c" else f"<u{dtype.itemsize}",
         "shape": tuple(shape),
         "strides": None if strides is None else tuple(strides),
     }
@@ -204,7 +204,8 @@ def borrow(value: Any, stream: int, owner: str) -> Outline:
         tensor, flags = _contents(capsule)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TraceError(f"{owner} cannot be read through DLPack: {error}") from error
-    is_known = tensor.code == _BOOL or (tensor.code in _KINDS and tensor.bits in (8, 16, 32, 64))
+    widths = (64, 128) if _KINDS.get(tensor.code) == "complex" else (8, 16, 32, 64)
+    is_known = tensor.code == _BOOL or (tensor.code in _KINDS and tensor.bits in widths)
     if not is_known or tensor.lanes != 1:
         raise DTypeError(
             f"{owner} has a dtype that is not supported; convert it to bool, an integer or a float"

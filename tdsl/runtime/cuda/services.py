@@ -83,6 +83,8 @@ class CudaHandler(Handler):
             copy_out(self._stream, source, array)
         return array
 
+    lend = fetch
+
     def deliver(self, array: Any, *place: Any) -> None:
         """What lies between the view's elements is fetched and sent back as it was."""
         if (target := outline(*place)).size:

@@ -13,6 +13,7 @@ from tdsl.ir.expr.expression import FALSE, ONE, TRUE, Expr, axis, postorder
 from tdsl.ir.stages.program import Staged
 from tdsl.ir.stages.stage import Kind, Part, Stage, calls_user_code, cost, volume
 from tdsl.ir.stages.steps import (
+    Invoke,
     Let,
     Raise,
     Repeat,
@@ -76,6 +77,8 @@ def ordering_effect(loop: Repeat, storage: Storage) -> str | None:
         return "a trip decides whether there is another"
     if any(isinstance(step, Reserve) for step in steps):
         return "it appends to a list"
+    for step in (each for each in steps if isinstance(each, Invoke)):
+        return f"it calls {step.callee.name}"
     errors = {step.error for step in steps if isinstance(step, Raise)}
     written = {each for stage in stages_in(steps) for each in stage.written}
     if len(errors) > 1 or (errors and not written.isdisjoint(storage.arguments)):

@@ -14,6 +14,7 @@ from tdsl.ir.expr.ranges import ceiling
 from tdsl.ir.stages.program import Staged
 from tdsl.ir.stages.stage import Stage, accesses, extent, volume
 from tdsl.ir.stages.steps import (
+    Invoke,
     Let,
     Raise,
     Repeat,
@@ -79,7 +80,7 @@ class _Placer:
     def _as_routine(self, loop: Repeat) -> Routine | None:
         steps, decide = list(walk([loop])), self.sizes.decide
         extents = [extent(a) for stage in stages_in([loop]) for a in (*stage.axes, *stage.serial)]
-        if any(isinstance(step, Reserve) for step in steps) or None in map(ceiling, extents):
+        if any(isinstance(s, Reserve | Invoke) for s in steps) or None in map(ceiling, extents):
             return None
         is_small, routine = self._is_small(loop), self._across(loop)
         if routine and decide(is_small | (volume(routine.axes) >= self.tuning.fewest_across)):

@@ -14,6 +14,7 @@ from tdsl.ir.graph.nodes import (
     Assert,
     Bind,
     Branch,
+    Call,
     Carried,
     Graph,
     Iota,
@@ -28,11 +29,12 @@ from tdsl.ir.graph.nodes import (
 )
 from tdsl.ir.graph.regions import all_nodes, bases_of, chain_of, regions_of
 from tdsl.ir.stages.program import Staged
-from tdsl.ir.stages.stage import cost, live_axes
-from tdsl.ir.stages.steps import Let, Raise, Repeat, Reserve, Step, When
+from tdsl.ir.stages.stage import accesses, cost, live_axes
+from tdsl.ir.stages.steps import Invoke, Let, Raise, Repeat, Reserve, Step, When, walk
 from tdsl.schedule.conflicts import guarded
 from tdsl.schedule.context import Context
 from tdsl.schedule.control.carrying import hand_on
+from tdsl.schedule.control.statements import strides_of
 from tdsl.schedule.options import cut_nodes
 from tdsl.schedule.staging import Builder
 
@@ -40,6 +42,9 @@ from tdsl.schedule.staging import Builder
 def build_stages(graph: Graph, context: Context) -> Staged:
     builder = _RegionBuilder(graph, context)
     builder.build(graph)
+    for step in walk(builder.stages):
+        if isinstance(step, Invoke):
+            builder.storage.pinned.update(each.buffer for each in step.arrays)
     return Staged(graph.name, builder.stages, builder.storage)
 
 
@@ -59,6 +64,8 @@ class _RegionBuilder(Builder):
             self._add_loop(node)
         elif isinstance(node, Branch):
             self._add_branch(node)
+        elif isinstance(node, Call):
+            self._add_call(node)
         elif isinstance(node, Output):
             value, is_home = self.outputs[node.inputs[0]][node.position]
             self.define(node, value, is_home)
@@ -78,6 +85,31 @@ class _RegionBuilder(Builder):
                 (self.values[node],) = guarded(
                     [self.values[node]], self.guard, self.storage, self.context.sizes
                 )
+
+    def _add_call(self, node: Call) -> None:
+        def declared(like: Node) -> Expr:
+            axes = [] if ZERO in like.shape else list(live_axes(like.shape))
+            return self.storage.new_target(like.dtype, axes)
+
+        def in_memory(given: Node) -> Expr:
+            if ZERO in given.shape:
+                return declared(given)
+            (flat,) = self.storage.flatten([value := self.values[given]])
+            is_plain = flat.op == "load" and flat.mask is TRUE and not accesses([flat.offset])
+            return (
+                value
+                if is_plain and strides_of(flat, given.shape) is not None
+                else self.copy_of(given)
+            )
+
+        wanted = {k: x for (owner, k), x in self.output_nodes.items() if owner is node}
+        arrays = (*map(in_memory, node.inputs), *map(declared, wanted.values()))
+        shapes = tuple(each.shape for each in (*node.inputs, *wanted.values()))
+        self.stages.append(Invoke(node.callee, arrays, shapes, tuple(wanted), node.source))
+        self.outputs[node] = [(ZERO, False)] * (max(wanted, default=0) + 1)
+        for (k, output), array in zip(wanted.items(), arrays[len(node.inputs) :], strict=True):
+            is_empty = ZERO in output.shape
+            self.outputs[node][k] = (cast(ZERO, output.dtype), False) if is_empty else (array, True)
 
     def _new_home(self, node: Node) -> Expr:
         home = self.storage.new_target(node.dtype, list(live_axes(node.shape)))

@@ -3,13 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
-from tdsl.ir.expr.expression import TRUE, constant
-from tdsl.ir.loops.statements import Assign, Break, Fail, For, If
-from tdsl.ir.stages.steps import Let, Raise, Repeat, Step, When
+from tdsl.ir.expr import index
+from tdsl.ir.expr.algebra import substitute
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, constant
+from tdsl.ir.graph.nodes import Shape
+from tdsl.ir.loops.statements import Assign, Break, Call, Fail, For, If, View
+from tdsl.ir.stages.steps import Invoke, Let, Raise, Repeat, Step, When
 from tdsl.schedule.vectors import Statements
 
 _FOREVER = constant(1 << 62)
+
+
+def strides_of(element: Expr, shape: Shape) -> list[Expr] | None:
+    """Of a load over `axes_of(shape)`, if it is affine in them."""
+    names = {each.name: each for each in element.offset.free if each.op == "axis"}
+    strides = []
+    for position in (names.get(f"i{k}", ZERO) for k in range(len(shape))):
+        step = ZERO if position is ZERO else index.coefficient(element.offset, position)
+        if step is None or not step.free.isdisjoint(names.values()):
+            return None
+        strides.append(step)
+    return strides
+
+
+def lower_call(step: Invoke) -> Call:
+    views = []
+    for element, shape in zip(step.arrays, step.shapes, strict=True):
+        strides, axes = strides_of(element, shape), [x for x in element.free if x.op == "axis"]
+        assert strides is not None
+        start = substitute(element.offset, dict.fromkeys(axes, ZERO))
+        views.append(View(element.buffer, shape, tuple(strides), start))
+
+    def function(*arrays: Any) -> list[Any]:
+        values = step.callee.function(*arrays)
+        return [values[position] for position in step.positions]
+
+    inputs, callee = len(views) - len(step.positions), step.callee
+    function.__name__ = callee.name
+    return Call(
+        function, tuple(views[:inputs]), tuple(views[inputs:]), callee.name, callee.is_trusted
+    )
 
 
 def lower_steps(steps: Iterable[Step], lower_leaf: Callable[[Step], Statements]) -> Statements:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from tdsl.ir.errors import DTypeError, ScheduleError
 from tdsl.ir.expr.algebra import read
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis, constant
-from tdsl.ir.graph.nodes import Graph, axes_of
+from tdsl.ir.graph.nodes import Call, Graph, axes_of
 from tdsl.ir.graph.regions import all_nodes
 from tdsl.ir.specs import BlockFloat, tiles_in
 from tdsl.ir.stages.stage import Kind, Stage, live_axes
@@ -32,6 +32,12 @@ def fix_extents(graph: Graph, context: Context) -> None:
                 "exponents and cannot change in place; return a new tensor, and pass out="
             )
     nodes = list(all_nodes(graph.nodes))
+    for call in (each for each in nodes if isinstance(each, Call)):
+        place = f" at {call.source.place}" if call.source else ""
+        raise ScheduleError(
+            f"{graph.name} calls {call.callee.name}{place}, and the cores of "
+            f"{context.device.name} cannot call a library; do that outside the op"
+        )
     for node in (each for each in nodes if any(length.is_dynamic for length in each.shape)):
         place = f" at {node.source.place}" if node.source else ""
         raise ScheduleError(

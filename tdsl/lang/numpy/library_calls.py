@@ -1,0 +1,47 @@
+"""Calls out of the compiler: to NumPy's own sorts, FFTs and factorizations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from tdsl.ir.dtypes import BOOL, DType
+from tdsl.ir.graph.nodes import Call, Callee, Output, Shape
+from tdsl.lang.tracer import nested
+from tdsl.lang.tracer.context import emit
+from tdsl.lang.tracer.symbolic import concrete
+from tdsl.lang.tracer.tensor import Tensor
+
+Outline: TypeAlias = tuple[Shape, DType]
+
+
+def call(callee: Callee, inputs: Sequence[Tensor], results: Sequence[Outline]) -> list[Tensor]:
+    nodes = tuple(each.node for each in inputs)
+    node = emit(Call, shape=(), dtype=BOOL, inputs=nodes, callee=callee)
+    return [
+        Tensor(emit(Output, shape=shape, dtype=dtype, inputs=(node,), position=position))
+        for position, (shape, dtype) in enumerate(results)
+    ]
+
+
+def call_library(
+    name: str,
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    results: Sequence[Outline],
+    /,
+    **options: Any,
+) -> list[Tensor]:
+    """A function that only computes, so that calls may be shared. Those of linalg may raise."""
+    fixed = tuple(nested.map_leaves(concrete, options).items())
+    return call(_callee(name, function, fixed, repr(fixed)), inputs, results)
+
+
+@functools.lru_cache(256)
+def _callee(name: str, function: Callable[..., Any], options: Any, text: str) -> Callee:
+    def run(*arrays: Any) -> Sequence[Any]:
+        returned = function(*arrays, **dict(options))
+        return returned if isinstance(returned, tuple) else (returned,)
+
+    return Callee(name, run, text, has_effects=".linalg." in name, is_trusted=True)
