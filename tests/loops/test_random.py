@@ -33,7 +33,7 @@ def test_random_programs(seed):
     check(seed)
 
 
-@pytest.mark.parametrize("seed", range(40, 55))
+@pytest.mark.parametrize("seed", [*range(40, 52), 777, 782])
 def test_random_programs_as_if_they_were_large(seed, monkeypatch):
     """Their loops then run in the driver, or in tiles."""
     tuning = replace(CpuTarget.tuning, small_work=4, fewest_across=2, fewest_chunked_terms=4)

@@ -285,3 +285,12 @@ def test_each_short_step_between_elements_gets_the_right_code():
 @pytest.mark.parametrize("mode", ["valid", "same", "full"])
 def test_long_sliding_windows(mode):
     check(lambda a, b: np.convolve(a, b, mode), integers(5003), integers(301, seed=1))
+
+
+def test_an_update_of_short_rows_reaches_the_array():
+    def update(x, y):
+        x = x + 0
+        x[:, :5] -= y[:, :5] * y[:5, 0] + y[:, 1:6]
+        return x
+
+    check(update, integers((40, 40)), integers((40, 40), seed=1))

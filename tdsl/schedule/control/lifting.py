@@ -98,7 +98,8 @@ class _Loop:
     def lifted(self, verdicts: list[Verdict]) -> list[Step]:
         loop, storage = self.loop, self.storage
         if FALSE in self.known:
-            return []  # it has no trips, or is in a branch that is never taken
+            # It never runs. What comes before and after may be aliases, so they stay apart.
+            return [When(FALSE, ())]
         if reason := ordering_effect(loop, storage) or loop.dependence:
             return [replace(loop, dependence=reason)]
         body = self._without_lets(loop.body)

@@ -149,6 +149,7 @@ def _transposing(sweep: Sweep, columns: Expr, site: Site) -> Nest | None:
             each
             for each in stage.reads
             if rows is not columns
+            and each not in stage.targets  # or the result would go to the turned copy
             and is_contiguous(each, rows)
             and each.mask is TRUE
             and (step := stride(each, columns)) is not None
