@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import cache
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from tdsl.ir.expr.algebra import all_of, evaluate, maximum, minimum, where
 from tdsl.ir.expr.expression import dynamic, symbol
 from tdsl.ir.expr.inequalities import are_impossible
+from tdsl.ir.expr.ranges import ceiling
 from tdsl.ir.expr.sizes import Sizes, Undecided
 
 N, M = symbol("n", lowest=2), symbol("m")
@@ -29,16 +31,20 @@ def random_condition(rng):
     return rng.choice([a < b, a >= b, a.equals(b), a.equals(b), a.differs(b), (a < 0) | (b > N)])
 
 
-def test_impossible_is_never_said_of_what_has_a_solution():
-    rng, impossible = random.Random(0), 0
+@cache
+def every_point():
     points = itertools.product(range(2, 8), range(-5, 9), range(8), range(8))
     values = np.array([p for p in points if p[2] + p[3] + 1 < p[0]]).T
-    names = dict(zip([N, M, I, J], values, strict=True))
+    return dict(zip([N, M, I, J], values, strict=True))
+
+
+def test_impossible_is_never_said_of_what_has_a_solution():
+    rng, impossible = random.Random(0), 0
     for _ in range(400):
         conditions = [J >= 0, J < N, I + J + 1 < N, *(random_condition(rng) for _ in range(3))]
         if are_impossible(conditions):
             impossible += 1
-            assert not np.any(evaluate(all_of(conditions), names)), conditions
+            assert not np.any(evaluate(all_of(conditions), every_point())), conditions
     assert impossible > 100
 
 
@@ -52,3 +58,14 @@ def test_a_condition_on_counters_is_decided_under_a_guard():
         sizes.decide(I > 0)
     sizes.facts.append(I.differs(0))
     assert sizes.decide(I > 0)
+
+
+def test_no_value_exceeds_the_ceiling():
+    rng, bounded = random.Random(1), 0
+    for _ in range(300):
+        expr = random_index(rng)
+        if (most := ceiling(expr)) is None:
+            continue
+        bounded += 1
+        assert not most.is_dynamic and np.all(evaluate(expr <= most, every_point())), expr
+    assert bounded > 150

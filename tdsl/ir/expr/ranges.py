@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache, reduce
 
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import maximum, minimum
+from tdsl.ir.expr.algebra import maximum, minimum, substitute
 from tdsl.ir.expr.expression import REMEMBERED, Expr, constant
 
 
@@ -36,8 +36,14 @@ def ceiling(expr: Expr) -> Expr | None:
 def _bounds_of(atom: Expr, above: bool) -> tuple[list[Expr], bool]:
     """Simpler indices on one side of `atom`, and whether only the farthest is sure to be."""
     op, args = atom.op, atom.args
-    if op in ("minimum", "maximum", "where"):
-        return list(args[-2:]), op != ("minimum" if above else "maximum")
+    if op in ("minimum", "maximum"):
+        return list(args), op != ("minimum" if above else "maximum")
+    if op == "where":
+        test, if_true, if_false = args
+        if test.op == "less" and test.args[0].op == "symbol" and test.args[1].is_constant:
+            # As in an index that counts from the end if it is negative.
+            if_false = substitute(if_false, {test.args[0]: maximum(*test.args)})
+        return [if_true, if_false], True
     if op == "floor_divide" and not args[1].is_dynamic and index.bounds(args[1])[0] > 0:
         most = ceiling(args[0] if above else -args[0])
         return ([] if most is None else [(most if above else -most) // args[1]]), False

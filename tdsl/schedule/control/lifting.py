@@ -167,7 +167,10 @@ class _Loop:
                 is_shared = (
                     names.isdisjoint(self.varying) and target.buffer not in self.loop.private
                 )
-                if is_shared and (part := _as_accumulation(step)) is not None:
+                part: Part | None = step.parts[0]
+                if step.parts[0].combiner is None:
+                    part = None if step.serial else _as_accumulation(target, step.values[0])
+                if is_shared and part is not None:
                     step = replace(step, parts=(part,))
                     sums.add(step)
             yield step
@@ -350,14 +353,17 @@ class _Loop:
         yield replace(stage, parts=(replace(part, values=(total,)),))
 
 
-def _as_accumulation(stage: Stage) -> Part | None:
-    (part,) = stage.parts
-    (target,), (value,) = part.targets, part.values
-    if part.combiner is not None or stage.serial:
-        return part if part.combiner else None
+def _as_accumulation(target: Expr, value: Expr) -> Part | None:
+    """What gives `value` when it is combined with `target`."""
     op, args = value.op, value.args
-    if op == "subtract":
-        op, args = ("add", (target, -args[1])) if args[0] is target else (op, ())
+    if op == "where" and target in args[1:]:
+        skips = args[1] is target
+        if (part := _as_accumulation(target, args[1 + skips])) is None:
+            return None
+        term = where(~args[0] if skips else args[0], part.values[0], scan_identity(part))
+        return replace(part, values=(term,))
+    if op == "subtract" and args[0] is target:
+        op, args = "add", (target, -args[1])
     combiners = _COMBINER_OF | (_COMBINER_OF_BOOLS if value.dtype is BOOL else {})
     if op not in combiners or target not in args:
         return None
