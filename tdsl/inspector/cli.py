@@ -18,7 +18,6 @@ from typing import Any, NoReturn
 import tdsl
 from tdsl.inspector.quantities import counted, format_table, scaled
 from tdsl.lang.tracer.context import is_user_code
-from tdsl.pipeline import STAGES
 from tdsl.runtime import disk
 from tdsl.runtime.op import Op
 from tdsl.runtime.program import Program
@@ -63,8 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     add("target", help="file.py:name, module:name or model.onnx")
     add("--arg", action="append", default=[], help=_ARGUMENT_HELP)
     add("--device", help="one that `tdsl devices` lists; by default the op's own")
-    add("--stage", action="append", default=[], choices=STAGES, help="print this stage")
-    add("--diff", nargs=2, choices=STAGES, metavar=("BEFORE", "AFTER"), help="compare two stages")
+    add("--stage", action="append", default=[], help="print what this pass makes")
+    add("--diff", nargs=2, metavar=("BEFORE", "AFTER"), help="compare two stages")
     add("--html", metavar="FILE", help="save the whole inspector as one file")
     add("--traceback", action="store_true", help="show where an error was raised")
     command("devices", _devices)
@@ -90,6 +89,8 @@ def _inspect(options: argparse.Namespace) -> None:
         program = _compile_model(options.target, device or "cpu", args, kwargs)
     else:
         program = _compile_function(options.target, device, args, kwargs)
+    for name in (*options.stage, *(options.diff or ())):
+        program.ir(name)  # an unknown one fails before anything is written
     if options.html is not None:
         program.save_html(options.html)
     for stage in options.stage:

@@ -54,6 +54,7 @@ def run(tmp_path, monkeypatch, capsys):
     [
         ("ops.py:softmax --arg 4096x1000:float32", "32.8 MB through DRAM"),
         ("ops.py:softmax --arg 64x64 --device wormhole_n150 --stage legalized", "= broadcast"),
+        ("ops.py:softmax --arg 64x64 --stage merge_siblings", "= max("),
         ("ops.py:softmax --arg max_rows,10:float64 --arg axis=0 --stage traced", "axes=[0]"),
         ("ops.py:softmax --arg x=nx8:float32 --diff promoted legalized", "+++ legalized"),
         ("ops.py:scale --arg 8:int32 --arg :float16 --device grayskull_e150", "returns  float16"),

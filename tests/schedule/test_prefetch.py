@@ -19,3 +19,13 @@ def test_a_vector_that_every_row_reuses_is_not_prefetched():
 def test_many_rows_at_once_stop_at_the_second_level():
     found = requests(lambda x: x.sum(axis=0), (3000, 2000))
     assert {level for level, name in found if name == "x"} == {"l2"}
+
+
+def test_a_loop_over_arrays_that_stay_in_the_cache_asks_for_nothing():
+    def relax(a, b):
+        for _ in range(100):
+            b[1:, 1:] = a[:-1, 1:] + a[1:, :-1]
+            a[1:, 1:] = b[:-1, 1:] - b[1:, :-1]
+
+    assert not requests(relax, (400, 400), (400, 400))
+    assert requests(relax, (2000, 2000), (2000, 2000))

@@ -35,7 +35,7 @@ def _row_reductions(down: Stage, stages: list[Stage], storage: Storage) -> Itera
         return
     (column,), (row,) = down.axes, down.serial
     for access in (each for each in down.reads if each.free.issuperset([row, column])):
-        if not is_contiguous(*storage.flatten([access]), column):
+        if not is_contiguous(storage.flatten([access])[0], column):
             continue
         for other in stages:
             if other.kind is Kind.REDUCE and len(other.axes) == len(other.serial) == 1:
@@ -50,9 +50,7 @@ def _row_reductions(down: Stage, stages: list[Stage], storage: Storage) -> Itera
 
 def _band_rows(down: Stage, context: Context) -> Expr | None:
     tuning, rows, columns = CpuTuning.of(context), volume(down.serial), volume(down.axes)
-    fitting = (
-        context.device.local_memory_bytes // 2 // down.values[0].dtype.bytes // maximum(columns, 1)
-    )
+    fitting = tuning.band_bytes // down.values[0].dtype.bytes // maximum(columns, 1)
     size = maximum(fitting // tuning.rows_at_once * tuning.rows_at_once, tuning.fewest_band_rows)
     if down.points.is_dynamic or not context.sizes.decide(rows >= 2 * tuning.enough_units * size):
         return None

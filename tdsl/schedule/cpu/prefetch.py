@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tdsl.ir.expr.algebra import substitute, where
-from tdsl.ir.expr.expression import ZERO, Expr, lane
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, lane
 from tdsl.ir.expr.index import coefficient, polynomial
 from tdsl.ir.loops.statements import Assign, For, If, Prefetch, Statement, Store
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import accesses
+from tdsl.ir.stages.steps import trips_around
+from tdsl.schedule.context import Context
 from tdsl.schedule.cpu.tuning import CpuTuning
 from tdsl.schedule.nest import Nest
-from tdsl.schedule.plan import Kernel
+from tdsl.schedule.plan import Kernel, Plan
 from tdsl.schedule.vectors import Statements
 
 CACHE_LINE = 64
@@ -25,8 +27,19 @@ def prefetch(source: Expr, offset: Expr, elements: int = 1, level: int = 1) -> S
     return [] if accesses([offset]) else [Prefetch(source, offset + k, level) for k in lines]
 
 
+def with_prefetches(plan: Plan, context: Context) -> Plan:
+    """In the kernels that are large enough to wait for memory."""
+    tuning, trips, kernels = CpuTuning.of(context), trips_around(plan.steps), list(plan.kernels)
+    for number, kernel in enumerate(kernels):
+        least = tuning.small_work if trips[number] is ONE else tuning.cached_points
+        stages = () if kernel.group.routine else kernel.group.members
+        if any(context.sizes.decide(each.points >= least) for each in stages):
+            kernels[number] = _PrefetchingKernel(**vars(kernel), tuning=tuning)
+    return replace(plan, kernels=kernels)
+
+
 @record(eq=False)
-class PrefetchingKernel(Kernel):
+class _PrefetchingKernel(Kernel):
     tuning: CpuTuning
 
     def lower_nest(self, nest: Nest) -> Statements:

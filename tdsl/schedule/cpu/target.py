@@ -16,7 +16,7 @@ from tdsl.schedule.cpu.accumulation import is_accumulation, plan_accumulation
 from tdsl.schedule.cpu.bands import share_bands
 from tdsl.schedule.cpu.buffers import overwrite_dying_buffers, read_through_copies
 from tdsl.schedule.cpu.pieces import cuts_along, plan_pieces
-from tdsl.schedule.cpu.prefetch import PrefetchingKernel
+from tdsl.schedule.cpu.prefetch import with_prefetches
 from tdsl.schedule.cpu.routines import plan_routine
 from tdsl.schedule.cpu.symmetric import mirror_symmetric
 from tdsl.schedule.cpu.tuning import CpuTuning
@@ -25,7 +25,7 @@ from tdsl.schedule.direct import DirectTarget
 from tdsl.schedule.grid import GridAxis
 from tdsl.schedule.nest import Nest, Site
 from tdsl.schedule.options import Schedule, refuse_options
-from tdsl.schedule.plan import Kernel
+from tdsl.schedule.plan import Kernel, Plan
 from tdsl.schedule.rewrites import gather_operands, merge_siblings
 
 
@@ -80,13 +80,13 @@ class CpuTarget(DirectTarget):
             grid[each] = GridAxis.over(each, slot, is_tiled=False)
         return grid
 
+    def plan(self, fused: Fused, context: Context) -> Plan:
+        return with_prefetches(super().plan(fused, context), context)
+
     def plan_kernel(self, name: str, group: Group, storage: Storage, context: Context) -> Kernel:
         if group.routine:
             return plan_routine(name, group, storage, context, self._plan_nest)
-        kernel, tuning = super().plan_kernel(name, group, storage, context), CpuTuning.of(context)
-        if any(context.sizes.decide(each.points >= tuning.small_work) for each in group.members):
-            return PrefetchingKernel(**vars(kernel), tuning=tuning)
-        return kernel
+        return super().plan_kernel(name, group, storage, context)
 
     def cost(self, kernel: Kernel, storage: Storage, context: Context) -> Cost:
         return roofline(kernel, context.sizes.hint(kernel.cycles), storage, context)

@@ -46,6 +46,7 @@ class CpuTuning(Tuning):
     # Reductions
     summed_in_a_row: int = 16  # terms of a float sum, before they join a compensated total
     rows_at_once: int = 8  # as many streams as a hardware prefetcher follows well
+    band_bytes: int = 1 << 19  # of a matrix, that stay in the cache for a second reduction
     fewest_band_rows: int = 32  # each band leaves a row of partial results in memory
     few_terms: int = 64  # a column this short keeps its total in registers
 
@@ -67,6 +68,7 @@ class CpuTuning(Tuning):
 
     # Prefetches
     prefetch_distance: int = 2048  # bytes: about what memory delivers during one request
+    cached_points: int = 1 << 19  # with fewer, a loop's arrays stay in the cache between trips
     packing_distance: int = 4  # rows
     page_bytes: int = 4096
     most_prefetches: int = 32  # in one turn of a loop
