@@ -78,6 +78,12 @@ def _numpy_scalar(kind: type, *args: Any) -> Any:
     return adopt(kind(*args))
 
 
+def _ndarray(shape: Any, dtype: Any = float, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs:
+        return adopt(np.ndarray(shape, dtype, *args, **kwargs))
+    return evaluate(np.zeros, FUNCTIONS["empty"], (shape, dtype), {})
+
+
 def _better(name: str, best: Any, other: Any) -> Any:
     """One step of `min` or `max`, which keep the earlier unless the later compares beyond it."""
     pair = best, other
@@ -228,6 +234,7 @@ _MEANINGS: dict[Any, Callable[..., Any]] = {
     float: _float,
     bool: _bool,
     round: _round,
+    np.ndarray: _ndarray,
     range: sequences.lazy_range,
     sum: _sum,
     **{each: functools.partial(_extreme, each.__name__) for each in (min, max)},
