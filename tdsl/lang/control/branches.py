@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 from tdsl.ir.dtypes import BOOL
 from tdsl.ir.errors import Error, ShapeError, TraceError
 from tdsl.ir.expr.expression import FALSE, ONE, Expr
-from tdsl.ir.graph.nodes import Assert, Region, Source
+from tdsl.ir.graph.nodes import ENDLESS, Assert, Region, Source
 from tdsl.ir.graph.regions import all_nodes, make_branch
 from tdsl.lang.control import regions
-from tdsl.lang.control.lists import GrowingList, make_growing, unmarked
+from tdsl.lang.control.lists import GrowingList, Stacked, make_growing, unmarked
 from tdsl.lang.control.outlines import (
     ABSENT,
     Leaf,
@@ -270,6 +270,8 @@ class _Merge:
                         side.changes[place], own[place] = ABSENT, Same(ABSENT)
                 outline = join(described[0][place], described[1][place], meeting)
             regions.require_passable(outline, place, snapshot, self.site)
+            if type(outline) is Stacked and not outline.owner.is_reserved:
+                outline = Stacked(outline.owner, outline.items, outline.make_room(ENDLESS))
             outlines[place] = outline
         return outlines
 

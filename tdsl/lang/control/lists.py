@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from tdsl.ir.errors import BoundsError, ShapeError
 from tdsl.ir.expr.expression import Expr, constant
-from tdsl.ir.graph.nodes import ENDLESS, Scatter, Source, Stack, axes_of
+from tdsl.ir.graph.nodes import ENDLESS, Iota, Node, Scatter, Source, Stack, axes_of
 from tdsl.ir.records import record
 from tdsl.lang.control import regions
 from tdsl.lang.control.outlines import (
@@ -82,6 +82,7 @@ def _as_row(leaf: Leaf) -> Tensor:
 class Stacked(Outline):
     owner: GrowingList
     items: Outline
+    empty: list[Node] | None = None  # room that was made before a branch, for both its sides
 
     def leaves(self, rows: _Rows) -> list[Leaf]:
         arrays = rows.arrays if self.owner.is_reserved else ()
@@ -102,15 +103,19 @@ class Stacked(Outline):
                 regions.link(array, base, None, self.owner.site)
         return list(made)
 
+    def make_room(self, room: Expr) -> list[Node]:
+        nodes: list[Node] = []
+        for blank in map(_as_row, self.items.blanks()):
+            shape, zero = (room, *blank.extents), constant(0, blank.element)
+            if room is ENDLESS:
+                nodes.append(emit(Stack, shape=shape, dtype=zero.dtype))
+            else:
+                nodes.append(emit(Iota, shape=shape, dtype=zero.dtype, value=zero))
+        return nodes
+
     def _moved(self, rows: _Rows, room: Expr) -> tuple[Tensor, ...]:
         """New arrays with this much room, which hold the rows that are stored so far."""
-        nodes = []
-        for blank in map(_as_row, self.items.blanks()):
-            shape, dtype = (room, *blank.extents), blank.element
-            if room is ENDLESS:
-                nodes.append(emit(Stack, shape=shape, dtype=dtype))
-            else:
-                nodes.append(iota(shape, lambda *_, dtype=dtype: constant(0, dtype)).node)  # type: ignore[arg-type]
+        nodes = self.make_room(room) if self.empty is None else self.empty
         if not (isinstance(rows.items, Same) and rows.items.value is ABSENT):
             stored = rows.stored(self.items, self.owner.count_stored(rows))
             nodes = [_put(node, old.node) for node, old in zip(nodes, stored, strict=True)]

@@ -164,6 +164,7 @@ class Looping:
         try:
             with _attempt(snapshot, self.site):
                 self._compile_whole(count)
+                self._require_draws_made()
         except TooLong:
             raise
         except Exception as error:
@@ -175,12 +176,16 @@ class Looping:
                 trace.could_unroll.add(self.site)
             return None
         trace.forget_refusals(refusals)
-        if trace.outside.draws.ahead.pending and not trace.passes:
-            raise Unroll(self.site)
+        self._require_draws_made()
         try:
             return self.unroll(self.items)
         except TooLong as error:
             raise TooLong(f"{error}\nThat is because of this: {failure}") from None
+
+    def _require_draws_made(self) -> None:
+        """A draw that was planned is an input of the program, whatever became of its loop."""
+        if current().outside.draws.ahead.pending and not current().passes:
+            raise Unroll(self.site)
 
     def _compile_whole(self, count: int | None) -> None:
         trace = current()

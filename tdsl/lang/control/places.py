@@ -114,7 +114,7 @@ class Owner:
         return changed | dict.fromkeys(self.saved.keys() - now.keys(), UNBOUND)
 
     def restore(self) -> None:
-        for key in self.changes():
+        for key in Owner.changes(self):
             self.store(key, self.saved.get(key, UNBOUND))
 
 
@@ -157,7 +157,7 @@ class DictOwner(Owner):
         return self._template.format(self.name, key)
 
     def restore(self) -> None:
-        if self.changes() or list(self.value) != list(self.saved):
+        if Owner.changes(self) or list(self.value) != list(self.saved):
             self.value.clear()
             for key, value in self.saved.items():
                 self.value[key] = value

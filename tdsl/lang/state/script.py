@@ -208,7 +208,7 @@ class Script:
         finally:
             while undo:
                 undo.pop()()
-        return [names[each] for each in self.leaves]
+        return [eval(each, names) for each in self.leaves]
 
 
 def is_same(value: Any, other: Any) -> bool:

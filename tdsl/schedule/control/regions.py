@@ -79,7 +79,9 @@ class _RegionBuilder(Builder):
         elif not isinstance(node, Carried):
             if isinstance(node, Scatter) and ENDLESS in node.shape and ZERO not in node.shape:
                 self.in_place.add(node)
-                self.stages.append(Reserve(self.values[node.inputs[0]].buffer, node.indices[0] + 1))
+                row = node.indices[0]  # or an axis, where the rows of another list move in
+                rows = row.args[0] if row.op == "axis" else row + 1
+                self.stages.append(Reserve(self.values[node.inputs[0]].buffer, rows))
             super().add(node)
             if isinstance(node, Reindex):
                 (self.values[node],) = guarded(
