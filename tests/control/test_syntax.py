@@ -341,6 +341,71 @@ def test_lists_that_a_loop_appends_to():
     agree(residuals, (abs(X),), (abs(X) * 1e30,))
 
 
+def test_lists_that_branches_and_several_loops_append_to():
+    def run(x):
+        out = [x[0]]
+        for k in range(3):
+            if x[k] > 1:
+                out.append(x[k])
+        if x[0] >= 0:
+            for v in x:
+                out.append(v * 2)
+        for v in x:
+            out.append(v)
+        return out
+
+    agree(run, (X,), (-X,), loops=2)
+
+
+def test_a_scalar_from_data_picks_a_view():
+    def run(a):
+        row = a[np.argmax(a[0])]
+        row[0] = 5
+        a[:, 1] = 6
+        return row * 2, a[max(range(len(a)), key=lambda i: a[i, 2])]
+
+    agree(run, (A,))
+
+
+def test_elimination_with_pivots():
+    def solve(a, b):
+        for k in range(len(b)):
+            p = k + np.argmax(abs(a[k:, k]))
+            if p != k:
+                a[[k, p]], b[[k, p]] = a[[p, k]], b[[p, k]]
+            factors = a[k + 1 :, k] / a[k, k]
+            a[k + 1 :, k:] -= np.outer(factors, a[k, k:])
+            b[k + 1 :] -= factors * b[k]
+
+    agree(solve, (A, X[:6]), loops=1)
+
+
+def test_a_step_that_follows_a_counter():
+    def sieve(n):
+        is_prime, marks = np.ones(n, bool), np.zeros(n)
+        for i in range(2, n):
+            if is_prime[i]:
+                is_prime[i * i :: i] = False
+                for j in range(i, n, i):
+                    marks[j] += 1
+        return is_prime, marks
+
+    agree(sieve, (50,), loops=2)
+
+
+def test_python_complex_numbers_are_carried():
+    def escapes(n):
+        counts = np.zeros(n, int)
+        for i in range(n):
+            c, z = complex(-2 + 3 * i / n, 0.3), 0j
+            while abs(z) <= 2 and counts[i] < 30:
+                z = z * z + c
+                counts[i] += 1
+        return counts
+
+    agree(escapes, (12,), loops=2)
+
+
 def test_local_containers_and_objects_are_carried():
     class Totals:
         def __init__(self):

@@ -12,6 +12,7 @@ import random
 import sys
 import traceback
 import warnings
+from unittest import mock
 
 import numpy as np
 
@@ -202,7 +203,8 @@ def arguments(dtype, seed, call):
 def check(text, dtype, seed):
     """Raise unless the program agrees with NumPy. Returns what became of it, for the tally."""
     function = function_of(text)
-    with fenced_runtime(), warnings.catch_warnings(action="ignore"):
+    quiet = mock.patch.object(sys, "unraisablehook", lambda _: None)
+    with fenced_runtime(), quiet, warnings.catch_warnings(action="ignore"):
         op = tdsl.op(function)
         for call in range(2):
             theirs = arguments(dtype, seed, call)
@@ -216,8 +218,10 @@ def check(text, dtype, seed):
                 actual = op(*ours)
             except tdsl.TraceError:
                 return "refused"
-            except (IndexError, ValueError) as error:
-                if not isinstance(expected, Exception) or not isinstance(error, tdsl.Error):
+            except (IndexError, ValueError, SystemError) as error:
+                # The fenced allocator is Python, and loses an error that is set as it frees.
+                is_ours = isinstance(error, tdsl.Error | SystemError)
+                if not (isinstance(expected, Exception) and is_ours):
                     raise
                 outcome = "raises as NumPy does"
             else:

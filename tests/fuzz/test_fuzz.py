@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import tdsl
+from tests.fuzz import loops
 from tests.fuzz.generator import generate
 from tests.fuzz.runner import check, compare
+from tests.trust.fences import needs_fences
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -16,6 +18,13 @@ def test_each_pass_keeps_the_meaning_of_a_random_program(seed):
 @pytest.mark.parametrize("seed", range(100))
 def test_a_random_program_agrees_with_numpy(seed):
     check(generate(seed), "wormhole_n150" if seed % 5 == 4 else "cpu", seed)
+
+
+@needs_fences
+@pytest.mark.parametrize("seed", range(30))
+def test_random_loops_and_branches_agree_with_numpy(seed):
+    statements, dtype = loops.generate(seed)
+    assert loops.check(loops.text_of(statements), dtype, seed) != "refused"
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tdsl.ir.dtypes import BOOL
@@ -145,6 +146,17 @@ class _Side:
             self.value = outcome.value
             snapshot.restore()
 
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Put everything as it was at the end of this side."""
+        try:
+            for place, value in self.changes.items():
+                self._snapshot.set(place, value)
+            with inside(self.scope):
+                yield
+        finally:
+            self._snapshot.restore()
+
     def holds(self, place: Place) -> Any:
         return self.changes[place] if place in self.changes else self._snapshot.initial(place)
 
@@ -171,7 +183,7 @@ def _merged(
                 raise
             break
     else:
-        _Merge(condition, sides, snapshot, site, (id(outcome), "value")).run()
+        _Merge(condition, sides, snapshot, site).run()
         return outcome.value
     return blocks[1 - len(sides)]()
 
@@ -208,10 +220,9 @@ class _Merge:
     """Makes the Branch node, and gives each place and array its value after it."""
 
     def __init__(
-        self, condition: Expr, sides: list[_Side], snapshot: Snapshot, site: Source, result: Place
+        self, condition: Expr, sides: list[_Side], snapshot: Snapshot, site: Source
     ) -> None:
         self.condition, self.sides, self.snapshot, self.site = condition, sides, snapshot, site
-        self.result = result
         self.written = sides[0].written | sides[1].written
 
     def run(self) -> None:
@@ -219,7 +230,7 @@ class _Merge:
         outer: dict[Hashable, Tensor] = {}
         packed, shared = [], []
         for side in self.sides:
-            with inside(side.scope):
+            with side.entered():
                 leaves: dict[Hashable, Leaf] = {
                     (place, k): leaf
                     for place, outline in outlines.items()
@@ -247,14 +258,12 @@ class _Merge:
     def _outlines(self) -> dict[Place, Outline]:
         outlines, snapshot = {}, self.snapshot
         places = self.sides[0].changes | self.sides[1].changes
-        names = {
-            place: "its result" if place == self.result else snapshot.name(place)
-            for place in places
+        meetings = {
+            place: Meeting(snapshot.name(place), self.site, False, set()) for place in places
         }
-        meetings = {place: Meeting(names[place], self.site, False, set()) for place in places}
         described = []
         for side in self.sides:
-            with inside(side.scope):
+            with side.entered():
                 described.append(
                     {
                         p: outline_of(side.holds(p), side.scope, snapshot, meetings[p])
@@ -283,7 +292,7 @@ class _Merge:
         passed = [key for key, leaf in merged.items() if leaf is None]
         made = []
         for side, leaves in zip(self.sides, packed, strict=True):
-            with inside(side.scope):
+            with side.entered():
                 results = [regions.node_of(leaves[key]) for key in passed]
                 results += [tensor.node for tensor in self.written.values()]
                 made.append(Region((), tuple(side.scope.nodes), tuple(results)))

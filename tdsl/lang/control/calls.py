@@ -26,7 +26,14 @@ from tdsl.lang.tracer import arithmetic, dynamic
 from tdsl.lang.tracer.context import active, located
 from tdsl.lang.tracer.library import FUNCTIONS
 from tdsl.lang.tracer.primitives import as_dtype, as_number, as_tensor, known_value
-from tdsl.lang.tracer.symbolic import Symbolic, is_dynamic, is_number, number, unwrapped
+from tdsl.lang.tracer.symbolic import (
+    Symbolic,
+    SymbolicComplex,
+    is_dynamic,
+    is_number,
+    number,
+    unwrapped,
+)
 from tdsl.lang.tracer.tensor import Tensor
 
 
@@ -54,6 +61,15 @@ def _float(*args: Any) -> Any:
     if len(args) != 1 or not isinstance(args[0], Tensor | Symbolic):
         return float(*args)
     return number(arithmetic.as_real(unwrapped(_scalar(args[0]))))
+
+
+def _complex(*args: Any, **kwargs: Any) -> Any:
+    if kwargs or not any(map(is_unknown, args)):
+        return complex(*args, **kwargs)
+    parts = list(map(_scalar, args))
+    if any(isinstance(each, complex) for each in parts):
+        return parts[0] if len(parts) == 1 else parts[0] + parts[1] * 1j
+    return SymbolicComplex(*map(_float, [*parts, 0.0][:2]))
 
 
 def _bool(*args: Any) -> Any:
@@ -154,6 +170,8 @@ def _folded(name: str, iterable: Iterable[Any], *start: Any) -> Any:
 
 
 def _extreme(name: str, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.keys() == {"key"} and kwargs["key"] is not None and args:
+        return _extreme_by(name, args[0] if len(args) == 1 else args, kwargs["key"])
     if kwargs or not args:
         return getattr(builtins, name)(*args, **kwargs)
     items = unmarked(args[0]) if len(args) == 1 else args
@@ -164,6 +182,18 @@ def _extreme(name: str, *args: Any, **kwargs: Any) -> Any:
         if (items := list(items))
         else min(())
     )
+
+
+def _extreme_by(name: str, items: Any, key: Callable[[Any], Any]) -> Any:
+    best, is_beyond = _Fold(name), operator.lt if name == "min" else operator.gt
+
+    def trip(item: Any) -> None:
+        new, old = (item, key(item)), best.value
+        is_better = old is None or is_beyond(new[1], old[1])
+        best.value = choose(is_better, lambda: new, lambda: old)
+
+    for_loop(items, trip)
+    return best.result()
 
 
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
@@ -232,6 +262,7 @@ def _is_finite(value: Any) -> Any:
 _MEANINGS: dict[Any, Callable[..., Any]] = {
     int: _int,
     float: _float,
+    complex: _complex,
     bool: _bool,
     round: _round,
     np.ndarray: _ndarray,

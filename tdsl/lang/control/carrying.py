@@ -256,7 +256,7 @@ class Carrier:
         )
         ends = {p: after[p] if p in after else snapshot.initial(p) for p in self.outlines | after}
         for place, value in ends.items():
-            meeting = Meeting(self._name(place), self.site, True, self.notes)
+            meeting = Meeting(snapshot.name(place), self.site, True, self.notes)
             start = self.outlines.get(place) or outline_of(
                 snapshot.initial(place), scope, snapshot, meeting
             )
@@ -279,10 +279,6 @@ class Carrier:
         this.ends = leaves | self._flags(regions.sharing(leaves, scope, self.outer))
         now = self.outlines, self.pairs, self.steps, {*self.written}, {*self.doubted}
         this.is_settled &= now == known
-
-    def _name(self, place: Place) -> str:
-        is_result = place[0] == self.going[0]
-        return "the result" if is_result else self.snapshot.name(place)
 
     def _note_step(
         self, place: Place, outline: Outline, start: Any, end: Any, scope: Scope

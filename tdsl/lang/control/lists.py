@@ -28,7 +28,7 @@ from tdsl.lang.control.places import Holder, Marker, Snapshot
 from tdsl.lang.tracer import dynamic, nested
 from tdsl.lang.tracer.context import current, emit
 from tdsl.lang.tracer.library import FUNCTIONS
-from tdsl.lang.tracer.primitives import as_tensor, iota, reindex
+from tdsl.lang.tracer.primitives import as_tensor, reindex
 from tdsl.lang.tracer.shapes import extent, integer
 from tdsl.lang.tracer.symbolic import number
 from tdsl.lang.tracer.tensor import Tensor

@@ -439,7 +439,9 @@ def _described(outline: Outline) -> str:
     opened = _opened(outline)
     if isinstance(opened, Array):
         shape = f"array of shape {shapes.describe(opened.shape)}" if opened.shape else "scalar"
-        return f"a {opened.dtype.numpy} {shape}"
+        if any(length.is_dynamic for length in opened.shape):
+            shape = "array of a shape that is known only as the op runs"
+        return f"{'an' if opened.dtype.kind == 'i' else 'a'} {opened.dtype.numpy} {shape}"
     if isinstance(opened, Nest):
         return f"a {opened.kind.__name__} ({', '.join(map(_described, opened.items))})"
     if isinstance(opened, Number):

@@ -104,6 +104,8 @@ class Owner:
         return self.saved.get(key, UNBOUND)
 
     def describe(self, key: Any) -> str:
+        if isinstance(self.value, Holder):
+            return self.name or "the result"
         return f"{self.name}.{key}"
 
     def changes(self) -> dict[Any, Any]:

@@ -30,7 +30,7 @@ from tdsl.lang.tracer.shapes import (
     normalize_axis,
 )
 from tdsl.lang.tracer.symbolic import concrete, is_number, number
-from tdsl.lang.tracer.tensor import Tensor
+from tdsl.lang.tracer.tensor import Tensor, View
 
 _EVERYTHING = slice(None)
 
@@ -42,6 +42,13 @@ class _Region:
     shape: Shape
     indices: Callable[..., list[Expr]]
     index_tensors: list[Tensor]
+
+
+@record
+class _Checked:
+    """A position that is known to be in range."""
+
+    position: Expr
 
 
 def _is_mask(item: Any) -> bool:
@@ -138,14 +145,17 @@ def _clamped_bound(bound: Expr, length: Expr, first: Expr, last: Expr) -> Expr:
     return algebra.where(bound < 0, wrapped, algebra.minimum(bound, last))
 
 
-def _slice(item: slice, length: Expr) -> tuple[Expr, int, Expr]:
+def _slice(item: slice, length: Expr) -> tuple[Expr, Expr, Expr]:
     """The start, step and number of elements."""
     if item.start is item.stop is item.step is None:
-        return ZERO, 1, length
-    step = 1 if item.step is None else concrete(number(integer(item.step)))
-    if step == 0:
+        return ZERO, ONE, length
+    step = ONE if item.step is None else integer(item.step)
+    if not step.is_dynamic:
+        step = constant(max(min(concrete(number(step)), 1 << 62), -(1 << 62)))
+    if decide(step.equals(0)):
         raise DomainError("the step of a slice cannot be zero")
-    first, last = (ZERO, length) if step > 0 else (constant(-1), length - 1)
+    is_forward = decide(step > 0)
+    first, last = (ZERO, length) if is_forward else (constant(-1), length - 1)
 
     def clamp(given: Any, default: Expr) -> Expr:
         if given is None:
@@ -159,15 +169,15 @@ def _slice(item: slice, length: Expr) -> tuple[Expr, int, Expr]:
             return bound + length if decide(bound + length >= first) else first
         return bound if decide(bound <= last) else last
 
-    start = clamp(item.start, first if step > 0 else last)
-    stop = clamp(item.stop, last if step > 0 else first)
-    span = stop - start if step > 0 else start - stop
-    size = span if abs(step) == 1 else algebra.ceil_divide(span, min(abs(step), 1 << 62))
+    start = clamp(item.start, first if is_forward else last)
+    stop = clamp(item.stop, last if is_forward else first)
+    span = stop - start if is_forward else start - stop
+    size = algebra.ceil_divide(span, step if is_forward else -step)
     if size.is_dynamic:
         return start, step, size if dynamic.is_certain(size >= 0) else algebra.maximum(size, 0)
     if decide(size > 1):
         return start, step, size
-    return (start, 1, ONE) if decide(span > 0) else (ZERO, 1, ZERO)
+    return (start, ONE, ONE) if decide(span > 0) else (ZERO, ONE, ZERO)
 
 
 def _check_bounds(indices: Tensor, length: Expr, axis: int) -> None:
@@ -207,7 +217,7 @@ def _region(x: Tensor, items: Sequence[Any]) -> _Region:
     # The axes of the index arrays replace them if they are adjacent, and otherwise come first.
     shape: list[Expr] = [] if _are_adjacent(items) else list(joint)
     end = len(shape) if shape else None
-    terms: list[tuple[Expr, int, int]] = []  # start, step, axis of the result
+    terms: list[tuple[Expr, Expr | None, int]] = []  # start, step, axis of the result
     numbers = iter(range(len(arrays)))
     for item in items:
         if item is None or item is Ellipsis:
@@ -219,18 +229,21 @@ def _region(x: Tensor, items: Sequence[Any]) -> _Region:
             terms.append((start, step, len(shape)))
             shape.append(size)
             continue
+        if isinstance(item, _Checked):
+            terms.append((item.position, None, 0))
+            continue
         if end is None:
             shape += joint
             end = len(shape)
         if isinstance(item, Expr):
-            terms.append((_position(item, length, axis), 0, 0))
+            terms.append((_position(item, length, axis), None, 0))
             continue
         if ZERO not in joint:
             _check_bounds(item, length, axis)
-        terms.append((_clamped(operand(next(numbers)), length), 0, 0))
+        terms.append((_clamped(operand(next(numbers)), length), None, 0))
 
     def indices(*positions: Expr) -> list[Expr]:
-        return [start + step * positions[axis] if step else start for start, step, axis in terms]
+        return [at if step is None else at + step * positions[axis] for at, step, axis in terms]
 
     after = len(shape) - (end or 0)
     arrays = [primitives.conformed(cast(each, INT64), joint) for each in arrays]
@@ -294,10 +307,31 @@ def getitem(x: ArrayLike, key: Any) -> Tensor:
     region = _region(x, items)
     if region.index_tensors or all(isinstance(item, Expr) for item in items):
         name = "gather" if region.index_tensors else "element"
-        return primitives.reindex(
+        result = primitives.reindex(
             x, name, region.shape, region.indices, index_tensors=region.index_tensors
         )
+        positions = [item for item in items if isinstance(item, Tensor)]
+        if region.shape and positions and all(each.is_scalar for each in positions):
+            return _row_from_data(x, items, result)
+        return result
     return primitives.view(x, "slice", region.shape, region.indices)
+
+
+def _row_from_data(x: Tensor, items: Sequence[Any], gathered: Tensor) -> Tensor:
+    """A scalar picks a view, as an int does. Its position is bound only if either is written to."""
+    covered = iter(x.extents)
+    plain, binds = [], []
+    for item in items:
+        length = next(covered) if _axes_used(item) else ONE
+        if isinstance(item, Tensor):
+            given, bind = dynamic.from_node_if_needed(cast(item, INT64).node)
+            binds.append(bind)
+            item = _Checked(_clamped(given, length))
+        plain.append(item)
+    region = _region(x, plain)
+    indices = tuple(region.indices(*axes_of(region.shape)))
+    link = View(x, "slice", indices, is_shared=lambda: all([bind() for bind in binds]))
+    return Tensor(gathered.node, link)
 
 
 @library()
@@ -377,7 +411,7 @@ def take(
     """The elements at `indices` along an axis. `mode` is "raise", "wrap" or "clip"."""
     a, indices = ravel(a) if axis is None else as_tensor(a), _integers(indices)
     axis = normalize_axis(0 if axis is None else axis, a.ndim)
-    return getitem(a, (*[_EVERYTHING] * axis, bring_within(indices, a.shape[axis], mode)))
+    return fresh(getitem(a, (*[_EVERYTHING] * axis, bring_within(indices, a.shape[axis], mode))))
 
 
 def _along_axis(x: Tensor, indices: ArrayLike, axis: int) -> _Region:

@@ -105,7 +105,11 @@ class Reach:
     def require_unwritten_since(self, count: int) -> None:
         for journal in self._journals(count):
             if isinstance(journal, Items):
-                if type(journal.appended) is not list or journal.appended or journal._whole is not None:
+                if (
+                    type(journal.appended) is not list
+                    or journal.appended
+                    or journal._whole is not None
+                ):
                     raise Again(lambda: None)
             elif type(journal) is Cell:
                 if contents_of(journal.copy, "") is not journal._loaded:

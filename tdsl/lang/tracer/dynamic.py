@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from typing import TypeAlias
 
 from tdsl.ir.dtypes import BOOL, FLOAT64, INDEX, INT64, DType
@@ -79,6 +79,23 @@ def from_node(node: Node, within: Interval | None = None, limit: Expr | int | No
     trace.origins[name.name] = Origin(trace.scope, value, (low, high))
     trace.scope.known[node, within] = name
     return name
+
+
+def from_node_if_needed(node: Node) -> tuple[Expr, Callable[[], bool]]:
+    """The symbol for a 0-d int64, and a function to call before it is used, which binds it."""
+    trace = current()
+    scope, name = trace.scope, dynamic(f"v{len(trace.origins)}")
+    trace.origins[name.name] = Origin(scope, node, WIDEST)
+
+    @cache
+    def bind() -> bool:
+        # An attempt that has been kept is now part of the scope around it.
+        around = [each for each in trace.scope.outwards() if each.number <= scope.number]
+        bound = Bind(shape=(), dtype=INT64, inputs=(node,), symbol=name, source=node.source)
+        around[0].nodes.append(bound)
+        return True
+
+    return name, bind
 
 
 TOO_WIDE = "a Python int has outgrown 64 bits; use a float, or NumPy's integers, which wrap"

@@ -315,7 +315,12 @@ class SymbolicComplex(Symbolic):
     __truediv__, __rtruediv__ = _binary(_complex_arithmetic, operator.truediv)
     __pow__, __rpow__ = _binary(_on_values, operator.pow)
     __eq__, __ne__ = _binary(_on_values, operator.eq)[0], _binary(_on_values, operator.ne)[0]
-    __abs__, __complex__, __hash__ = _of_value(abs), _of_value(complex), _of_value(hash)
+    __complex__, __hash__ = _of_value(complex), _of_value(hash)
+
+    def __abs__(self) -> Any:
+        if is_dynamic(self.real) or is_dynamic(self.imag):
+            return number(apply("hypot", as_float(self.real), as_float(self.imag)))
+        return abs(concrete(self))
 
     @property
     def expr(self) -> Expr:
