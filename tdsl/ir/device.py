@@ -67,6 +67,7 @@ class Device:
     noc_bytes_per_cycle: float = 32  # of one link
     matrix_flops_per_cycle: float = 4096  # of one core, at the lowest fidelity
     launch_seconds: float = 6e-6  # of one kernel
+    page_cycles: float = 30  # for a core to work out where a page lies, and ask for it
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -127,6 +128,7 @@ _RATES = (
     "noc_bytes_per_cycle",
     "matrix_flops_per_cycle",
     "launch_seconds",
+    "page_cycles",
 )
 _RESERVED = 100 << 10  # an assumption: the makers do not give one figure
 
@@ -156,6 +158,18 @@ NAMED_DEVICES: dict[str, Device | Callable[[], Device]] = {
             dram_gb_per_second=512,
             clock_ghz=1.35,
             noc_bytes_per_cycle=64,
+        ),
+        Device(
+            "blackhole_p100",
+            (11, 10),
+            1_572_864,
+            l1_reserved_bytes=_RESERVED,
+            dram_banks=7,
+            dram_bank_bytes=4_278_190_080,
+            dram_gb_per_second=448,
+            clock_ghz=1.35,
+            noc_bytes_per_cycle=64,
+            page_cycles=120,  # fitted
         ),
         # An H100's figures, but no more shared memory than every card since Ampere gives a block.
         Device(

@@ -5,13 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr.expression import Expr, postorder
+from tdsl.ir.expr.expression import ONE, Expr, postorder
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Stage, volume
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
 from tdsl.schedule.plan import Kernel
+
+
+@record
+class Traffic:
+    """The bytes that a kernel moves from or to one tensor, which has `size` bytes."""
+
+    tensor: str
+    is_write: bool
+    memory: str
+    size: int
+    bytes: int
 
 
 @record
@@ -24,6 +35,8 @@ class Cost:
     seconds: float
     dram_bytes: int
     noc_bytes: int
+    start: float = 0  # how much of the launch is the kernel's own, and not dispatch
+    traffic: tuple[Traffic, ...] = ()
 
 
 def operations(roots: Sequence[Expr]) -> Iterator[Expr]:
@@ -40,14 +53,14 @@ def _points(expr: Expr, stage: Stage, trips: Expr, context: Context) -> int:
     return int(context.sizes.hint(volume(axes) * trips))
 
 
+def stage_flops(stage: Stage, context: Context, trips: Expr = ONE) -> int:
+    total = sum(_points(each, stage, trips, context) for each in operations(stage.values))
+    combined = sum(bool(part.combiner) for part in stage.parts)
+    return int(total + combined * context.sizes.hint(stage.points * trips))
+
+
 def count_flops(kernel: Kernel, context: Context) -> int:
-    total = 0
-    for stage, trips in kernel.group.trips.items():
-        total += sum(_points(each, stage, trips, context) for each in operations(stage.values))
-        total += sum(bool(part.combiner) for part in stage.parts) * context.sizes.hint(
-            stage.points * trips
-        )
-    return int(total)
+    return sum(stage_flops(stage, context, trips) for stage, trips in kernel.group.trips.items())
 
 
 def roofline(kernel: Kernel, cycles: float, storage: Storage, context: Context) -> Cost:

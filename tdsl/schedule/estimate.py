@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from tdsl.ir.stages.steps import trips_around
 from tdsl.schedule.context import Context
-from tdsl.schedule.costs import count_flops
+from tdsl.schedule.costs import Traffic
 from tdsl.schedule.plan import Plan
 from tdsl.schedule.targets import target_for
 
 BOUNDS = ("launch", "compute", "dram", "noc")
-_ADDITIVE = ("seconds", "dram_bytes", "noc_bytes", "flops")
+_ADDITIVE = ("seconds", "dram_bytes", "noc_bytes", "flops", "kernel_seconds")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Estimate:
     `bound` is "compute", "dram", "noc" or "launch": whichever has the most `busy_seconds`, or for
     a program whichever bounds the most of its time. `basis` says which model was used, and a
     program's `kernels` holds an Estimate for each kernel, over all the trips of its loops.
+    `kernel_seconds` leaves out the dispatch between kernels. On a modeled device, a kernel's
+    `traffic` has the bytes that it moves from or to each tensor.
     """
 
     seconds: float
@@ -31,6 +34,8 @@ class Estimate:
     busy_seconds: dict[str, float] = field(repr=False, hash=False)
     basis: str
     kernels: tuple[Estimate, ...] = field(default=(), repr=False)
+    kernel_seconds: float = field(default=0, repr=False, compare=False)
+    traffic: tuple[Traffic, ...] = field(default=(), repr=False, compare=False)
 
 
 def estimate(plan: Plan, context: Context) -> Estimate:
@@ -42,11 +47,15 @@ def estimate(plan: Plan, context: Context) -> Estimate:
         count = context.sizes.hint(launches[number])
         times = (context.device.launch_seconds, cost.compute, cost.dram, cost.noc)
         busy = {name: count * time for name, time in zip(BOUNDS, times, strict=True)}
-        bound, flops = max(busy, key=busy.__getitem__), count_flops(kernel, context)
+        bound, flops = max(busy, key=busy.__getitem__), target.flops(kernel, context)
         dram, noc = count * cost.dram_bytes, count * cost.noc_bytes
-        kernels.append(Estimate(count * cost.seconds, bound, dram, noc, count * flops, busy, basis))
+        own = count * (cost.seconds - context.device.launch_seconds + cost.start)
+        traffic = tuple(replace(each, bytes=count * each.bytes) for each in cost.traffic)
+        figures = count * cost.seconds, bound, dram, noc, count * flops, busy, basis
+        kernels.append(Estimate(*figures, kernel_seconds=own, traffic=traffic))
+    totals: dict[str, Any] = {name: sum(getattr(k, name) for k in kernels) for name in _ADDITIVE}
     return Estimate(
-        **{name: sum(getattr(each, name) for each in kernels) for name in _ADDITIVE},
+        **totals,
         bound=max(BOUNDS, key=lambda name: sum(k.seconds for k in kernels if k.bound == name)),
         busy_seconds={name: sum(each.busy_seconds[name] for each in kernels) for name in BOUNDS},
         basis=basis,

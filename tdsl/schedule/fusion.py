@@ -33,6 +33,7 @@ class Join:
     stage: Stage
     producer: Group
     kernel: Group  # that it would make
+    consumer: Group  # that `stage` is in so far
     narrows: bool  # whether its grid has fewer axes than one of the two had
 
     @property
@@ -57,7 +58,7 @@ def first_unmet(needs: dict[str, Expr], unless: Expr, sizes: Sizes) -> str | Non
 def group_stages(staged: Staged, objection: Objection, context: Context) -> Fused:
     """Nothing fuses across control flow."""
     storage, groups = staged.storage.copy(), []
-    storage.pinned |= _shared_by_blocks(staged.stages)
+    storage.pinned |= shared_by_blocks(staged.stages)
 
     def numbered(new: list[Group]) -> range:
         groups.extend(new)
@@ -73,7 +74,7 @@ def group_stages(staged: Staged, objection: Objection, context: Context) -> Fuse
     return Fused(staged.name, groups, storage, steps, staged.verdicts)
 
 
-def _shared_by_blocks(steps: list[Step]) -> set[Expr]:
+def shared_by_blocks(steps: list[Step]) -> set[Expr]:
     """The buffers that a routine or a condition uses, or several runs of stages do."""
 
     def buffers(steps: Iterable[Step]) -> set[Expr]:
@@ -191,7 +192,7 @@ class _Grouping:
             elif option is not exact and _overlaps_in(kernel, self.no_halo):
                 continue
             else:
-                join = Join(stage, producer, kernel, narrows)
+                join = Join(stage, producer, kernel, group, narrows)
                 reason = self.objection(join, self.storage, self.context)
             if reason is None:
                 return kernel

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tdsl.ir.device import Device, as_grid, whole_number
 from tdsl.ir.errors import ScheduleError
@@ -12,6 +13,7 @@ from tdsl.ir.graph.operands import Arithmetic
 from tdsl.ir.graph.regions import all_nodes
 
 FIDELITIES = ("lofi", "hifi2", "hifi3", "hifi4")
+_PER_KERNEL = ("grid", "block", "depth", "row_wise", "fidelity")
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class Schedule:
 
     The rest are for modeled devices. `grid` is the (x, y) cores to use. `depth` is how many
     elements of a reduced or streamed axis move at a time. With `row_wise`, work goes to the cores
-    along each row instead of down each column.
+    along each row instead of down each column. `fidelity` overrides the op's. `kernels` gives some
+    kernels, by the names in the report, a Schedule of their own: `{"kernel2": Schedule(...)}`.
     """
 
     grid: tuple[int, int] | None = None
@@ -33,6 +36,8 @@ class Schedule:
     row_wise: bool = False
     cut_after: Sequence[str] = ()
     fuse: bool = True
+    fidelity: str | None = None
+    kernels: Any = ()  # kept as pairs, so that a Schedule can be hashed
 
     def __post_init__(self) -> None:
         fields = vars(self)
@@ -51,6 +56,34 @@ class Schedule:
         if not all(isinstance(each, str) for each in cuts):
             raise ScheduleError(f"cut_after takes the names of functions, not {cuts!r}")
         fields["cut_after"] = tuple(cuts)
+        check_fidelity(self.fidelity)
+        fields["kernels"] = _by_kernel(self.kernels)
+
+    def for_kernel(self, name: str) -> Schedule:
+        """This one, with what `kernels` sets for one of them."""
+        own = dict(self.kernels).get(name, Schedule())
+        chosen = {each: getattr(own, each) or getattr(self, each) for each in _PER_KERNEL}
+        return replace(self, kernels=(), **chosen)
+
+
+def check_fidelity(fidelity: object) -> None:
+    if fidelity is not None and fidelity not in FIDELITIES:
+        raise ScheduleError(f"fidelity must be one of {', '.join(FIDELITIES)}, not {fidelity!r}")
+
+
+def _by_kernel(given: Any) -> tuple[tuple[str, Schedule], ...]:
+    try:
+        pairs = dict(given).items()
+    except (TypeError, ValueError):
+        pairs = {None: given}.items()
+    for name, own in pairs:
+        if not (isinstance(name, str) and isinstance(own, Schedule)):
+            raise ScheduleError(
+                f'kernels takes a Schedule for each name, as in {{"kernel0": ...}}, not {given!r}'
+            )
+        if own.cut_after or own.kernels or not own.fuse:
+            raise ScheduleError(f"the Schedule for {name} can set only {', '.join(_PER_KERNEL)}")
+    return tuple(sorted(pairs))
 
 
 def refuse_options(schedule: Schedule, device: Device, *names: str, remedy: str = "") -> None:

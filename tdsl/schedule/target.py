@@ -69,6 +69,9 @@ class Target(ABC):
         cycles = count_flops(kernel, context) / self.flops_per_cycle(context)
         return roofline(kernel, cycles, storage, context)
 
+    def flops(self, kernel: Kernel, context: Context) -> int:
+        return count_flops(kernel, context)
+
     def flops_per_cycle(self, context: Context) -> float:
         """The nominal peak of one core."""
         return context.device.matrix_flops_per_cycle

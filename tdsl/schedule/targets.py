@@ -5,7 +5,7 @@ from __future__ import annotations
 from tdsl.ir.device import KINDS, Device
 from tdsl.ir.errors import ScheduleError
 from tdsl.schedule.cpu.target import CpuTarget
-from tdsl.schedule.options import FIDELITIES, Schedule
+from tdsl.schedule.options import Schedule, check_fidelity
 from tdsl.schedule.target import Target
 
 _targets: dict[str, Target] = {CpuTarget.kind: CpuTarget()}
@@ -35,7 +35,6 @@ def target_for(device: Device) -> Target:
 def check_options(device: Device, schedule: object, fidelity: object) -> None:
     if not isinstance(schedule, Schedule | None):
         raise ScheduleError(f"schedule must be a tdsl.Schedule, not {schedule!r}")
-    if fidelity is not None and fidelity not in FIDELITIES:
-        raise ScheduleError(f"fidelity must be one of {', '.join(FIDELITIES)}, not {fidelity!r}")
+    check_fidelity(fidelity)
     if schedule is not None:
         target_for(device).check_schedule(schedule, device)

@@ -1,6 +1,7 @@
 """Random devices, storage and schedules, and a run that watches each core on its own."""
 
 import ctypes
+import itertools
 import random
 
 import numpy as np
@@ -89,12 +90,30 @@ def check_plan(program, device, tensors):
     """The work covers each unit once, on real cores, and everything fits L1."""
     specs = [*(each.spec for each in tensors), *program.output_specs]
     resident = sum(l1_bytes_of(spec, device) for spec in specs)
-    for kernel in program.kernels:
+    plan, _ = program._plan()
+    for kernel, planned in zip(program.kernels, plan.kernels, strict=True):
         units = sorted(unit for share in kernel.work.values() for unit in share)
         blocks = np.prod([-(-n // tile) for n, tile in zip(kernel.shape, kernel.tile, strict=True)])
         assert units == list(range(int(blocks)))
         assert all(x < device.grid[0] and y < device.grid[1] for x, y in kernel.work)
-        assert kernel.local_bytes + resident + device.l1_reserved_bytes <= device.l1_bytes
+        taken = sorted(planned.addresses.values(), key=lambda each: each.start)
+        assert all(a.stop <= b.start for a, b in itertools.pairwise(taken))
+        room = device.l1_bytes - device.l1_reserved_bytes - resident
+        starts, stops = [*(x.start for x in taken), room], [0, *(x.stop for x in taken)]
+        assert stops[-1] <= room
+        assert kernel.local_bytes <= max(a - b for a, b in zip(starts, stops, strict=True))
+        for transfer in (each for s in planned.choice.streams for each in s.step.transfers):
+            if not transfer.in_dram and transfer.access.buffer in planned.addresses:
+                assert len(planned.addresses[transfer.access.buffer]) >= l1_bytes_of(
+                    transfer.spec, device
+                )
+    for each in {x for planned in plan.kernels for x in planned.addresses}:
+        users = [
+            k
+            for k, x in enumerate(plan.kernels)
+            if any(each is a.buffer for s in x.group.members for a in s.accesses)
+        ]
+        assert len({x.addresses[each] for x in plan.kernels[users[0] : users[-1] + 1]}) == 1
 
 
 def check_program(program, seed):

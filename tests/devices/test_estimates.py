@@ -68,3 +68,28 @@ def test_fewer_cores_take_longer():
         for grid in [(8, 8), (4, 4)]
     )
     assert quarter.busy_seconds["compute"] == pytest.approx(4 * whole.busy_seconds["compute"])
+
+
+def test_exp_is_bound_by_the_vector_unit_in_every_narrow_format():
+    times = [
+        compiled(tdsl.exp, tiled(4096, 4096, dtype=dtype)).estimate()
+        for dtype in ("bfloat16", "bfloat8_b", "float32")
+    ]
+    assert {each.bound for each in times} == {"compute"}
+    assert times[0].seconds == pytest.approx(times[1].seconds, rel=0.01)
+    assert times[2].seconds > 1.5 * times[0].seconds
+
+
+def test_kernel_seconds_leave_out_dispatch():
+    estimate = compiled(softmax, tiled(32, 64), schedule=tdsl.Schedule(fuse=False)).estimate()
+    dispatch = [each.seconds - each.kernel_seconds for each in estimate.kernels]
+    assert dispatch == pytest.approx([4.35e-6] * 5)
+    assert estimate.seconds - estimate.kernel_seconds == pytest.approx(sum(dispatch))
+
+
+def test_weights_stream_faster_from_shards_in_the_banks():
+    x, by_bank = tiled(32, 4096, dtype="bfloat16"), tdsl.Memory("dram", "width", (6, 2))
+    for memory, rate in [(None, 216e9), (by_bank, 250e9)]:
+        w = tiled(4096, 12288, dtype="bfloat8_b", memory=memory)
+        estimate = compiled(lambda x, w: x @ w, x, w).estimate()
+        assert w.nbytes / estimate.busy_seconds["dram"] == pytest.approx(rate, rel=0.03)

@@ -86,7 +86,7 @@ def test_names_and_source_stay_text(tmp_path):
         (lambda x: x.sum(), (1 << 20,)),
         (lambda x: x.cumsum(1)[x.argmax(0) % 2], (2, 3, 4, 5, 6)),
         (lambda x: x.__setitem__(0, 1), (5, 5)),
-        (lambda x: x + 1, (1 << 18, 1 << 16)),
+        (lambda x: x + 1, (1 << 15, 1 << 15)),
     ],
 )
 def test_odd_programs(function, shape, device):

@@ -55,6 +55,7 @@ class Storage:
     # Buffers that are a stretch of another, with the element at which each starts.
     aliases: dict[Expr, tuple[Expr, Expr]] = field(default_factory=dict)
     labels: dict[Expr, str] = field(default_factory=dict)  # what the user calls some of them
+    users: dict[Expr, int] = field(default_factory=dict)  # stages, where a target has counted them
     _names: set[str] = field(default_factory=set)
 
     def copy(self) -> Storage:
@@ -82,8 +83,8 @@ class Storage:
         self.layouts[declared] = layout
         return declared
 
-    def declare_over(self, dtype: DType, axes: Sequence[Expr]) -> Expr:
-        return self.declare(dtype, Layout.dense([extent(each) for each in axes]))
+    def declare_over(self, dtype: DType, axes: Sequence[Expr], name: str = "") -> Expr:
+        return self.declare(dtype, Layout.dense([extent(each) for each in axes]), name)
 
     def new_target(self, dtype: DType, axes: Sequence[Expr], mask: Expr = TRUE) -> Expr:
         """The element at `axes` of a new buffer that they span."""

@@ -50,6 +50,7 @@ class CpuTarget(DirectTarget):
     def check_schedule(self, schedule: Schedule, device: Device) -> None:
         remedy = "; tdsl.set_num_threads sets the host's cores"
         refuse_options(schedule, device, "grid", "depth", "row_wise", remedy=remedy)
+        refuse_options(schedule, device, "kernels")
 
     def plan_elementwise(self, stage: Stage, site: Site) -> Nest:
         plan = plan_accumulation if is_accumulation(stage) else plan_pieces

@@ -41,7 +41,7 @@ class GpuTarget(DirectTarget):
     choose_tiles = staticmethod(tiles.choose_tiles)
 
     def check_schedule(self, schedule: Schedule, device: Device) -> None:
-        refuse_options(schedule, device, "grid", "depth", "row_wise", "block")
+        refuse_options(schedule, device, "grid", "depth", "row_wise", "block", "kernels")
 
     def plan_kernel(self, name: str, group: Group, storage: Storage, context: Context) -> Kernel:
         return _BlockKernel(**vars(super().plan_kernel(name, group, storage, context)))

@@ -41,7 +41,23 @@ def candidate_splits(
     if found is None:
         transfers = sorted((t for s in steps for t in s.transfers), key=lambda t: not t.is_write)
         owners = () if schedule.grid or row_wise else (split_by_shards(t, tile) for t in transfers)
-        yield next(filter(None, owners), Split(tile, grid, row_wise))
+        found_owners = [(t, split) for t, split in zip(transfers, owners, strict=False) if split]
+        # The user's own shards say where the work goes. The planner's are only worth a try.
+        given = [split for t, split in found_owners if t.access.buffer in lead.storage.visible]
+        yield from given[:1] or (split for _, split in found_owners)
+        if not given:
+            yield Split(tile, grid, row_wise)
+        column = lead.geometry.column
+        if (
+            lead.stage.parts[0].is_product
+            and column is not None
+            and column in tile
+            and not (given or block)
+        ):
+            # A vector is multicast once for each unit, so a core's columns may go together.
+            share = tiles_in(length_of(column), math.prod(grid) * tile[column])
+            for count in _cuts(share, tuning.most_block_tiles)[:-1]:
+                yield Split(tile | {column: count * tile[column]}, grid, row_wise)
         return
 
     def resized(sides: Sequence[tuple[Expr, ...]], tiles: Sequence[int]) -> Lengths:
@@ -55,16 +71,18 @@ def candidate_splits(
 
     sides = (found.rows, found.columns)
     if set(found.rows + found.columns) <= tile.keys():
-        cores, is_2d = _multicast_shape(found, grid, row_wise, tuning)
-        whole = [tiles_across([length_of(each) for each in side], lead.pads) for side in sides]
-        shares = map(tiles_in, whole, cores)
-        for tiles in itertools.product(*(_cuts(n, tuning.most_block_tiles) for n in shares)):
-            new = resized(sides, tiles)
-            counts = [math.prod(tiles_in(length_of(a), new[a]) for a in side) for side in sides]
-            down, across = map(tiles_in, counts, cores)
-            yield Rectangles(new, grid, row_wise != is_2d, *sides, (down, across), is_2d)
-            if block is not None:
-                break
+        for cores, is_2d in _multicast_shapes(found, grid, row_wise, tuning)[
+            : 1 if block else None
+        ]:
+            whole = [tiles_across([*map(length_of, side)], lead.pads) for side in sides]
+            shares = map(tiles_in, whole, cores)
+            for tiles in itertools.product(*(_cuts(n, tuning.most_block_tiles) for n in shares)):
+                new = resized(sides, tiles)
+                counts = [math.prod(tiles_in(length_of(a), new[a]) for a in x) for x in sides]
+                down, across = map(tiles_in, counts, cores)
+                yield Rectangles(new, grid, row_wise != is_2d, *sides, (down, across), is_2d)
+                if block is not None:
+                    break
         if len(tile) == len(found.rows + found.columns):
             return
     # Batches have no operand in common, so each core may as well fetch its own.
@@ -75,14 +93,20 @@ def candidate_splits(
             yield Split(new, grid, row_wise)
 
 
-def _multicast_shape(
+def _multicast_shapes(
     found: Contraction, grid: tuple[int, int], transposed: bool, tuning: TiledTuning
-) -> tuple[tuple[int, int], bool]:
-    """How many cores share the rows and how many the columns, and whether that is 2-D."""
+) -> list[tuple[tuple[int, int], bool]]:
+    """How many cores share the rows and how many the columns, and whether that is 2-D.
+
+    The usual one for a product of this shape comes first.
+    """
     rows, columns = (math.prod(map(length_of, side)) for side in (found.rows, found.columns))
-    if min(rows, columns) > TILE and max(rows, columns) <= tuning.most_aspect * min(rows, columns):
-        return (grid if transposed else (grid[1], grid[0])), True
-    return ((math.prod(grid), 1) if rows > columns else (1, math.prod(grid))), False
+    square = (grid if transposed else (grid[1], grid[0])), True
+    strip = ((math.prod(grid), 1) if rows > columns else (1, math.prod(grid))), False
+    if min(rows, columns) <= TILE:
+        return [strip]
+    is_oblong = max(rows, columns) > tuning.most_aspect * min(rows, columns)
+    return [strip, square] if is_oblong else [square, strip]
 
 
 def _cuts(tiles: int, most: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""What a kernel's streams cost: cycles of arithmetic, and bytes through DRAM and the network."""
+"""What a kernel's streams cost: time to compute, and to move bytes through DRAM and the network."""
 
 from __future__ import annotations
 
@@ -6,37 +6,46 @@ import math
 from collections.abc import Sequence
 
 from tdsl.ir.device import Device
-from tdsl.ir.expr.expression import Expr, postorder
-from tdsl.ir.expr.scalar_ops import SCALAR_OPS
-from tdsl.ir.specs import TILE, BlockFloat
-from tdsl.ir.stages.stage import Kind, accesses
-from tdsl.ir.stages.storage import Storage
-from tdsl.schedule.costs import Cost, operations
-from tdsl.schedule.options import FIDELITIES
-from tdsl.schedule.tiled.geometry import length_of, padded, tiles_across
-from tdsl.schedule.tiled.sharding import is_at_home
+from tdsl.ir.expr.expression import Expr
+from tdsl.ir.specs import TILE
+from tdsl.ir.stages.stage import Kind
+from tdsl.schedule.costs import Cost, Traffic
+from tdsl.schedule.tiled.arithmetic import SCALAR_FILL
+from tdsl.schedule.tiled.geometry import length_of
+from tdsl.schedule.tiled.sharding import holders, is_at_home
 from tdsl.schedule.tiled.splits import Split
 from tdsl.schedule.tiled.streams import Stream, Transfer
 
 # Published for Wormhole, and assumed of the other devices.
-ELEMENTWISE_PER_CYCLE = 128
-REDUCED_PER_CYCLE = 256
-DRAM_EFFICIENCY = 200 / 288  # measured with readers at random places
+HOP_CYCLES = 9
+SHARDED_DRAM = 250 / 288  # of the bandwidth, when each reader has a bank to itself
 
-# Fitted, like Device.launch_seconds, to the published times of matrix products.
-UNPACK_BYTES_PER_CYCLE = 256  # from L1 into the matrix unit, which waits meanwhile
-HANDSHAKE_CYCLES = 500  # a sender hears that its receivers have room, and tells them it is done
+# Fitted to measured kernels, like Device.launch_seconds.
+START_CYCLES = 1650  # the part of a launch that is the kernel's own; the rest is dispatch
+INTERLEAVED_DRAM = 0.75  # of the bandwidth, for a steady stream of pages
+# In a product, cores that work on different rows ask for pages a stride apart at the same moment.
+STRIDED_READS = 0.37
+STRIDED_WRITES = 0.46
+DRAM_WAIT_CYCLES = 580  # from asking for a block to its first byte
+HANDSHAKE_CYCLES = 330  # a sender hears that its receivers have room, and tells them it is done
+RECEIVER_CYCLES = 30  # and that takes so much longer for each of them
 
 
 def cost_of(
     streams: Sequence[Stream], split: Split, device: Device, fidelity: str | None = None
 ) -> Cost:
     clock, link = device.clock_ghz * 1e9, device.noc_bytes_per_cycle
-    busiest = split.most / split.units
-    # The bytes that are read, and the bytes that are written.
-    dram, noc = [0.0, 0.0], [0.0, 0.0]
-    relay_cycles = 0.0
+    hops = sum(device.grid) / 2  # on average, since each of the two networks runs one way
+    # Each pair is for reading and for writing, which a core does at the same time.
+    dram_seconds, mover_cycles = [0.0, 0.0], [0.0, 0.0]
+    dram_bytes = noc_bytes = between_cores = relay_cycles = serving_cycles = compute_cycles = 0.0
+    products = [found for each in streams if (found := each.step.geometry.contraction)]
+    rows = {each for found in products for each in found.rows if length_of(each) > TILE}
     for stream in streams:
+        units = split.most * stream.peak
+        busiest = units / split.units
+        compute_cycles += units * stream.repeats * stream.cycles(device, fidelity)
+        waits, relay = [0.0, 0.0], 0.0
         for transfer in stream.step.transfers:
             if is_at_home(transfer, split):
                 continue
@@ -44,93 +53,80 @@ def cost_of(
                 bytes_moved(stream, transfer, split),
                 multicast(stream, transfer, split),
             )
-            in_dram = transfer.spec is None or transfer.spec.memory.buffer == "dram"
-            noc[transfer.is_write] += moved
-            dram[transfer.is_write] += in_dram * moved / receivers
+            fetched, is_write = moved / receivers, transfer.is_write
+            noc_bytes += moved
+            if transfer.in_dram:
+                rate = _dram_share(transfer, rows) * device.dram_gb_per_second * 1e9
+                dram_bytes += fetched
+                dram_seconds[is_write] += fetched / rate
+            else:
+                between_cores += fetched
+                serving_cycles = max(serving_cycles, fetched / link / holders(transfer, device))
+            blocks = units * stream.repeats * stream.blocks_of(transfer)
+            sending = moved * busiest / link
+            asking = moved * busiest / stream.page_bytes(transfer) * device.page_cycles
             if receivers > 1:
                 # A sender fetches each block before it sends it on. There are two networks, so
                 # the senders of two operands do not wait for each other.
-                blocks = split.most * math.prod(map(stream.turns, stream.loops_around(transfer)))
-                sending = (1 + in_dram / DRAM_EFFICIENCY) * moved * busiest / link
-                relay_cycles = max(relay_cycles, sending + blocks * HANDSHAKE_CYCLES)
-    compute = split.most * sum(_compute_cycles(each, device, fidelity) for each in streams) / clock
-    network = max(relay_cycles, max(noc) * busiest / link) / clock
-    reading, writing = (each / (DRAM_EFFICIENCY * device.dram_gb_per_second * 1e9) for each in dram)
+                fetching = max(sending / INTERLEAVED_DRAM, asking) * transfer.in_dram
+                handshake = HANDSHAKE_CYCLES + receivers * RECEIVER_CYCLES
+                relay = max(relay, fetching + sending + blocks * handshake)
+            else:
+                mover_cycles[is_write] += max(sending, asking)
+                wait = DRAM_WAIT_CYCLES if transfer.in_dram else 2 * hops * HOP_CYCLES
+                waits[is_write] = max(waits[is_write], blocks * wait)
+        relay_cycles += relay
+        mover_cycles = [busy + wait for busy, wait in zip(mover_cycles, waits, strict=True)]
+    crossing_cycles = between_cores * hops / (4 * device.cores * link)  # a core has four links
+    network = max(relay_cycles, serving_cycles, crossing_cycles, *mover_cycles) / clock
+    compute, (reading, writing) = compute_cycles / clock, dram_seconds
     # A product has one block of results, so it waits while they leave; all else overlaps, except
     # for the first block in or the last one out.
-    waiting = writing if any(each.step.geometry.contraction for each in streams) else 0
+    waiting = writing if products else 0
     moving = max(reading + writing - waiting, network)
-    turns = split.most * max(math.prod(map(each.turns, each.blocks)) for each in streams)
-    seconds = device.launch_seconds + max(compute, moving) + min(compute, moving) / turns + waiting
-    return Cost(compute, reading + writing, network, seconds, round(sum(dram)), round(sum(noc)))
+    turns = split.most * max(max(each.repeats, 1) * each.all_turns for each in streams)
+    filling = SCALAR_FILL / clock * any(each.step.arithmetic.fills_scalar for each in streams)
+    running = filling + max(compute, moving) + min(compute, moving) / turns + waiting
+    return Cost(
+        compute,
+        reading + writing,
+        network,
+        device.launch_seconds + running,
+        round(dram_bytes),
+        round(noc_bytes),
+        start=min(START_CYCLES / clock, device.launch_seconds),
+    )
+
+
+def _dram_share(transfer: Transfer, rows: set[Expr]) -> float:
+    if transfer.spec is not None and transfer.spec.memory.is_sharded and not transfer.is_write:
+        return SHARDED_DRAM
+    if rows.isdisjoint(transfer.axes):
+        return INTERLEAVED_DRAM
+    return STRIDED_WRITES if transfer.is_write else STRIDED_READS
 
 
 def multicast(stream: Stream, transfer: Transfer, split: Split) -> float:
     """How many cores one fetch serves. Only the terms of a reduction are worth sending on."""
     stage = stream.step.stage
     is_term = stage.kind is Kind.REDUCE and not transfer.access.free.isdisjoint(stage.serial)
-    return split.receivers(transfer.axes) if is_term else 1
+    return split.receivers(transfer.axes) if is_term and stream.in_step else 1
 
 
 def bytes_moved(stream: Stream, transfer: Transfer, split: Split) -> float:
     """Into or out of the cores, over all the units."""
-    plane = transfer.plane if transfer.is_tiled else ()
-    elements = math.prod(
-        padded(length_of(a)) if a in plane else length_of(a) for a in transfer.axes
-    )
-    if transfer.is_write and stream.step.stage.kind is not Kind.SCATTER:
-        elements *= TILE ** plane.count(None)
     again = [count for each, count in split.counts.items() if each not in transfer.axes]
     again += [stream.turns(a) for a in stream.loops_around(transfer) if a not in transfer.axes]
-    return elements * math.prod(again) * _element_bytes(transfer.access, stream.step.storage)
+    return transfer.bytes * math.prod(again) * stream.share_of(transfer.axes)
 
 
-def _element_bytes(access: Expr, storage: Storage) -> float:
-    spec = storage.stored.get(access.buffer)
-    if spec is not None and isinstance(spec.dtype, BlockFloat):
-        return spec.dtype.tile_bytes / TILE**2
-    return access.dtype.bytes
-
-
-def _compute_cycles(stream: Stream, device: Device, fidelity: str | None) -> float:
-    """For one unit."""
-    step, stage, found = stream.step, stream.step.stage, stream.step.geometry.contraction
-    if found is None:
-        per_element = (
-            max(_vector_steps(stage.values), stage.kind is not Kind.REDUCE) / ELEMENTWISE_PER_CYCLE
-        )
-        per_element += bool(stage.serial) * len(stage.parts) / REDUCED_PER_CYCLE
-        return step.geometry.tiles(stream.lengths) * TILE**2 * per_element
-    sides = (found.rows, found.columns, stage.serial)
-    rows, columns, depth = (
-        tiles_across([stream.lengths[each] for each in side], step.pads) for side in sides
-    )
-    batches = math.prod(n for each, n in stream.lengths.items() if each not in sum(sides, ()))
-    prologues = rows * _vector_steps(found.left) + columns * _vector_steps(found.right)
-    products = rows * columns * _product_cycles(stream, device, fidelity)
-    return batches * depth * (products + prologues * TILE**2 / ELEMENTWISE_PER_CYCLE)
-
-
-def _product_cycles(stream: Stream, device: Device, fidelity: str | None) -> float:
-    """For one tile of each operand."""
-    stage, found = stream.step.stage, stream.step.geometry.contraction
-    assert found is not None
-    (value,), operands = stage.values, (found.left, found.right)
-    inner = _vector_steps([value]) - _vector_steps([*found.left, *found.right])
-    is_product = stage.parts[0].is_sum and inner == 1
-    is_product &= any(each.op == "multiply" for each in postorder([value]))
-    if not (is_product and value.dtype.is_float and value.dtype.bits <= 32):
-        return TILE**3 * (inner + 1) / ELEMENTWISE_PER_CYCLE  # the matrix unit cannot help
-    widths = [
-        max((_element_bytes(each, stream.step.storage) for each in accesses(side)), default=0)
-        for side in operands
-    ]
-    usual = "hifi4" if max(widths) > 2 else "hifi2" if max(widths) >= 1 else "lofi"
-    passes = 1 + FIDELITIES.index(fidelity or usual)
-    multiplying = passes * 2 * TILE**3 / device.matrix_flops_per_cycle
-    return multiplying + sum(widths) * TILE**2 / UNPACK_BYTES_PER_CYCLE
-
-
-def _vector_steps(roots: Sequence[Expr]) -> int:
-    """Passes of the elementwise unit. Conversions are free: the unpacker and packer do them."""
-    return sum(SCALAR_OPS[e.op].cost if e.op in SCALAR_OPS else 100 for e in operations(roots))
+def traffic_of(streams: Sequence[Stream], split: Split) -> tuple[Traffic, ...]:
+    """What each tensor gives or takes. A multicast block counts once."""
+    moved: dict[tuple[str, bool, str, int], float] = {}
+    for stream in streams:
+        for each in stream.step.transfers:
+            memory = "DRAM" if each.in_dram else "own L1" if is_at_home(each, split) else "L1"
+            key = each.access.buffer.name, each.is_write, memory, each.tensor_bytes
+            fetched = bytes_moved(stream, each, split) / multicast(stream, each, split)
+            moved[key] = moved.get(key, 0) + fetched
+    return tuple(Traffic(*key, round(total)) for key, total in moved.items())

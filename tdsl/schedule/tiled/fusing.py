@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,25 +11,20 @@ from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis, constant
 from tdsl.ir.graph.nodes import Call, Graph, axes_of
 from tdsl.ir.graph.regions import all_nodes
 from tdsl.ir.specs import BlockFloat, tiles_in
-from tdsl.ir.stages.stage import Kind, Stage, live_axes
+from tdsl.ir.stages.stage import Kind, Stage, extent, live_axes
 from tdsl.ir.stages.steps import Step, stages_in
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.axes import positions_in
 from tdsl.schedule.chunks import in_chunks, reduce_in_chunks
 from tdsl.schedule.context import Context
-from tdsl.schedule.fusion import Join
+from tdsl.schedule.fusion import shared_by_blocks
+from tdsl.schedule.tiled.attention import SCORES, is_attention
 from tdsl.schedule.tiled.geometry import Geometry, geometry_of, length_of
 from tdsl.schedule.tiled.tuning import TiledTuning
 
 
 def fix_extents(graph: Graph, context: Context) -> None:
     """Blocks, shards and the L1 budget are whole numbers, so each shape has a plan of its own."""
-    for update in graph.updates:
-        if (spec := update.argument.stored) and isinstance(spec.dtype, BlockFloat):
-            raise DTypeError(
-                f"{graph.name} updates {update.argument.name}, but {spec.dtype} values share "
-                "exponents and cannot change in place; return a new tensor, and pass out="
-            )
     nodes = list(all_nodes(graph.nodes))
     for call in (each for each in nodes if isinstance(each, Call)):
         place = f" at {call.source.place}" if call.source else ""
@@ -52,6 +46,8 @@ def fix_extents(graph: Graph, context: Context) -> None:
 def store_pages(steps: list[Step], storage: Storage, context: Context) -> list[Step]:
     """Record which buffers are pages. A result that its stage cannot write as pages gets a copy."""
     steps, stages = list(steps), stages_in(steps)
+    for stage in (each for each in stages if each.kind is Kind.SCATTER):
+        _check_whole_rows(stage, storage)
     for source, spec in storage.stored.items():
         storage.stored[source] = replace(spec, shape=_numbers(storage.layouts[source].shape))
     for position, spec in enumerate(context.result_formats):
@@ -71,24 +67,39 @@ def store_pages(steps: list[Step], storage: Storage, context: Context) -> list[S
             steps.append(Stage.map(read(result, axes), value))
             storage.results[position] = result, shape
         storage.stored[result] = replace(spec, shape=_numbers(shape))
+    storage.pinned |= shared_by_blocks(steps)
     return steps
+
+
+def _check_whole_rows(update: Stage, storage: Storage) -> None:
+    (target,) = update.targets
+    spec = storage.stored.get(target.buffer)
+    if spec is None or not isinstance(spec.dtype, BlockFloat):
+        return
+    *others, column = [target.mask, ZERO, *target.indices]
+    is_whole = (
+        update.axes[-1:] == (column,) and extent(column) is storage.layouts[target.buffer].shape[-1]
+    )
+    if not is_whole or any(column in each.free for each in others):
+        place = f" at {update.sources[-1].place}" if update.sources else ""
+        raise DTypeError(
+            f"the update of {target.buffer.name}{place} changes part of a row, but {spec.dtype} "
+            "values share exponents along a row and cannot change in place one by one; assign "
+            "whole rows, or return a new tensor and pass out="
+        )
 
 
 def _numbers(shape: Sequence[Expr]) -> tuple[int, ...]:
     return tuple(each.value for each in shape)
 
 
-def _tiles(geometry: Geometry, axes: Sequence[Expr]) -> int:
-    return geometry.tiles({each: length_of(each) for each in geometry.granules if each in axes})
-
-
 def split_long_reductions(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:
     """Cut a reduction with few rows into chunks that cores can share, and a final stage."""
     result, tuning = [], TiledTuning.of(context)
     for stage in stages:
-        if stage.kind is Kind.REDUCE:
+        if stage.kind is Kind.REDUCE and stage.apart != SCORES and not is_attention(stage):
             geometry = geometry_of(stage, storage)
-            units, terms = _tiles(geometry, stage.axes), _tiles(geometry, stage.serial)
+            units, terms = map(geometry.tiles_over, (stage.axes, stage.serial))
             long = tuning.long_product_tiles if geometry.contraction else tuning.long_tiles
             if units <= tuning.enough_units and terms >= long:
                 result += _split(stage, geometry, tuning.most_chunks // units, storage)
@@ -98,30 +109,9 @@ def split_long_reductions(stages: list[Stage], storage: Storage, context: Contex
 
 
 def _split(stage: Stage, geometry: Geometry, most: int, storage: Storage) -> list[Stage]:
-    cut = max(stage.serial, key=lambda each: _tiles(geometry, [each]))
+    cut = max(stage.serial, key=lambda each: geometry.tiles_over([each]))
     length, granule = length_of(cut), geometry.granules[cut]
     size = max(tiles_in(length, most * granule) * granule, 2)
     chunk = axis("chunk", tiles_in(length, size))
     chunked = in_chunks(stage, cut, chunk, constant(size), padded=True)
     return reduce_in_chunks(stage, chunked, chunk, storage)
-
-
-def objection(join: Join, storage: Storage, context: Context) -> str | None:
-    """Why it would not pay for the stages to share so few axes."""
-    if not join.narrows:
-        return None
-    cores, tuning = context.device.cores, TiledTuning.of(context)
-    for stage, shared in join.members.items():
-        geometry = geometry_of(stage, storage)
-        units, alone = _tiles(geometry, shared), _tiles(geometry, stage.axes)
-        if _tiles(geometry, (*stage.axes, *stage.serial)) < tuning.long_tiles * units:
-            continue
-        found = geometry.contraction
-        if found is not None and not {*found.rows, *found.columns} <= set(shared):
-            whole = [a for a in (*found.rows, *found.columns) if a not in shared]
-            sides = (math.prod(map(length_of, side)) for side in (whole, stage.serial))
-            if units < cores or min(sides) > tuning.thin_product:
-                return f"{stage.name} is better multicast over the whole grid"
-        elif min(alone, cores) >= 4 * units:
-            return "they share too little to keep the cores busy"
-    return None

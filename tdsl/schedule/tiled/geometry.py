@@ -30,7 +30,8 @@ def padded(length: int) -> int:
 
 
 def has_tile_layout(storage: Storage) -> bool:
-    return any(spec.layout == "tile" for spec in storage.stored.values())
+    """Whether any argument has. How intermediates are laid out never changes a stage's shape."""
+    return any(storage.stored[a].layout == "tile" for a in storage.arguments if a in storage.stored)
 
 
 def logical_indices(access: Expr, storage: Storage) -> tuple[Expr, ...]:
@@ -69,6 +70,9 @@ class Geometry:
 
     def tiles(self, lengths: Lengths) -> int:
         return math.prod(tiles_in(n, self.granules[each]) for each, n in lengths.items())
+
+    def tiles_over(self, axes: Sequence[Expr]) -> int:
+        return self.tiles({each: length_of(each) for each in axes})
 
 
 def geometry_of(stage: Stage, storage: Storage) -> Geometry:

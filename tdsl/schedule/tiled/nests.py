@@ -20,7 +20,7 @@ from tdsl.ir.expr.algebra import (
 )
 from tdsl.ir.expr.combiners import State
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, buffer, constant, variable
-from tdsl.ir.loops.statements import Assign
+from tdsl.ir.loops.statements import Assign, If
 from tdsl.ir.records import record
 from tdsl.ir.specs import FACE, TILE, BlockFloat
 from tdsl.ir.stages.stage import Kind, calls_user_code, extent
@@ -205,8 +205,19 @@ class _Loops:
         stage = self.stage
         target = self._element(stage.targets[0])
         value = replace(stage.parts[0], targets=(target,), values=(value,)).stored_value
-        parallel = self._inside(stage.axes)
-        return loops(self._inside(stage.serial), _copy(parallel, target, value, self.width))
+        parallel, spec = self._inside(stage.axes), self.storage.stored.get(stage.written[0])
+        if spec is None or not isinstance(spec.dtype, BlockFloat):
+            return loops(self._inside(stage.serial), _copy(parallel, target, value, self.width))
+        (access,) = stage.targets
+        mask, *indices = map(self._in_block, (access.mask, *access.indices))
+
+        def encode(lanes: Lanes) -> Statements:
+            first = substitute_all(indices, {lanes.axis: lanes.start})
+            values = where(lanes.mask, lanes.of([value])[0], 0)
+            body = pages.store_face_row(access.buffer, spec, first, values)
+            return body if mask is TRUE else [If(mask, tuple(body))]
+
+        return loops(self._inside(stage.serial), _vectors(parallel, FACE, encode))
 
     def _totals(self) -> list[State]:
         if self.step.in_place:

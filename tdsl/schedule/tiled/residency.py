@@ -7,34 +7,48 @@ from collections.abc import Iterator
 
 from tdsl.ir.expr.algebra import read
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis
+from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Stage, extent
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.tiled.streams import Step
+from tdsl.schedule.tiled.sweeps import Sweep
 
 Locals = dict[Expr, tuple[Expr, ...]]  # the axes of each buffer that stays in L1 between stages
 
 
+@record
+class Arrangement:
+    steps: list[Step]
+    local: Locals
+    sweep: Sweep | None
+
+
 def arrangements(
-    stages: list[Stage], shared: set[Expr], private: set[Expr], storage: Storage
-) -> Iterator[tuple[list[Step], Locals]]:
+    stages: list[Stage],
+    shared: set[Expr],
+    private: set[Expr],
+    storage: Storage,
+    sweep: Sweep | None,
+) -> Iterator[Arrangement]:
     """From holding the most in L1 to streaming all that grows with a row.
 
     The stages have the axes `shared` in common, and no other kernel sees the buffers `private`.
     """
+    fixed, swept = (sweep.buffers, sweep.steps) if sweep else (frozenset(), range(0))
 
-    def arranged(stages: list[Stage], held: set[Expr]) -> tuple[list[Step], Locals]:
-        targets = (each for stage in stages for each in stage.targets)
-        return (
-            [Step(stage, held, storage, number) for number, stage in enumerate(stages)],
+    def arranged(stages: list[Stage], held: set[Expr]) -> Arrangement:
+        targets, held = (each for stage in stages for each in stage.targets), held | fixed
+        return Arrangement(
+            [Step(stage, held, storage, k, k in swept) for k, stage in enumerate(stages)],
             {each.buffer: each.indices for each in targets if each.buffer in held},
+            sweep,
         )
 
     fetching, fetched = _fetch_rows_once(stages, shared, storage)
-    if fetched:
+    if fetched and sweep is None:
         yield arranged(fetching, private | fetched)
-    steps, local = arranged(stages, private)
-    yield steps, local
-    rows = [each for each, axes in local.items() if not shared.issuperset(axes)]
+    yield (whole := arranged(stages, private))
+    rows = [x for x, axes in whole.local.items() if not shared.issuperset(axes) and x not in fixed]
     rows.sort(key=lambda each: -storage.layouts[each].size.value * each.dtype.bytes)
     for spilled in range(len(rows)):
         yield arranged(stages, private.difference(rows[: spilled + 1]))

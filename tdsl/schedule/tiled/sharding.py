@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tdsl.ir.device import Device
 from tdsl.ir.expr.expression import TRUE, ZERO
 from tdsl.ir.specs import physical_shape, tiles_in
 from tdsl.schedule.tiled.geometry import Lengths, length_of, padded
@@ -19,6 +20,8 @@ def split_by_shards(transfer: Transfer, tile: Lengths) -> Rectangles | None:
     mask, indices = transfer.access.mask, transfer.access.indices
     rows = tuple(each for each in indices if each is not ZERO and each is not column)
     columns = (column,) if column is not None and column in tile else ()
+    if column is not None and indices[-1] is not column:
+        return None
     if mask is not TRUE or {*rows, *columns} != tile.keys():
         return None
     if any(tile[each] != 1 for each in rows if each is not row):
@@ -29,9 +32,9 @@ def split_by_shards(transfer: Transfer, tile: Lengths) -> Rectangles | None:
     ):
         step = padded(1 if last is None else tile.get(last, whole))
         count = math.prod(tiles_in(length_of(each), tile[each]) for each in axes)
-        if shard % step or count * step != whole:
+        if shard < whole and (shard % step or (len(axes) > 1 and count * step != whole)):
             return None
-        share.append(min(shard // step, count))
+        share.append(min(shard // step, count) if shard < whole else count)
     memory = spec.memory
     assert memory.grid is not None
     row_wise, is_2d = memory.orientation == "row_major", memory.sharding == "block"
@@ -40,4 +43,26 @@ def split_by_shards(transfer: Transfer, tile: Lengths) -> Rectangles | None:
 
 def is_at_home(transfer: Transfer, split: Split) -> bool:
     """Whether every core finds its part in its own L1, so that nothing crosses the network."""
-    return isinstance(split, Rectangles) and split_by_shards(transfer, split.tile) == split
+    if transfer.in_dram or not isinstance(split, Rectangles) or split.outer:
+        return False
+    own = split_by_shards(transfer, {a: n for a, n in split.tile.items() if a in transfer.axes})
+    if own is None or own.rows != split.rows or own.share[0] != split.share[0]:
+        return False
+    # A product's left operand has none of its columns, so a core has to have all of those.
+    columns = (split.columns, split.share[1]) == (own.columns, own.share[1]) or (
+        not own.columns and split.share[1] == split.folded[2]
+    )
+    return columns and (own.grid, own.row_wise, own.is_2d) == (
+        split.grid,
+        split.row_wise,
+        split.is_2d,
+    )
+
+
+def holders(transfer: Transfer, device: Device) -> int:
+    """How many cores have a part of a tensor in L1."""
+    spec = transfer.spec
+    assert spec is not None
+    if spec.shard_shape is None:
+        return max(min(spec.pages, device.cores), 1)
+    return math.prod(map(tiles_in, physical_shape(spec), spec.shard_shape))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection
 from functools import cached_property
 
-from tdsl.ir.expr.algebra import minimum
+from tdsl.ir.expr.algebra import minimum, where
 from tdsl.ir.expr.expression import Expr, constant
 from tdsl.ir.records import record
 from tdsl.ir.specs import tiles_in
@@ -53,6 +53,18 @@ class Split:
             numbers[each] = number if each is axes[0] else number % self.counts[each]
             number //= self.counts[each]
         return numbers
+
+
+@record
+class Zigzag(Split):
+    """Tiles come from the two ends of one axis in turn, so that cores share a triangle evenly."""
+
+    along: Expr
+
+    def tile_numbers(self, unit: Expr) -> dict[Expr, Expr]:
+        numbers = super().tile_numbers(unit)
+        turn, last = numbers[self.along], self.counts[self.along] - 1
+        return numbers | {self.along: where((turn % 2).equals(0), turn // 2, last - turn // 2)}
 
 
 @record

@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 from functools import cached_property
 
+from tdsl.ir.device import Device
 from tdsl.ir.expr.expression import Expr, buffer
 from tdsl.ir.records import record
 from tdsl.ir.specs import TILE, BlockFloat, TensorSpec, tiles_in
 from tdsl.ir.stages.stage import Kind, Stage, volume
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.accumulators import empty_total
+from tdsl.schedule.tiled.arithmetic import Arithmetic, element_bytes
 from tdsl.schedule.tiled.geometry import (
     Geometry,
     Lengths,
     geometry_of,
     has_tile_layout,
     length_of,
+    padded,
     plane_of,
     spread,
 )
@@ -34,6 +37,13 @@ class Transfer:
     spec: TensorSpec | None
     is_write: bool
     circular: Expr | None  # a scatter's writes and a reduction's results need no buffer
+    element_bytes: float
+    bytes: float  # if each element that it touches moves once, with its padding
+    tensor_bytes: int
+
+    @property
+    def in_dram(self) -> bool:
+        return self.spec is None or self.spec.memory.buffer == "dram"
 
     @property
     def is_tiled(self) -> bool:
@@ -43,8 +53,10 @@ class Transfer:
 class Step:
     """What is known of one stage of a kernel before its blocks are chosen."""
 
-    def __init__(self, stage: Stage, local: set[Expr], storage: Storage, number: int) -> None:
-        self.stage, self.storage = stage, storage
+    def __init__(
+        self, stage: Stage, local: set[Expr], storage: Storage, number: int, is_swept: bool = False
+    ) -> None:
+        self.stage, self.storage, self.is_swept = stage, storage, is_swept
         self.geometry: Geometry = geometry_of(stage, storage)
         self.pads = has_tile_layout(storage)
         deep = self.geometry.deep
@@ -69,6 +81,10 @@ class Step:
             state = enumerate(empty_total(part) if self.compensates else part.identity)
             self.totals.append([buffer(f"{name}_total{k}", x.dtype, "local") for k, x in state])
 
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(self.stage, self.geometry, self.storage, self.pads, self.is_swept)
+
     def in_block_order(self, axes: tuple[Expr, ...]) -> tuple[Expr, ...]:
         return tuple(sorted(axes, key=lambda each: each is self.along))
 
@@ -77,16 +93,19 @@ class Step:
         earlier = sum(each.access.buffer is source for each in self.transfers)
         name = f"{source.name}_{'out' if is_write else 'in'}{number}" + "_" * earlier
         is_direct = is_write and self.stage.kind in (Kind.REDUCE, Kind.SCATTER)
-        self.transfers.append(
-            Transfer(
-                access,
-                self.in_block_order(tuple(each for each in self.axes if each in access.free)),
-                plane_of(access, self.stage, self.storage),
-                self.storage.stored.get(source),
-                is_write,
-                None if is_direct else buffer(name, source.dtype, "local"),
-            )
+        axes = self.in_block_order(tuple(each for each in self.axes if each in access.free))
+        plane, spec = plane_of(access, self.stage, self.storage), self.storage.stored.get(source)
+        is_tiled = spec is not None and spec.layout == "tile"
+        elements = math.prod(
+            padded(length_of(a)) if is_tiled and a in plane else length_of(a) for a in axes
         )
+        if is_tiled and is_write and self.stage.kind is not Kind.SCATTER:
+            elements *= TILE ** plane.count(None)
+        each_bytes, size = element_bytes(access, self.storage), self.storage.layouts[source].size
+        whole = spec.nbytes if spec else size.value * each_bytes if size.is_constant else 0
+        circular = None if is_direct else buffer(name, source.dtype, "local")
+        sizes = each_bytes, elements * each_bytes, int(whole)
+        self.transfers.append(Transfer(access, axes, plane, spec, is_write, circular, *sizes))
 
     @cached_property
     def encoded_axes(self) -> set[Expr | None]:
@@ -94,7 +113,9 @@ class Step:
         written = (each for each in self.transfers if each.is_write and each.spec)
         return {t.plane[1] for t in written if t.spec and isinstance(t.spec.dtype, BlockFloat)}
 
-    def stream(self, tile: Lengths, shared_blocks: Lengths, depth: int) -> Stream:
+    def stream(
+        self, tile: Lengths, shared_blocks: Lengths, depth: int, visits: Visits | None = None
+    ) -> Stream:
         """Over one tile of the grid, `depth` tiles at a time along the axes that it has whole."""
         geometry, found = self.geometry, self.geometry.contraction
         blocks = geometry.granules | {a: TILE for a in self.encoded_axes if a is not None}
@@ -105,9 +126,22 @@ class Step:
             blocks[geometry.deep] = max(
                 depth * geometry.granules[geometry.deep], blocks[geometry.deep]
             )
-        blocks |= tile if found else shared_blocks
+        blocks |= (
+            {a: n for a, n in tile.items() if a in self.stage.axes} if found else shared_blocks
+        )
         lengths = {each: tile.get(each) or length_of(each) for each in self.axes}
-        return Stream(self, lengths, {each: min(blocks[each], lengths[each]) for each in self.axes})
+        blocks = {each: min(blocks[each], lengths[each]) for each in self.axes}
+        return Stream(self, lengths, blocks, visits if self.is_swept else None)
+
+
+@record
+class Visits:
+    """How many of the blocks along a swept axis a unit goes through."""
+
+    axis: Expr
+    blocks: int
+    mean: float
+    peak: float  # the busiest core's, as a multiple of the mean
 
 
 @record
@@ -115,12 +149,53 @@ class Stream:
     step: Step
     lengths: Lengths  # what one unit covers of each axis
     blocks: Lengths  # and what one turn of its loops covers
+    visits: Visits | None = None  # if it runs for each block of a sweep
+
+    @property
+    def repeats(self) -> float:
+        return self.visits.mean if self.visits else 1
+
+    @property
+    def peak(self) -> float:
+        return self.visits.peak if self.visits else 1
+
+    @property
+    def in_step(self) -> bool:
+        """Whether all cores go through the same blocks, so that they can share them."""
+        return self.visits is None or self.visits.mean == self.visits.blocks
+
+    def share_of(self, axes: tuple[Expr, ...]) -> float:
+        """How often a sweep repeats what spans `axes`, or how much of that it does not skip."""
+        if self.visits is None:
+            return 1
+        return self.repeats / (self.visits.blocks if self.visits.axis in axes else 1)
+
+    def cycles(self, device: Device, fidelity: str | None) -> float:
+        return self.step.arithmetic.cycles(self.lengths, device, fidelity)
+
+    def page_bytes(self, transfer: Transfer) -> float:
+        """What one request moves: a tile, or the part of a row that is in a block."""
+        column = transfer.plane[1]
+        elements = TILE**2 if transfer.is_tiled else 1 if column is None else self.blocks[column]
+        return elements * transfer.element_bytes
+
+    def blocks_of(self, transfer: Transfer) -> int:
+        """How many blocks it moves for one unit."""
+        return math.prod(map(self.turns, self.loops_around(transfer)))
+
+    @cached_property
+    def _turns(self) -> Lengths:
+        return {each: tiles_in(n, self.blocks[each]) for each, n in self.lengths.items()}
+
+    @property
+    def all_turns(self) -> int:
+        return math.prod(self._turns.values())
 
     def block_elements(self, axes: tuple[Expr, ...]) -> int:
         return math.prod(self.blocks[each] for each in axes)
 
     def turns(self, along: Expr) -> int:
-        return tiles_in(self.lengths[along], self.blocks[along])
+        return self._turns[along]
 
     def loops_around(self, transfer: Transfer) -> tuple[Expr, ...]:
         """A block moves inside the last loop that changes it, and stays for the loops within."""

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tdsl.ir.device import Device
 from tdsl.ir.errors import ScheduleError
 from tdsl.ir.specs import TILE, tiles_in
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
-from tdsl.schedule.costs import Cost
+from tdsl.schedule.costs import Cost, stage_flops
 from tdsl.schedule.options import Schedule
 from tdsl.schedule.plan import Kernel
 from tdsl.schedule.rewrites import gather_operands, merge_siblings
 from tdsl.schedule.target import Target
-from tdsl.schedule.tiled import fusing, planning, text
-from tdsl.schedule.tiled.costs import cost_of
+from tdsl.schedule.tiled import fusing, joining, placement, planning, text
+from tdsl.schedule.tiled.attention import find_attention, split_long_attention
+from tdsl.schedule.tiled.costs import cost_of, traffic_of
+from tdsl.schedule.tiled.folding import fold_images
+from tdsl.schedule.tiled.narrowing import inline_padding, narrow_intermediates
 from tdsl.schedule.tiled.tuning import TiledTuning
 
 
@@ -27,16 +32,24 @@ class TiledTarget(Target):
     program_passes = (fusing.store_pages,)
     stage_passes = (
         merge_siblings,
+        find_attention,
+        narrow_intermediates,
+        inline_padding,
+        fold_images,
         gather_operands,
+        split_long_attention,
         fusing.split_long_reductions,
+        joining.count_readers,
     )
     specialize = staticmethod(fusing.fix_extents)
-    objection = staticmethod(fusing.objection)
+    objection = staticmethod(joining.objection)
     plan = staticmethod(planning.plan_kernels)
     format_plan = staticmethod(text.format_plan)
-    residents = staticmethod(planning.residents)
+    residents = staticmethod(placement.residents)
 
     def check_schedule(self, schedule: Schedule, device: Device) -> None:
+        for _, own in schedule.kernels:
+            self.check_schedule(own, device)
         if schedule.grid and any(a > b for a, b in zip(schedule.grid, device.grid, strict=True)):
             raise ScheduleError(
                 f"grid={schedule.grid} does not fit the {device.grid[0]} x {device.grid[1]} cores "
@@ -56,4 +69,16 @@ class TiledTarget(Target):
 
     def cost(self, kernel: Kernel, storage: Storage, context: Context) -> Cost:
         assert isinstance(kernel, planning.TiledKernel)
-        return cost_of(kernel.choice.streams, kernel.choice.split, context.device, context.fidelity)
+        streams, split = kernel.choice.streams, kernel.choice.split
+        cost = cost_of(streams, split, context.device, kernel.fidelity)
+        return replace(cost, traffic=traffic_of(streams, split))
+
+    def flops(self, kernel: Kernel, context: Context) -> int:
+        """Skipped blocks of a sweep do not count."""
+        assert isinstance(kernel, planning.TiledKernel)
+        return round(
+            sum(
+                each.share_of(each.step.axes) * stage_flops(each.step.stage, context)
+                for each in kernel.choice.streams
+            )
+        )

@@ -8,7 +8,8 @@ from tdsl.schedule.plan import Plan
 from tdsl.schedule.text import by, format_work
 from tdsl.schedule.tiled.costs import multicast
 from tdsl.schedule.tiled.geometry import broadcast_classes, length_of
-from tdsl.schedule.tiled.planning import TiledKernel, residents
+from tdsl.schedule.tiled.placement import residents
+from tdsl.schedule.tiled.planning import TiledKernel
 from tdsl.schedule.tiled.sharding import is_at_home
 from tdsl.schedule.tiled.splits import Rectangles, Split
 from tdsl.schedule.tiled.streams import BLOCKS_DEEP, Stream, Transfer
@@ -23,9 +24,6 @@ def format_plan(plan: Plan, context: Context) -> str:
     lines += [
         f"tensor {name}: {n:,} bytes of L1" for name, n in residents(storage, context).items()
     ]
-    stored = sum(spec.nbytes for spec in storage.stored.values() if spec.memory.buffer == "dram")
-    if stored > device.dram_bytes:
-        lines.append(f"warning: {stored:,} bytes of tensors exceed {device.dram_bytes:,} of DRAM")
     for kernel in plan.kernels:
         assert isinstance(kernel, TiledKernel)
         lines += ["", f"{kernel.name}:", *(f"  {line}" for line in _kernel_lines(kernel))]
@@ -41,6 +39,17 @@ def _kernel_lines(kernel: TiledKernel) -> list[str]:
         *(f"holds    {a.name}: {n * a.dtype.bytes:,} bytes" for a, n in choice.kept().items()),
         *(f"streams  {a.name} through DRAM, since its rows outgrow L1" for a in kernel.spilled),
     ]
+    lines += [
+        f"tensor   {each.name}: {len(at):,} bytes of L1 from {at.start:,}"
+        for each, at in kernel.addresses.items()
+    ]
+    if (sweep := choice.sweep) is not None:
+        visited, steps = choice.streams[sweep.steps[0]].repeats, sweep.steps
+        skipped = f"; {1 - visited / sweep.blocks:.0%} are masked and skipped"
+        lines.append(
+            f"sweep    steps {steps.start + 1} to {steps.stop} run for each of {sweep.blocks} "
+            f"blocks of {sweep.size} keys{skipped if visited < sweep.blocks else ''}"
+        )
     for nest, stream in zip(kernel.nests, choice.streams, strict=True):
         step, sizes = stream.step, stream.buffers()
         lines.append(f"{step.stage.kind:8} {step.stage.name}: {nest.describe()}")

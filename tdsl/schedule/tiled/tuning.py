@@ -17,7 +17,15 @@ class TiledTuning(Tuning):
     long_tiles: int = 256  # one core takes about as long over these as a few launches do
     long_product_tiles: int = 512
 
-    most_aspect: int = 8  # a result that is more oblong is split along its long side only
+    keys_at_once: int = 256  # in a block of an online softmax
+    least_sweep_bytes: int = 96 << 10  # with less L1, a softmax goes through whole rows
+
+    most_idle: int = 4  # a fusion that leaves fewer cores busy by this factor has to be costed
+    few_tiles: int = 32  # unless a unit has no more tiles than these
+    l1_share: float = 0.4  # the most of the free L1 that one intermediate takes
+    most_padding: float = 2  # an intermediate that tiles would enlarge more stays row-major
+
+    most_aspect: int = 8  # a result that is more oblong is usually split along one side only
     block_tiles: tuple[int, ...] = (16, 8, 4, 2, 1)  # along each side of a batch's block
     most_block_tiles: int = 64
     depths: tuple[int, ...] = (4, 2, 1)  # tiles at a time along a streamed axis
