@@ -48,9 +48,9 @@ def apply(op: str, *operands: Operand) -> Expr:
         return where(*operands)
     dtype = INDEX
     for each in operands:
-        if isinstance(each, Expr):
+        if type(each) is Expr:
             dtype = each.dtype
-    return _apply(op, *[e if isinstance(e, Expr) else constant(e, dtype) for e in operands])
+    return _apply(op, *[e if type(e) is Expr else constant(e, dtype) for e in operands])
 
 
 @lru_cache(REMEMBERED)
@@ -171,7 +171,7 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
 def rewrite(
     roots: Sequence[Expr],
     rule: Callable[[Expr], Expr],
-    skip: Callable[[Expr], bool] = lambda expr: False,
+    skip: Callable[[Expr], bool] | None = None,
 ) -> list[Expr]:
     """Apply `rule` to every expression from the leaves up, leaving those that `skip` accepts."""
     done: dict[Expr, Expr] = {}
@@ -190,7 +190,7 @@ def substitute_all(roots: Sequence[Expr], values: Mapping[Expr, Expr]) -> list[E
 
 
 def substitute(root: Expr, values: Mapping[Expr, Expr]) -> Expr:
-    return substitute_all([root], values)[0]
+    return root if root.free.isdisjoint(values) else substitute_all([root], values)[0]
 
 
 def swap_all(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:

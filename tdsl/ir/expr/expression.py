@@ -26,6 +26,7 @@ import struct
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -182,8 +183,8 @@ def _new(op: str, dtype: DType, args: tuple[Expr, ...], value: Any) -> Expr:
 def constant(value: Any, dtype: DType = INDEX) -> Expr:
     """A number, rounded or wrapped to `dtype`."""
     if dtype is INDEX:
-        value = int(value)
-    elif dtype is BOOL:
+        return _index(int(value))
+    if dtype is BOOL:
         value = bool(value)
     elif dtype.is_float:
         with np.errstate(all="ignore"):
@@ -193,6 +194,11 @@ def constant(value: Any, dtype: DType = INDEX) -> Expr:
     else:
         value = (int(value) - dtype.lowest) % (1 << dtype.bits) + dtype.lowest
     return make("constant", dtype, (), value)
+
+
+@lru_cache(REMEMBERED)
+def _index(value: int) -> Expr:
+    return make("constant", INDEX, (), value)
 
 
 def wrap(value: Operand, dtype: DType = INDEX) -> Expr:
@@ -229,9 +235,7 @@ ZERO, ONE = constant(0), constant(1)
 FALSE, TRUE = constant(False, BOOL), constant(True, BOOL)
 
 
-def postorder(
-    roots: Iterable[Expr], skip: Callable[[Expr], bool] = lambda expr: False
-) -> Iterator[Expr]:
+def postorder(roots: Iterable[Expr], skip: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
     """Each expression once, after its arguments; those that `skip` accepts are not entered."""
     seen: set[Expr] = set()
     path: list[Expr] = []
@@ -241,7 +245,7 @@ def postorder(
             if expr in seen:
                 continue
             seen.add(expr)
-            if skip(expr):
+            if skip is not None and skip(expr):
                 continue
             if expr.args:
                 path.append(expr)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import cast, substitute_all, swap_all
 from tdsl.ir.expr.combiners import COMBINERS, Combiner, State
-from tdsl.ir.expr.expression import ACCESSES, ONE, ZERO, Expr, postorder
+from tdsl.ir.expr.expression import ACCESSES, ONE, REMEMBERED, ZERO, Expr, postorder
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.graph.nodes import Source, axes_of
 from tdsl.ir.records import record
@@ -195,12 +195,22 @@ def volume(axes: Sequence[Expr]) -> Expr:
 
 
 def accesses(roots: Iterable[Expr]) -> list[Expr]:
-    return [expr for expr in postorder(roots) if expr.op in ACCESSES]
+    return list(dict.fromkeys(each for root in roots for each in _accesses_in(root)))
+
+
+@lru_cache(REMEMBERED)
+def _accesses_in(root: Expr) -> list[Expr]:
+    return [expr for expr in postorder([root]) if expr.op in ACCESSES]
 
 
 def calls_user_code(roots: Iterable[Expr]) -> bool:
     """Such code may not finish on made-up input, so it never runs on padding or idle lanes."""
-    return any(expr.op == "call" for expr in postorder(roots))
+    return any(map(_has_call, roots))
+
+
+@lru_cache(REMEMBERED)
+def _has_call(root: Expr) -> bool:
+    return any(expr.op == "call" for expr in postorder([root]))
 
 
 def cost(roots: Iterable[Expr], along: Expr | None = None) -> int:

@@ -11,6 +11,7 @@ from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import all_of, maximum, minimum, substitute
 from tdsl.ir.expr.expression import FALSE, ONE, TRUE, ZERO, Expr, axis, constant, postorder
+from tdsl.ir.loops.statements import If
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Stage, accesses, cost, extent, volume
 from tdsl.schedule.axes import collapse_stage
@@ -22,7 +23,7 @@ from tdsl.schedule.vectors import Statements, loops
 
 def plan_pieces(stage: Stage, site: Site) -> Nest:
     """Cut along the innermost axis where that pays. Tests on outer ones cost little."""
-    for position in reversed(range(len(stage.axes) if site.lanes(stage) > 1 else 0)):
+    for position in reversed(range(len(stage.axes))):
         if (nest := _cut(stage, position, site)) is not None:
             return nest
     return plan_elementwise(stage, site)
@@ -46,7 +47,7 @@ def cuts_along(stage: Stage, along: Expr, inner: Sequence[Expr]) -> dict[Expr, d
 def _cut(stage: Stage, position: int, site: Site) -> Nest | None:
     tuning, (along, *inner) = CpuTuning.of(site.context), stage.axes[position:]
     tests = cuts_along(stage, along, inner)
-    if not 0 < len(tests) < tuning.most_pieces:
+    if not 0 < len(tests) < tuning.most_pieces or site.lanes(stage) == 1:
         return None
     cuts = sorted(tests, key=site.hint)
     lengths = [(b - a) * volume(inner) for a, b in pairwise([ZERO, *cuts, extent(along)])]
@@ -108,4 +109,9 @@ class Piecewise(Nest):
         return f"{self.longest.describe()}, in {len(self.pieces)} pieces"
 
     def lower(self) -> Statements:
-        return loops(self.outer, [each for piece in self.pieces for each in piece.lower()])
+        # Loads move out of loops, and those of a piece that the tile misses may be out of range.
+        body: Statements = [
+            If(all_of(extent(each) > 0 for each in piece.stage.axes), tuple(piece.lower()))
+            for piece in self.pieces
+        ]
+        return loops(self.outer, body)
