@@ -109,5 +109,6 @@ def _lower_kernel(kernel: Kernel, polls: bool) -> Function:
         if expr.op == "symbol" or (expr.op == "buffer" and not expr.is_local)
     ]
     parameters.sort(key=lambda each: (each.op, each.name))
-    is_sequential = kernel.group.routine is not None
-    return Function(kernel.name, tuple(parameters), unit, local, tuple(body), is_sequential, polls)
+    return Function(
+        kernel.name, tuple(parameters), unit, local, tuple(body), kernel.is_scalar, polls
+    )

@@ -40,6 +40,11 @@ class Kernel:
     def units(self) -> Expr:
         return index.product(self.counts)
 
+    @property
+    def is_scalar(self) -> bool:
+        """Whether its time goes to arithmetic on single numbers, where LLVM's passes pay."""
+        return False
+
     def work(self, context: Context) -> dict[tuple[int, int], range]:
         return split_work(context.device.grid, context.sizes.hint(self.units))
 

@@ -34,6 +34,7 @@ from tdsl.ir.graph.nodes import (
     Loop,
     Map,
     Node,
+    Output,
     Reduce,
     Reindex,
     Scan,
@@ -138,7 +139,7 @@ class Builder:
         for node in nodes:
             self.add(node)
             if node in self.flags:
-                if node not in self.owners:
+                if node not in self.owners or isinstance(node, Output):  # it is written once
                     self.store(node)
                 self.storage.checks[self.values[node].buffer] = self.flags[node]
             elif node not in self.owners and inlining.should_store(

@@ -149,3 +149,15 @@ def test_the_estimate_counts_trips(device):
     op, x = tdsl.op(steps, device=device), random(64, 64, dtype=np.float32)
     few, many = (op.compile(x, x, count).estimate() for count in (20, 200))
     assert many.flops == 10 * few.flops and many.seconds > 5 * few.seconds
+
+
+def test_no_count_compiles_again_a_sum_that_moves_through_no_array():
+    def drift(x, v, steps):
+        for _ in range(steps):
+            x += v
+        return x
+
+    op = tdsl.op(drift)
+    for steps in (20, 0, 3, 5000):
+        np.testing.assert_equal(op(random(40), 0.1, steps), drift(random(40), 0.1, steps))
+    assert op.cache_info().variants == 1

@@ -11,7 +11,7 @@ from tdsl.ir.expr.algebra import read, rewrite, substitute_all, where
 from tdsl.ir.expr.combiners import COMBINERS
 from tdsl.ir.expr.expression import FALSE, ONE, TRUE, Expr, axis, postorder
 from tdsl.ir.stages.program import Staged
-from tdsl.ir.stages.stage import Kind, Part, Stage, calls_user_code, cost, volume
+from tdsl.ir.stages.stage import Kind, Part, Stage, calls_user_code, cost, extent, volume
 from tdsl.ir.stages.steps import (
     Invoke,
     Let,
@@ -31,6 +31,7 @@ from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.accumulators import scan_identity
 from tdsl.schedule.axes import stride
 from tdsl.schedule.conflicts import (
+    Access,
     accesses_in,
     can_meet,
     conditions_in,
@@ -103,36 +104,32 @@ class _Loop:
         if reason := ordering_effect(loop, storage) or loop.dependence:
             return [replace(loop, dependence=reason)]
         body = self._without_lets(loop.body)
-        shared = [a for a in accesses_in(body, self.known) if a.element.buffer not in loop.private]
-        sums: set[Stage] = set()
-        if conflict := find_conflict(shared, self.varying, loop.counter):
+        sums: list[Stage] = []
+        if conflict := find_conflict(self._shared(body), self.varying, loop.counter):
             loop = replace(loop, dependence=describe(*conflict, storage))
             body = list(self._with_sums(body, sums))
             if not sums or not self._only_accumulates(body, sums):
                 return [loop]
+        elif rectangle := as_rectangle(loop, body, storage, self.context.sizes):
+            body, loop = rectangle, replace(loop, body=tuple(rectangle))
         # A write can be independent just because only one trip makes it.
-        targets = [x for stage in stages_in(body) if stage not in sums for x in stage.targets]
-        if any(
-            x.buffer not in loop.private and all(map(self._is_uniform, x.indices)) for x in targets
-        ):
+        others = self._shared(stage for stage in stages_in(body) if stage not in sums)
+        if any(x.is_write and all(map(self._is_uniform, x.element.indices)) for x in others):
             return [loop]
-        if not sums and all(isinstance(step, Stage) for step in body):
-            rectangle = as_rectangle(loop, body, storage, self.context.sizes)
-            if rectangle is not None:
-                body, loop = list(rectangle), replace(loop, body=tuple(rectangle))
         if not self._can_lift(body, False) or not self._is_worth_expanding(body):
             return [loop]
-        names = ", ".join(
-            dict.fromkeys(storage.label(s.written[0]) for s in stages_in(body) if s in sums)
-        )
-        if not sums:
-            verdict = "an axis", INDEPENDENT
-        elif any(each.values[0].dtype.is_float for each in sums):
-            verdict = "a reduction, in the order written", f"its trips only accumulate into {names}"
-        else:
-            verdict = "a reduction", f"its trips only accumulate into {names}"
-        verdicts.append(Verdict(loop.source, *verdict))
+        became, reason = "an axis", INDEPENDENT
+        if sums:
+            rounds = any(each.values[0].dtype.is_float for each in sums)
+            became = "a reduction, in the order written" if rounds else "a reduction"
+            names = dict.fromkeys(storage.label(each.written[0]) for each in sums)
+            reason = f"its trips only accumulate into {', '.join(names)}"
+        verdicts.append(Verdict(loop.source, became, reason))
         return self._as_axis(body, sums)
+
+    def _shared(self, steps: Iterable[Step]) -> list[Access]:
+        found = accesses_in(steps, self.known)
+        return [each for each in found if each.element.buffer not in self.loop.private]
 
     def _is_uniform(self, expr: Expr) -> bool:
         """Whether every trip gives it the same value."""
@@ -156,7 +153,7 @@ class _Loop:
                 done.append(with_bodies(step, self._without_lets))
         return done
 
-    def _with_sums(self, steps: Iterable[Step], sums: set[Stage]) -> Iterator[Step]:
+    def _with_sums(self, steps: Iterable[Step], sums: list[Stage]) -> Iterator[Step]:
         """Each `x = x + term` on elements that all trips share becomes a scatter that combines."""
         for step in steps:
             if isinstance(step, When):
@@ -172,13 +169,11 @@ class _Loop:
                     part = None if step.serial else _as_accumulation(target, step.values[0])
                 if is_shared and part is not None:
                     step = replace(step, parts=(part,))
-                    sums.add(step)
+                    sums.append(step)
             yield step
 
-    def _only_accumulates(self, body: Sequence[Step], sums: set[Stage]) -> bool:
-        found = [
-            a for a in accesses_in(body, self.known) if a.element.buffer not in self.loop.private
-        ]
+    def _only_accumulates(self, body: Sequence[Step], sums: list[Stage]) -> bool:
+        found = self._shared(body)
         targets = {stage.targets[0] for stage in sums}
         totals = [k for k, each in enumerate(found) if each.is_write and each.element in targets]
         for total, (k, other) in ((t, pair) for t in totals for pair in enumerate(found)):
@@ -220,29 +215,25 @@ class _Loop:
         return step is not None and abs(step) is ONE
 
     def _is_worth_expanding(self, body: Sequence[Step]) -> bool:
-        """Each trip gets its own private buffers, which must not outgrow what the loop touches."""
-        loop, storage = self.loop, self.storage
-        assert loop.trips is not None
-        if not (
-            self.context.tuning.lifts_any_count
-            or self.context.sizes.resolve(loop.trips).is_constant
-        ):
-            return False
+        """Each trip gets its own private buffers, which must not outgrow what the loop touches.
+
+        A loop that moves through no array stays a loop: its count is no size, and may be anything.
+        """
+        loop, storage, sizes = self.loop, self.storage, self.context.sizes
+        is_fixed = sizes.resolve(extent(loop.counter)).is_constant
         elements = [each.element for each in accesses_in(body)]
         private = [x for x in loop.private if any(x is each.buffer for each in elements)]
-        if not storage.aliases.keys().isdisjoint(private):
-            return False
         moving = [x for x in elements if x.buffer not in private and loop.counter in x.free]
+        if not moving or not (is_fixed or self.context.tuning.lifts_any_count):
+            return False
         footprints = [volume([a for a in each.free if a.op == "axis"]) for each in moving]
-        largest = max(
-            footprints, key=lambda each: (self.context.sizes.hint(each), each.digest), default=None
-        )
+        largest = max(footprints, key=lambda each: (sizes.hint(each), each.digest))
         return all(
-            largest is not None and self.context.sizes.decide(storage.layouts[each].size <= largest)
+            each not in storage.aliases and sizes.decide(storage.layouts[each].size <= largest)
             for each in private
         )
 
-    def _as_axis(self, body: Sequence[Step], sums: set[Stage]) -> list[Step]:
+    def _as_axis(self, body: Sequence[Step], sums: list[Stage]) -> list[Step]:
         loop, storage, sizes = self.loop, self.storage, self.context.sizes
         assert loop.trips is not None
         self.axis = axis(loop.counter.name, loop.trips)
@@ -262,7 +253,7 @@ class _Loop:
 
         return rewrite(roots, rule, self._is_uniform)
 
-    def _spread(self, steps: Iterable[Step], mask: Expr, sums: set[Stage]) -> Iterator[Step]:
+    def _spread(self, steps: Iterable[Step], mask: Expr, sums: list[Stage]) -> Iterator[Step]:
         """Each step in turn, for all the trips in which `mask` holds."""
         for step in steps:
             if isinstance(step, Stage):
@@ -281,10 +272,10 @@ class _Loop:
                 yield replace(step, condition=flag)
             else:
                 (condition,) = self._guarded(self._along_axis([step.condition]), mask)
+                # The last stage reads the condition as it writes, unless it sums all the trips.
                 stages = stages_in([step])
-                if any(
-                    each in condition.free for stage in stages[:-1] for each in stage.written
-                ) or (stages and stages[-1].written[0] in condition.free and stages[-1] in sums):
+                earlier = stages if any(each in sums for each in stages[-1:]) else stages[:-1]
+                if any(each in condition.free for stage in earlier for each in stage.written):
                     held = self.storage.new_target(BOOL, [self.axis])
                     yield Stage.map(held, condition)
                     condition = held
@@ -367,4 +358,6 @@ def _as_accumulation(target: Expr, value: Expr) -> Part | None:
     combiners = _COMBINER_OF | (_COMBINER_OF_BOOLS if value.dtype is BOOL else {})
     if op not in combiners or target not in args:
         return None
+    if args[0] is not target and op in ("maximum", "minimum") and value.dtype.is_float:
+        return None  # the order decides between 0.0 and -0.0
     return Part((target,), (args[args[0] is target],), COMBINERS[combiners[op]])

@@ -126,13 +126,11 @@ class _RegionBuilder(Builder):
         Whatever else reads the buffer moves out, unless the uses in `last` are its only ones.
         """
         value = self.values[node]
-        if value.op != "read" or [x for x in value.indices if x is not ZERO] != list(
-            live_axes(node.shape)
-        ):
+        own = [each for each in value.indices if each is not ZERO] if value.op == "read" else None
+        if own != list(live_axes(node.shape)):
             return None
-        must_stay = (
-            ENDLESS in node.shape or self.output_nodes.get((owner, position)) in self.in_place
-        )
+        output = self.output_nodes.get((owner, position))
+        must_stay = ENDLESS in node.shape or output in self.in_place
         if not must_stay and not self.is_disposable(node, last.count(node)):
             return None
         self.evict(value.buffer, last)
@@ -158,9 +156,8 @@ class _RegionBuilder(Builder):
             if self.values[each].op != "read" and cost(flat) > self.tuning.recompute_cost:
                 self.store(each)  # once, and not on every trip
         homes = []
-        for position, (initial, parameter) in enumerate(
-            zip(node.initial, body.parameters, strict=True)
-        ):
+        for position, parameter in enumerate(body.parameters):
+            initial = node.initial[position]
             home = self.values[initial]
             if ZERO not in initial.shape:
                 taken = self._take_home(initial, node, position, [initial])
@@ -214,10 +211,8 @@ class _RegionBuilder(Builder):
         if self._is_cheap(node):
             return self._add_both_sides(node, condition)
         homes = []
-        for position, (base, like) in enumerate(
-            zip(bases_of(node), node.if_true.results, strict=True)
-        ):
-            home = None
+        for position, base in enumerate(bases_of(node)):
+            home, like = None, node.if_true.results[position]
             if ZERO in like.shape:
                 home = cast(ZERO, like.dtype)
             elif base is not None:
@@ -247,17 +242,14 @@ class _RegionBuilder(Builder):
     def _is_cheap(self, node: Branch) -> bool:
         """Whether both sides are a little arithmetic on numbers, so that it pays to run both."""
         inside = [x for side in regions_of(node) for x in all_nodes(side.nodes)]
-        total = 0
-        for each in (*inside, *node.if_true.results):
-            if each.shape or (
-                each in inside and not isinstance(each, Iota | Map | Reindex | Branch | Output)
-            ):
-                return False
-            if isinstance(each, Map):
-                if not isinstance(each.op, str):
-                    return False
-                total += SCALAR_OPS[each.op].cost if each.op in SCALAR_OPS else 1
-        return total <= self.tuning.speculated_cost
+        ops = [each.op for each in inside if isinstance(each, Map)]
+        return (
+            all(isinstance(each, Iota | Map | Reindex | Branch | Output) for each in inside)
+            and not any(each.shape for each in (*inside, *node.if_true.results))
+            and all(isinstance(op, str) for op in ops)
+            and sum(SCALAR_OPS[op].cost if op in SCALAR_OPS else 1 for op in map(str, ops))
+            <= self.tuning.speculated_cost
+        )
 
     def _add_both_sides(self, node: Branch, condition: Expr) -> None:
         # An index may be in range just because of what the condition says of it.

@@ -10,19 +10,21 @@ from tdsl.ir.expr.expression import ZERO, Expr, axis
 from tdsl.ir.expr.index import coefficient
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.stages.stage import Kind, Stage, calls_user_code, extent
-from tdsl.ir.stages.steps import Repeat
+from tdsl.ir.stages.steps import Repeat, Step
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.contraction import find_contraction
 
 
 def as_rectangle(
-    loop: Repeat, stages: Sequence[Stage], storage: Storage, sizes: Sizes
-) -> list[Stage] | None:
+    loop: Repeat, stages: Sequence[Step], storage: Storage, sizes: Sizes
+) -> list[Step] | None:
     """The stages of a loop's body, with the axis that grows or shrinks always at its longest.
 
     Masks keep the writes to the triangle. That doubles the work at worst, which only the nest of
     a contraction wins back, so without one this gives None.
     """
+    if not all(isinstance(each, Stage) for each in stages):
+        return None
     counter = loop.counter
     lengths = {extent(a) for stage in stages for a in stage.axes if counter in a.free}
     if len(lengths) != 1 or any(counter in a.free for stage in stages for a in stage.serial):

@@ -25,7 +25,15 @@ from tdsl.ir.loops.walk import rewritten
 from tdsl.ir.records import record
 from tdsl.ir.stages.program import Group
 from tdsl.ir.stages.stage import Stage, cost
-from tdsl.ir.stages.steps import Routine, stages_in, transformed, trips_around, with_bodies
+from tdsl.ir.stages.steps import (
+    Repeat,
+    Routine,
+    stages_in,
+    transformed,
+    trips_around,
+    walk,
+    with_bodies,
+)
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.axes import stride
 from tdsl.schedule.context import Context
@@ -133,6 +141,12 @@ def _tile_across(
 class RoutineKernel(Kernel):
     routine: Routine  # over the stages that the nests were planned for, in the same order
     numbers: dict[Expr, Expr]  # the variable that stands for each buffer of one element
+
+    @property
+    def is_scalar(self) -> bool:
+        loops = [step for step in walk(self.routine.body) if isinstance(step, Repeat)]
+        innermost = [x for x in loops if not any(isinstance(s, Repeat) for s in walk(x.body))]
+        return any(stage.points is ONE for stage in stages_in(innermost))
 
     def particulars(self, buffers: list[Expr]) -> object:
         return self
