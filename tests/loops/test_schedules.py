@@ -56,9 +56,16 @@ def test_a_triangle_is_a_contraction_and_the_rest_is_untouched(side):
         for i in range(len(a) - 1):
             c[i + 1 :, i] = c[i, i + 1 :] = a[i + 1 :] @ a[i]
 
+    def by_element(a, c):
+        for i in range(len(a)):
+            for j in range(i + 1, len(a)):
+                for k in range(a.shape[1]):
+                    c[i, j] -= a[i, k] * a[j, k]
+
     args = [random(side, 21).round(), random(side, side)]
-    for program in (check(lower, args, AXIS, ORDERED), check(upper, args, AXIS)):
-        assert "results in registers" in program.ir("scheduled")
+    nests = {lower: (AXIS, ORDERED), upper: (AXIS,), by_element: (AXIS, AXIS, ORDERED)}
+    for function, became in nests.items():
+        assert "results in registers" in check(function, args, *became).ir("scheduled")
 
 
 def test_a_sum_of_floats_keeps_its_order_and_one_of_integers_need_not():

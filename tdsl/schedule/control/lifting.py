@@ -243,7 +243,8 @@ class _Loop:
         # A count that is made of extents seldom changes sign, and a branch would prevent fusion.
         happens = loop.trips > 0
         of_extents = all(name.value[1] and not name.is_dynamic for name in loop.trips.free)
-        return steps if of_extents and sizes.decide(happens) else [When(happens, tuple(steps))]
+        is_sure = happens is TRUE or (of_extents and sizes.decide(happens))
+        return steps if is_sure else [When(happens, tuple(steps))]
 
     def _along_axis(self, roots: list[Expr]) -> list[Expr]:
         def rule(expr: Expr) -> Expr:

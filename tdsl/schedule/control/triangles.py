@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tdsl.ir.expr.algebra import all_of, read, rewrite, substitute
-from tdsl.ir.expr.expression import ZERO, Expr, axis
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis
 from tdsl.ir.expr.index import coefficient
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.stages.stage import Kind, Stage, calls_user_code, extent
-from tdsl.ir.stages.steps import Repeat, Step
+from tdsl.ir.stages.steps import Repeat, Step, When
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.contraction import find_contraction
 
@@ -23,6 +23,9 @@ def as_rectangle(
     Masks keep the writes to the triangle. That doubles the work at worst, which only the nest of
     a contraction wins back, so without one this gives None.
     """
+    condition = TRUE
+    if len(stages) == 1 and isinstance(inner := stages[0], When) and not inner.otherwise:
+        condition, stages = inner.condition, inner.body  # left by a loop that became an axis
     if not all(isinstance(each, Stage) for each in stages):
         return None
     counter = loop.counter
@@ -30,6 +33,9 @@ def as_rectangle(
     if len(lengths) != 1 or any(counter in a.free for stage in stages for a in stage.serial):
         return None
     (length,) = lengths
+    spans = (any(extent(a) is length for a in stage.axes) for stage in stages)
+    if condition is not TRUE and not (condition is (length > 0) and all(spans)):
+        return None
     slope = coefficient(length, counter)
     if slope is None or not slope.is_constant or loop.trips is None:
         return None
@@ -54,7 +60,7 @@ def as_rectangle(
             indices = [at + start if n is length else at for at, n in pairs]
             limits = (layouts.get(expr.buffer) or storage.layouts[expr.buffer]).shape
             is_safe = all(
-                at.free.isdisjoint(whole.values()) or sizes.always((at >= 0) & (at < limit))
+                sizes.always((at >= 0) & (at < limit))
                 for at, limit in zip(indices, limits, strict=True)
             )
             return read(expr.buffer, indices, expr.mask if is_safe else expr.mask & inside)
