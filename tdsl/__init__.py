@@ -292,6 +292,17 @@ from tdsl.runtime.host import get_num_threads, set_num_threads
 from tdsl.runtime.op import Op, op
 from tdsl.runtime.program import Program
 from tdsl.runtime.tiled.device_tensor import DeviceTensor, to_device
+from tdsl.runtime.transforms import (
+    custom_vjp,
+    grad,
+    hessian,
+    jacobian,
+    jvp,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+    vmap,
+)
 from tdsl.schedule.options import Schedule
 
 _Eager.compile = op

@@ -18,6 +18,7 @@ from tdsl.ir.graph.nodes import (
     Branch,
     Carried,
     Constant,
+    Cut,
     Graph,
     Iota,
     Loop,
@@ -101,7 +102,7 @@ def _identity(node: Node) -> tuple[object, ...]:
 def _fold(node: Node) -> Node:
     if isinstance(node, Map):
         return _fold_map(node)
-    if isinstance(node, Reindex):
+    if isinstance(node, Reindex) and not isinstance(node, Cut):
         return _fold_reindex(_inline_index_tensors(node))
     if isinstance(node, Scatter):
         return _inline_index_tensors(node)

@@ -21,6 +21,7 @@ from tdsl.runtime.cache.variants import Cache, Variant
 from tdsl.runtime.calls import arguments
 from tdsl.runtime.calls.recording import Options, Recorder, Recording
 from tdsl.runtime.calls.signature import FixedLeaf
+from tdsl.runtime.calls.torch_tensors import NeedsGradient
 from tdsl.runtime.calls.writes import launch_into
 from tdsl.runtime.cpu.executor import CpuExecutor
 from tdsl.runtime.executor import Executor
@@ -44,6 +45,7 @@ class Dispatcher:
         self.recorder, self.cache = Recorder(function, name, options), Cache(name)
         self._executor = executor_type(Device.named(options.device))(self.recorder, self.cache)
         self._causes = Causes(name)
+        self._autograd: Dispatcher | None = None  # takes the calls that PyTorch must record
         self.direct: list[Variant] = []  # those that need no script; the launcher reads this list
 
     def executor(self, given: Sequence[Any] = ()) -> Executor:
@@ -55,6 +57,19 @@ class Dispatcher:
     def call(self, out: Any, *row: Any) -> Any:
         if is_tracing():
             return self.recorder.inline(out, row)
+        if (autograd := self._autograd) is not None:
+            result = autograd._run_any(autograd.cache.variants[:], out, row)
+            if result is not NotImplemented:
+                return result
+        try:
+            return self._call(out, row)
+        except NeedsGradient:
+            from tdsl.runtime.autograd import Autograd
+
+            self._autograd = autograd = self._autograd or Autograd(self.recorder)
+        return autograd._call(out, row)
+
+    def _call(self, out: Any, row: Sequence[Any]) -> Any:
         known = self.cache.variants[:]
         result = self._run_any(known, out, row)
         while result is NotImplemented:
@@ -109,6 +124,7 @@ class Dispatcher:
     def clear(self) -> None:
         with host.compiling():
             self.cache.clear()
+            self._autograd = None
             self.recorder.memory, self._causes = Memory(), Causes(self.recorder.name)
             self._connect()
         self._executor.release_memory()
@@ -141,12 +157,12 @@ class Dispatcher:
             if len(row) == len(script.parameters) and script.is_empty:
                 direct.append(variant)
             elif len(row) == len(script.parameters):
-                result = _run(variant.recording, self._launch, [variant], variant.writes, out, row)
+                result = _run(variant.recording, self.launch, [variant], variant.writes, out, row)
                 if result is not NotImplemented:
                     return result
-        return self._launch(direct, out, None, *row) if direct else NotImplemented
+        return self.launch(direct, out, None, *row) if direct else NotImplemented
 
-    def _launch(self, variants: list[Any], out: Any, *given: Any) -> Any:
+    def launch(self, variants: list[Any], out: Any, *given: Any) -> Any:
         """As the launcher, for leaves that may have to be converted first."""
         return self.executor(given).launch(variants, out, given)
 

@@ -29,6 +29,7 @@ from tdsl.ir.graph.nodes import (
     Call,
     Check,
     Constant,
+    Cut,
     Graph,
     Iota,
     Loop,
@@ -146,8 +147,8 @@ class Builder:
                 node, self.values.get(node, ZERO)
             ):
                 self.store(node, any_order=node in self.any_order)
-            if node in self.cuts and ZERO not in node.shape:
-                if self.values[node].op != "read":
+            if (node in self.cuts or isinstance(node, Cut)) and ZERO not in node.shape:
+                if self.values[node].op != "read" or isinstance(node, Cut):
                     self.store(node)
                 self.storage.cuts.add(self.values[node].buffer)
             for each in () if isinstance(node, Loop | Branch) else node.inputs:

@@ -40,8 +40,7 @@ def test_writes_reach_the_tensor_and_autograd_notices():
 
 def test_a_gradient_is_never_dropped_silently():
     x = torch.ones(3, requires_grad=True)
-    with pytest.raises(tdsl.TraceError, match="x requires a gradient"):
-        scaled(x, 2)
+    assert_close(torch.autograd.grad(scaled(x, 2)["each"].sum(), x)[0], torch.full((3,), 2.0))
     with torch.no_grad():
         assert_close(scaled(x, 2)["each"], x * 2)
 

@@ -109,6 +109,11 @@ class Reindex(Node):
 
 
 @record(eq=False, kw_only=True)
+class Cut(Reindex):
+    """A copy in memory. No kernel that reads it is fused with the one that writes it."""
+
+
+@record(eq=False, kw_only=True)
 class Reduce(Node):
     """Combine along `axes`, which are sorted and leave the shape.
 

@@ -16,7 +16,7 @@ def make_loop(
     going: int | None = None,
     source: Source | None = None,
 ) -> Loop:
-    inputs = (*initial, *_captured([body]))
+    inputs = (*initial, *captured_by([body]))
     return Loop(
         shape=(), dtype=BOOL, inputs=inputs, source=source, counter=counter, body=body, going=going
     )
@@ -25,7 +25,7 @@ def make_loop(
 def make_branch(
     condition: Node, if_true: Region, if_false: Region, source: Source | None = None
 ) -> Branch:
-    inputs = (condition, *_captured([if_true, if_false]))
+    inputs = (condition, *captured_by([if_true, if_false]))
     return Branch(
         shape=(), dtype=BOOL, inputs=inputs, source=source, if_true=if_true, if_false=if_false
     )
@@ -81,7 +81,8 @@ def bases_of(branch: Branch) -> list[Node | None]:
     return bases
 
 
-def _captured(regions: Iterable[Region]) -> dict[Node, None]:
+def captured_by(regions: Iterable[Region]) -> dict[Node, None]:
+    """What they use from outside, in order."""
     found: dict[Node, None] = {}
     for region in regions:
         own = set(region.nodes)

@@ -17,7 +17,7 @@ from tdsl.ir.errors import DTypeError
 from tdsl.lang.numpy import elementwise as real
 from tdsl.lang.numpy.elementwise import atan2, copysign, hypot, isfinite, isinf, isnan, where
 from tdsl.lang.tracer.library import FUNCTIONS
-from tdsl.lang.tracer.primitives import apply, as_tensor, cast, from_parts, parts
+from tdsl.lang.tracer.primitives import apply, as_tensor, cast, from_parts, parts, with_derivative
 from tdsl.lang.tracer.tensor import Tensor
 
 Pair: TypeAlias = tuple[Tensor, Tensor]
@@ -31,8 +31,13 @@ def scalar_op(op: str, *operands: Tensor) -> Tensor:
     """The operands have one complex dtype."""
     if op not in _FORMULAS:
         raise DTypeError("not defined for complex numbers; take the real part or abs first")
-    result = _FORMULAS[op](*[part for each in operands for part in parts(each)])
-    return from_parts(*result) if isinstance(result, tuple) else result
+
+    def formula(*given: Tensor) -> Tensor:
+        result = _FORMULAS[op](*[part for each in given for part in parts(each)])
+        return from_parts(*result) if isinstance(result, tuple) else result
+
+    result: Tensor = with_derivative(f"complex {op}", formula, *operands)
+    return result
 
 
 def whole_power(z: Tensor, exponent: int) -> Tensor:

@@ -16,7 +16,7 @@ from tdsl.lang.numpy.limits import finfo
 from tdsl.lang.numpy.promotion import Operand, elementwise_types, operand, result_type
 from tdsl.lang.numpy.ufuncs import Elementwise, in_common, promoted, rounded_once, scalar_op, ufunc
 from tdsl.lang.tracer import primitives
-from tdsl.lang.tracer.context import DomainError, add_check, current
+from tdsl.lang.tracer.context import DomainError, add_check, current, is_differentiating
 from tdsl.lang.tracer.library import FUNCTIONS, library
 from tdsl.lang.tracer.primitives import (
     ArrayLike,
@@ -242,14 +242,14 @@ def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[Tensor, Tensor]:
 def fmax(x1: Operand, x2: Operand, /) -> Tensor:
     """The larger of two numbers, ignoring NaN."""
     x1, x2 = promoted("fmax", x1, x2)
-    return where((x1 >= x2) | isnan(x2), x1, x2)
+    return where((x1 > x2 if is_differentiating() else x1 >= x2) | isnan(x2), x1, x2)
 
 
 @ufunc()
 def fmin(x1: Operand, x2: Operand, /) -> Tensor:
     """The smaller of two numbers, ignoring NaN."""
     x1, x2 = promoted("fmin", x1, x2)
-    return where((x1 <= x2) | isnan(x2), x1, x2)
+    return where((x1 < x2 if is_differentiating() else x1 <= x2) | isnan(x2), x1, x2)
 
 
 @ufunc()
@@ -388,6 +388,8 @@ def rsqrt(x: Operand, /) -> Tensor:
 def relu(x: Operand, /) -> Tensor:
     """`maximum(x, 0)`."""
     (x,) = promoted("relu", x)
+    if is_differentiating():  # its slope at zero is 0, where that of `maximum` is a half
+        return where(x <= 0, as_tensor(0, x.element), x)
     return maximum(x, as_tensor(0, x.element))
 
 

@@ -10,6 +10,7 @@ from tdsl.ir.dtypes import BOOL, DType
 from tdsl.ir.graph.nodes import Call, Callee, Output, Shape
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.context import emit
+from tdsl.lang.tracer.primitives import with_derivative
 from tdsl.lang.tracer.symbolic import concrete
 from tdsl.lang.tracer.tensor import Tensor
 
@@ -35,7 +36,12 @@ def call_library(
 ) -> list[Tensor]:
     """A function that only computes, so that calls may be shared. Those of linalg may raise."""
     fixed = tuple(nested.map_leaves(concrete, options).items())
-    return call(_callee(name, function, fixed, repr(fixed)), inputs, results)
+    callee = _callee(name, function, fixed, repr(fixed))
+
+    def emit_call(*given: Tensor, **_: Any) -> list[Tensor]:
+        return call(callee, given, results)
+
+    return list(with_derivative(name, emit_call, *inputs, **dict(fixed)))
 
 
 @functools.lru_cache(256)

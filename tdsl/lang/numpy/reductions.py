@@ -340,7 +340,8 @@ def _squared_deviations(domain: _Domain, x: Tensor, compute: DType) -> Tensor:
     # One pass. Measured from the first element, the sum of squares is at most n times the result,
     # so what the subtraction cancels is within the spare bits of float64.
     shape = tuple(ONE if k in domain.axes else n for k, n in enumerate(x.extents))
-    shifted = cast(x, FLOAT64) - cast(primitives.reindex(x, "slice", shape, lambda *i: i), FLOAT64)
+    first = primitives.without_derivative(primitives.reindex(x, "slice", shape, lambda *i: i))
+    shifted = cast(x, FLOAT64) - cast(first, FLOAT64)
     total = domain.combine("sum", shifted, FLOAT64, FLOAT64)
     squares = domain.combine("sum", shifted * shifted, FLOAT64, FLOAT64)
     return elementwise.maximum(squares - total * total / domain.size(), 0)

@@ -59,7 +59,7 @@ def _recipe(value: Any, inputs: list[Tensor], is_enclosing: Sequence[Any] = ()) 
                 f"a callback cannot use a {state.kind.__name__} that the op has made; pass its "
                 "arrays and numbers"
             )
-        outside.guard_identity(real := state.real, state.path)
+        outside.guards.identity(real := state.real, state.path)
         return lambda arrays: real
     if kind is FunctionType and (entries := getattr(value.__builtins__, "entries", None)):
         code, names = original(value.__code__), entries.real

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -20,8 +20,11 @@ from tdsl.ir.dtypes import BOOL, FLOAT32, FLOAT64
 from tdsl.ir.errors import DTypeError, Error, ShapeError, TraceError
 from tdsl.ir.expr.expression import Expr
 from tdsl.ir.expr.sizes import Sizes, Undecided
-from tdsl.ir.graph.nodes import Assert, Check, Constant, Node, Source
+from tdsl.ir.graph.nodes import Assert, Check, Constant, Graph, Node, Source
 from tdsl.lang.tracer.scopes import Scope
+
+if TYPE_CHECKING:
+    from tdsl.passes.transforms.builder import Builder
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 
@@ -91,6 +94,9 @@ class Trace:
         self.interpret: Callable[..., Any] | None = None  # set by index notation, to see each call
         self.constants: dict[Any, Any] = {}  # by where the captured array lies
         self.synonyms: dict[Expr, Expr] = {}  # extents, such as 4 * (n // 4), that equal a symbol
+        self.builder: Builder | None = None  # made by the first `grad` or `vmap`
+        self.derive: Callable[..., Any] | None = None  # applies a library function's own rule
+        self.finish: Callable[[Graph], Graph] = lambda graph: graph  # removes their markers
         self.outside: Any = None  # what `lang.state` keeps for the trace
         self.known_roots: Any = weakref.WeakValueDictionary()  # by the id of the NumPy array
         self.refusals: list[Error] = []  # which the function must not get away with catching
@@ -142,6 +148,12 @@ def current() -> Trace:
     if active.trace is None:
         raise TraceError("a traced value was used after its op finished; return it from the op")
     return active.trace
+
+
+def is_differentiating() -> bool:
+    """Whether what is traced now will be differentiated."""
+    builder = active.trace and active.trace.builder
+    return bool(builder and builder.order)
 
 
 def is_user_code(frame: FrameType) -> bool:

@@ -126,7 +126,8 @@ def library(
                     out = kwargs.pop(keyword)
                 elif keyword not in keywords and not is_open:
                     refuse_keyword(keyword, kwargs.pop(keyword))
-            result = function(*args, **kwargs)
+            derive = active.trace and active.trace.derive
+            result = derive(name, function, args, kwargs) if derive else function(*args, **kwargs)
             return result if out is None else FUNCTIONS["store"](out, result)
 
         @functools.wraps(function)

@@ -258,6 +258,20 @@ def fresh(x: Tensor) -> Tensor:
     return Tensor(x.node)
 
 
+def with_derivative(
+    name: str, function: Callable[..., Any], /, *operands: Any, **details: Any
+) -> Any:
+    """A call of `function`, differentiated by the rule `name` of `lang/transforms/rules.py`."""
+    derive = current().derive
+    return derive(name, function, operands, details) if derive else function(*operands, **details)
+
+
+def without_derivative(x: Tensor) -> Tensor:
+    """The same values, which the differentiations that are under way take for constants."""
+    builder = current().builder
+    return Tensor(builder.stopped(x.node) if builder else x.node)
+
+
 def reindex(
     x: Tensor,
     name: str,

@@ -51,7 +51,7 @@ def graph_of(
 ) -> Graph:
     nodes = tuple(each.node for each in results)
     updates = tuple(_update(argument, tensor.node) for argument, tensor in updated)
-    return Graph(
+    graph = Graph(
         name,
         tuple(arguments),
         (*arguments, *current().nodes),
@@ -60,6 +60,7 @@ def graph_of(
         tuple(current().checks),
         tuple(k for k, each in enumerate(results) if each.link is None and each.origin is not None),
     )
+    return current().finish(graph)
 
 
 def _update(argument: Argument, value: Node) -> Update:

@@ -92,3 +92,19 @@ class Parameters:
         positional = len(row) - len(self._keywords) - self._has_kwargs
         kwargs = dict(zip(self._keywords, row[positional:], strict=False))
         return row[:positional], kwargs | (row[-1] or {} if self._has_kwargs else {})
+
+
+def wrapping(
+    function: Any, name: str, run: Callable[[Any, Any], Any], *, has_parameters: bool = True
+) -> Callable[..., Any]:
+    """A function that passes its args and kwargs to `run`, and that an op takes for `function`."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return run(args, kwargs)
+
+    wrapper.__name__ = wrapper.__qualname__ = name
+    # As for a partial function, this says whose package is the user's.
+    vars(wrapper)["func"] = getattr(function, "__func__", getattr(function, "func", function))
+    if has_parameters and (inspect.isfunction(function) or inspect.ismethod(function)):
+        vars(wrapper)["__signature__"] = inspect.signature(function, follow_wrapped=False)
+    return wrapper

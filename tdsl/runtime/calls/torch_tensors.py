@@ -18,15 +18,21 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+class NeedsGradient(TraceError):
+    """A call that meets this is made again as a node of autograd."""
+
+
+def requires_gradient(value: Any) -> bool:
+    return is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
+
+
 def exportable(tensor: Any, owner: str) -> Any:
     """The tensor without what DLPack cannot carry."""
-    if tensor.requires_grad:
-        if sys.modules["torch"].is_grad_enabled():
-            raise TraceError(
-                f"{owner} requires a gradient, which an op does not record; detach() it, call the "
-                'op under torch.no_grad(), or train with torch.compile(backend="tdsl")'
-            )
-        tensor = tensor.detach()
+    if requires_gradient(tensor):
+        raise NeedsGradient(
+            f"{owner} requires a gradient, which only a call of the op itself records; detach() it"
+        )
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     return tensor.resolve_neg().resolve_conj()
 
 

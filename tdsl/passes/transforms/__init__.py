@@ -1,0 +1,1 @@
+"""Differentiation and batching. They rewrite part of a graph while the rest is being traced."""
