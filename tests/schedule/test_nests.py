@@ -294,3 +294,20 @@ def test_an_update_of_short_rows_reaches_the_array():
         return x
 
     check(update, integers((40, 40)), integers((40, 40), seed=1))
+
+
+@pytest.mark.parametrize("density", [0, 0.002, 0.5, 1])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, m: np.where(m, np.exp(np.sin(x)), x),
+        lambda x, m: np.where(m, -1, np.where(x > 0.99, x**2.5, np.cos(x))),
+        lambda x, m: np.where(m, np.exp(x), 0).sum(0),
+        lambda x, m: np.where(m, np.exp(x), 0).sum(1),
+    ],
+)
+def test_a_costly_side_that_no_lane_selects_is_skipped(function, density):
+    x, draws = np.random.default_rng(0).random((2, 203, 301))
+    program = tdsl.op(function).compile(x, draws < density)
+    np.testing.assert_allclose(program(x, draws < density), function(x, draws < density), 1e-14)
+    assert "selected0" in program.ir("loops")

@@ -6,16 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tdsl.ir.expr.algebra import substitute, where
-from tdsl.ir.expr.expression import ONE, ZERO, Expr, lane
+from tdsl.ir.expr.expression import ZERO, Expr, lane
 from tdsl.ir.expr.index import coefficient, polynomial
 from tdsl.ir.loops.statements import Assign, For, If, Prefetch, Statement, Store
-from tdsl.ir.records import record
 from tdsl.ir.stages.stage import accesses
-from tdsl.ir.stages.steps import trips_around
-from tdsl.schedule.context import Context
 from tdsl.schedule.cpu.tuning import CpuTuning
-from tdsl.schedule.nest import Nest
-from tdsl.schedule.plan import Kernel, Plan
 from tdsl.schedule.vectors import Statements
 
 CACHE_LINE = 64
@@ -27,36 +22,17 @@ def prefetch(source: Expr, offset: Expr, elements: int = 1, level: int = 1) -> S
     return [] if accesses([offset]) else [Prefetch(source, offset + k, level) for k in lines]
 
 
-def with_prefetches(plan: Plan, context: Context) -> Plan:
-    """In the kernels that are large enough to wait for memory."""
-    tuning, trips, kernels = CpuTuning.of(context), trips_around(plan.steps), list(plan.kernels)
-    for number, kernel in enumerate(kernels):
-        least = tuning.small_work if trips[number] is ONE else tuning.cached_points
-        stages = () if kernel.group.routine else kernel.group.members
-        if any(context.sizes.decide(each.points >= least) for each in stages):
-            kernels[number] = _PrefetchingKernel(**vars(kernel), tuning=tuning)
-    return replace(plan, kernels=kernels)
-
-
-@record(eq=False)
-class _PrefetchingKernel(Kernel):
-    tuning: CpuTuning
-
-    def lower_nest(self, nest: Nest) -> Statements:
-        return _with_prefetches(nest.statements(), (), self.tuning)
-
-
-def _with_prefetches(
+def with_prefetches(
     body: Sequence[Statement], around: Sequence[For], tuning: CpuTuning
 ) -> Statements:
     """Stores are included, because a cache reads a line before it writes to it."""
     result: Statements = []
     for each in body:
         if isinstance(each, For):
-            inner = _with_prefetches(each.body, (*around, each), tuning)
+            inner = with_prefetches(each.body, (*around, each), tuning)
             each = replace(each, body=(*_requests(each, around, tuning), *inner))
         elif isinstance(each, If):
-            each = replace(each, body=tuple(_with_prefetches(each.body, around, tuning)))
+            each = replace(each, body=tuple(with_prefetches(each.body, around, tuning)))
         result.append(each)
     return result
 

@@ -15,8 +15,8 @@ from tdsl.schedule.cpu import contraction, fusion, reduction, scan, tiles
 from tdsl.schedule.cpu.accumulation import is_accumulation, plan_accumulation
 from tdsl.schedule.cpu.bands import share_bands
 from tdsl.schedule.cpu.buffers import overwrite_dying_buffers, read_through_copies
+from tdsl.schedule.cpu.large import refine_large_kernels
 from tdsl.schedule.cpu.pieces import cuts_along, plan_pieces
-from tdsl.schedule.cpu.prefetch import with_prefetches
 from tdsl.schedule.cpu.routines import plan_routine
 from tdsl.schedule.cpu.symmetric import mirror_symmetric
 from tdsl.schedule.cpu.tuning import CpuTuning
@@ -82,7 +82,7 @@ class CpuTarget(DirectTarget):
         return grid
 
     def plan(self, fused: Fused, context: Context) -> Plan:
-        return with_prefetches(super().plan(fused, context), context)
+        return refine_large_kernels(super().plan(fused, context), context)
 
     def plan_kernel(self, name: str, group: Group, storage: Storage, context: Context) -> Kernel:
         if group.routine:

@@ -35,6 +35,8 @@ class CpuTuning(Tuning):
 
     # Maps
     heavy_cost: int = 16  # a body this costly hides the price of a mask, and needs the registers
+    skipped_cost: int = 64  # of a side of a `where` that is worth a look at every lane's test
+    most_selects: int = 8  # of one statement, that are considered for that
     most_pieces: int = 4  # of a joined row, that each get a loop
     most_split_cost: int = 64  # of a body that is copied even for a piece shorter than a vector
     shortest_piece: int = 16  # elements, if a vector has more
