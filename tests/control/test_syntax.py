@@ -322,6 +322,25 @@ def test_comprehensions():
     agree(run, (A, X), (A, abs(X) * 9))
 
 
+def test_the_least_of_items_that_may_be_none():
+    def cheapest(cost, limit):
+        best = np.zeros(len(cost))
+        for i in range(1, len(cost)):
+            best[i] = min(best[j] + cost[j, i] for j in range(i) if cost[j, i] < limit)
+        return best
+
+    agree(cheapest, (A, 99.0), (A, 0.0), loops=2)
+
+
+def test_an_error_of_shapes_in_a_branch_belongs_to_those_shapes():
+    def run(x, y):
+        if x[0] > 0:
+            x = x + y
+        return x
+
+    agree(run, (-abs(X), Y[:4]), (abs(X), Y[:4]), (abs(X), Y))
+
+
 def test_lists_that_a_loop_appends_to():
     def trajectory(x, steps):
         states, energies = [x], []
@@ -545,6 +564,16 @@ def test_what_a_region_cannot_pass_on_is_refused():
         second[0] = 5.0
         return x * first[0]
 
-    for function in (mutated_item, marked, advanced, shared_list):
+    def searched(x):
+        queue = [x[0], x[1]]
+        for v in queue:
+            if v > 1:
+                queue.append(v - 1)
+        return np.array(queue)
+
+    def recursive(x):
+        return x if x[0] > 9 else recursive(x + 1)
+
+    for function in (mutated_item, marked, advanced, shared_list, searched, recursive):
         with pytest.raises(tdsl.TraceError, match=r"test_syntax\.py"):
             tdsl.op(function)(X.copy())

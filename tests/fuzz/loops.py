@@ -17,6 +17,8 @@ from unittest import mock
 import numpy as np
 
 import tdsl
+from tdsl.ir.graph.nodes import Loop
+from tdsl.ir.graph.regions import all_nodes
 from tests.fuzz.programs import array
 from tests.fuzz.runner import compare
 from tests.trust.fences import Fenced, fenced_runtime
@@ -228,7 +230,8 @@ def check(text, dtype, seed):
                 assert not isinstance(expected, Exception), f"NumPy raises {expected!r}"
                 for got, wanted in zip([*actual, *ours], [*expected, *theirs], strict=True):
                     compare(got, wanted, None)
-                is_compiled = "for k" in op.compile(*ours).ir("traced")
+                nodes = all_nodes(op._cache.variants[0].recording.traced.graph.nodes)
+                is_compiled = any(isinstance(node, Loop) for node in nodes)
                 outcome = "agrees" if is_compiled else "agrees, unrolled"
             for each in fenced:
                 each.check_surroundings()

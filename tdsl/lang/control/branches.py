@@ -19,7 +19,9 @@ from tdsl.lang.control.outlines import (
     Leaf,
     Meeting,
     Outline,
+    Partial,
     Same,
+    Unusable,
     is_outside,
     is_usable,
     join,
@@ -37,6 +39,8 @@ from tdsl.lang.tracer.tensor import Tensor
 
 Block: TypeAlias = Callable[[], Any]
 
+_DEEPEST = 80  # a little short of where Python's own stack would run out
+
 
 class Jump(NamedTuple):
     """How a block ended early. Each bool may be symbolic, and each implies those before it."""
@@ -49,6 +53,28 @@ class Jump(NamedTuple):
 
 NO_JUMP = Jump(False, False, False)
 CONTINUE, BREAK = Jump(True, False, False), Jump(True, True, False)
+
+
+def read(value: Any) -> Any:
+    """The value of a variable that a loop or a branch may have left without one."""
+    if type(value) is Unusable:
+        raise regions.refusal(value.reason, value.site)
+    if type(value) is not Partial:
+        return value
+    if value.otherwise is not None:
+        dynamic.require(value.is_present, UnboundLocalError, f"{value.name} has not been assigned")
+    elif not dynamic.is_certain(value.is_present):
+        reason = f"{value.name} is None on some paths; test for that, or give it a value beforehand"
+        if value.site in current().could_unroll or current().passes:
+            raise regions.refusal(reason, value.site)
+        dynamic.require(value.is_present, TraceError, reason)
+    return value.value
+
+
+def is_none(value: Any) -> Any:
+    if type(value) is Partial and value.otherwise is None:
+        return number(~value.is_present)
+    return read(value) is None
 
 
 def truth(value: Any) -> Any:
@@ -116,7 +142,7 @@ def then(
 ) -> Jump | None:
     """Run the rest of a block, unless the statement before it jumped."""
     if jump is None:
-        return rest()  # type: ignore[no-any-return]
+        return rest()
 
     def jumped() -> Jump:
         return Jump(True, decided(jump.leaves), decided(jump.returns), jump.value)
@@ -165,6 +191,9 @@ def _merged(
     condition: Expr, blocks: Sequence[Block], roots: Sequence[Any], variables: Variables
 ) -> Any:
     trace, site, outcome = current(), user_source(), _Outcome()
+    if len(list(trace.scope.outwards())) > _DEEPEST:
+        reason = "branches on data nest too deeply; if a function calls itself, use a loop instead"
+        raise regions.refusal(reason, site)
     outcome.value = ABSENT
     snapshot = Snapshot([*roots, outcome], variables)
     sides: list[_Side] = []

@@ -16,7 +16,7 @@ from tdsl.ir.errors import DTypeError
 from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import Expr
 from tdsl.lang.control import sequences
-from tdsl.lang.control.branches import BREAK, Jump, branch, choose, negate, truth
+from tdsl.lang.control.branches import BREAK, Jump, branch, choose, is_none, negate, read, truth
 from tdsl.lang.control.lists import GrowingList, call_with_list, unmarked
 from tdsl.lang.control.loops import for_loop
 from tdsl.lang.control.places import Holder
@@ -137,9 +137,12 @@ def _holding_both(*pair: Any) -> list[Any]:
 class _Fold(Holder):
     """`sum`, `min`, `max`, `any` or `all`, of the items that are appended to it."""
 
-    def __init__(self, name: str, start: Any = 0) -> None:
-        self.name = name
-        self.value: Any = {"sum": start, "any": False, "all": True}.get(name)
+    checked = ("best",)
+
+    def __init__(self, name: str, start: Any = 0, key: Callable[[Any], Any] | None = None) -> None:
+        self.name, self.key = name, key
+        self.value: Any = start if name == "sum" else name == "all"
+        self.best: Any = None  # of `min` or `max`: an item, and its key if it has one
 
     def append(self, item: Any) -> Jump | None:
         if self.name in ("any", "all"):
@@ -148,30 +151,36 @@ class _Fold(Holder):
         if self.name == "sum":
             self.value = self.value + item
         else:
-            self.value = (
-                (item,) if self.value is None else (_better(self.name, self.value[0], item),)
-            )
+            new, old = (item, self.key and self.key(item)), self.best
+            self.best = choose(is_none(old), lambda: new, lambda: self._better(read(old), new))
         return None
 
+    def _better(self, old: tuple[Any, Any], new: tuple[Any, Any]) -> Any:
+        if self.key is None:
+            return _better(self.name, old[0], new[0]), None
+        is_better = new[1] < old[1] if self.name == "min" else new[1] > old[1]
+        return choose(is_better, lambda: new, lambda: old)
+
     def result(self) -> Any:
-        if self.name in ("min", "max"):
-            return getattr(builtins, self.name)(()) if self.value is None else self.value[0]
-        return self.value
+        if self.name not in ("min", "max"):
+            return self.value
+        branch(is_none(self.best), lambda: min(()))
+        return read(self.best)[0]
 
 
 def _is_traced(iterable: Any) -> bool:
     return type(iterable) in (GrowingList, sequences.Indexed) or isinstance(iterable, Tensor)
 
 
-def _folded(name: str, iterable: Iterable[Any], *start: Any) -> Any:
-    fold = _Fold(name, *start)
+def _folded(name: str, iterable: Iterable[Any], *options: Any) -> Any:
+    fold = _Fold(name, *options)
     for_loop(iterable, lambda item: fold.append(item))
     return fold.result()
 
 
 def _extreme(name: str, *args: Any, **kwargs: Any) -> Any:
     if kwargs.keys() == {"key"} and kwargs["key"] is not None and args:
-        return _extreme_by(name, args[0] if len(args) == 1 else args, kwargs["key"])
+        return _folded(name, args[0] if len(args) == 1 else args, 0, kwargs["key"])
     if kwargs or not args:
         return getattr(builtins, name)(*args, **kwargs)
     items = unmarked(args[0]) if len(args) == 1 else args
@@ -184,18 +193,6 @@ def _extreme(name: str, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-def _extreme_by(name: str, items: Any, key: Callable[[Any], Any]) -> Any:
-    best, is_beyond = _Fold(name), operator.lt if name == "min" else operator.gt
-
-    def trip(item: Any) -> None:
-        new, old = (item, key(item)), best.value
-        is_better = old is None or is_beyond(new[1], old[1])
-        best.value = choose(is_better, lambda: new, lambda: old)
-
-    for_loop(items, trip)
-    return best.result()
-
-
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
     iterable = unmarked(iterable)
     return _folded("sum", iterable, start) if _is_traced(iterable) else sum(iterable, start)
@@ -204,7 +201,7 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
 def fold(function: Any, iterable: Any, run: Callable[[Any, Any], Any]) -> Any:
     """`function(generator)`, where `run` appends each of the generator's items to a list."""
     name = getattr(function, "__name__", "")
-    if function is not vars(builtins).get(name) or active.trace is None:
+    if function is not vars(builtins).get(name):
         return callee(function)(iter(run(iterable, [])[1]))
     if name == "sum" and not (_is_traced(iterable) or type(iterable) is range):
         return _sum(run(iterable, [])[1])  # since 3.12, Python sums its own floats more exactly
@@ -313,7 +310,7 @@ def meaning_of_call(function: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(function, "__name__", "")
     if id(function) in _MATH and not kwargs and any(map(is_unknown, args)):
         return _MATH[id(function)](*args)
-    if args and type(growing := unmarked(args[0])) is GrowingList and name in FUNCTIONS:
+    if args and type(growing := unmarked(args[0])) is GrowingList and FUNCTIONS.get(name):
         return call_with_list(name, growing, *args[1:], **kwargs)
     return NotImplemented
 

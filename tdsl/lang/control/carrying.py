@@ -226,17 +226,14 @@ class Carrier:
 
     def _enter(self, this: _Pass) -> None:
         self.counter = this.counter = dynamic.counter(self.trips)
-        for key, leaf in (this.starts | self.written).items():  # type: ignore[operator]
-            name = (
-                self.snapshot.name(key[0])
-                if isinstance(key, tuple) and key[0] in self.outlines
-                else ""
-            )
-            if isinstance(leaf, Expr):
-                shape, dtype = (), dynamic.stored_dtype(leaf.dtype)
-            else:
-                shape, dtype = leaf.extents, leaf.element
-            this.nodes[key] = emit(Carried, shape=shape, dtype=dtype, name=name.lstrip("."))
+        leaves: dict[Any, Leaf] = dict([*this.starts.items(), *self.written.items()])
+        for key, leaf in leaves.items():
+            name = self.snapshot.names.get(key, "")
+            if isinstance(key, tuple) and key[0] in self.outlines:
+                name = self.snapshot.name(key[0])
+            dtype = dynamic.stored_dtype(leaf.dtype) if isinstance(leaf, Expr) else leaf.element
+            shape = () if isinstance(leaf, Expr) else leaf.extents
+            this.nodes[key] = emit(Carried, shape=shape, dtype=dtype, name=name)
         dynamic.assume(self.runs)
         for key, leaf in this.starts.items():
             this.parameters[key] = regions.like(this.nodes[key], leaf)

@@ -58,6 +58,7 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: Definition) -> Definition:
         node.args.defaults = list(map(self.visit, node.args.defaults))
+        node.args.kw_defaults = [each and self.visit(each) for each in node.args.kw_defaults]
         return self.function(node)
 
     visit_AsyncFunctionDef = visit_Lambda = visit_FunctionDef
@@ -71,6 +72,7 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_match_case(self, node: ast.match_case) -> ast.AST:
+        node.guard = node.guard and self.visit(node.guard)
         node.body = self.generic_visit(ast.Module(node.body, [])).body  # type: ignore[attr-defined]
         return node
 
@@ -120,7 +122,7 @@ class Rewriter(ast.NodeTransformer):
     def _iterated(self, node: ast.expr) -> ast.expr:
         """What a loop runs over. Nothing else can see it, so it need not be a real iterator."""
         if not isinstance(node, ast.Call):
-            return self.visit(node)  # type: ignore[no-any-return]
+            return self.visit(node)
         if getattr(node.func, "id", None) not in ("enumerate", "zip", "reversed"):
             node = self.visit(node)
             if isinstance(node, ast.Call) and isinstance(node.func, ast.Call):

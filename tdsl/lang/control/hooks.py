@@ -17,13 +17,14 @@ from tdsl.lang.control.branches import (
     Jump,
     branch,
     choose,
+    is_none,
     negate,
+    read,
     then,
     truth,
 )
 from tdsl.lang.control.calls import callee, fold, indexed, is_unknown, iterated_callee
 from tdsl.lang.control.loops import for_loop, while_loop
-from tdsl.lang.control.outlines import Partial, Unusable
 from tdsl.lang.tracer import dynamic
 from tdsl.lang.tracer.context import active, current, user_source
 from tdsl.lang.tracer.symbolic import Symbolic, is_dynamic, number, unwrapped
@@ -39,34 +40,14 @@ __all__ = [
     "fold",
     "for_loop",
     "indexed",
+    "is_none",
     "iterated_callee",
     "negate",
+    "read",
     "then",
     "truth",
     "while_loop",
 ]
-
-
-def read(value: Any) -> Any:
-    """The value of a variable that a loop or a branch may have left without one."""
-    if type(value) is Unusable:
-        raise regions.refusal(value.reason, value.site)
-    if type(value) is not Partial:
-        return value
-    if value.otherwise is not None:
-        dynamic.require(value.is_present, UnboundLocalError, f"{value.name} has not been assigned")
-    elif not dynamic.is_certain(value.is_present):
-        reason = f"{value.name} is None on some paths; test for that, or give it a value beforehand"
-        if value.site in current().could_unroll or current().passes:
-            raise regions.refusal(reason, value.site)
-        dynamic.require(value.is_present, TraceError, reason)
-    return value.value
-
-
-def is_none(value: Any) -> Any:
-    if type(value) is Partial and value.otherwise is None:
-        return number(~value.is_present)
-    return read(value) is None
 
 
 def identical(left: Any, right: Any) -> Any:

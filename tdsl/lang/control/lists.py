@@ -26,7 +26,7 @@ from tdsl.lang.control.outlines import (
 )
 from tdsl.lang.control.places import Holder, Marker, Snapshot
 from tdsl.lang.tracer import dynamic, nested
-from tdsl.lang.tracer.context import current, emit
+from tdsl.lang.tracer.context import emit
 from tdsl.lang.tracer.library import FUNCTIONS
 from tdsl.lang.tracer.primitives import as_tensor, reindex
 from tdsl.lang.tracer.shapes import extent, integer
@@ -174,7 +174,7 @@ class GrowingList(Holder):
         for value in list(values):
             self.append(value)
 
-    def __iadd__(self, values: Any) -> GrowingList:
+    def __iadd__(self, values: Any) -> GrowingList:  # type: ignore[misc]
         self.extend(values)
         return self
 
@@ -236,7 +236,7 @@ class GrowingList(Holder):
     def as_array(self) -> Tensor:
         def joined(value: Any) -> Tensor:
             if isinstance(value, tuple | list):
-                return FUNCTIONS["stack"](list(map(joined, value)), 1)  # type: ignore[no-any-return]
+                return FUNCTIONS["stack"](list(map(joined, value)), 1)
             return value if isinstance(value, Tensor) else self._refuse("making an array of it")
 
         return joined(self.stacked())
@@ -259,6 +259,12 @@ class GrowingList(Holder):
         for leaf in leaves:
             leaf.read_only = _READ_ONLY if leaf.ndim else None
         return items.unpack(iter(leaves))
+
+    def item_of(self, count: Expr, position: Any) -> Any:
+        """For a loop that began when the list had `count` items."""
+        if integer(self.count) is not count:
+            self._refuse("running over it meanwhile")
+        return self[position]
 
     def __len__(self) -> int:
         return operator.index(self.count) if type(self.count) is int else self._refuse("this use")
@@ -301,14 +307,13 @@ class _Marker(Marker, Tensor):
     def __init__(self, growing: GrowingList) -> None:
         self.growing = growing
 
-    node = extents = element = property(lambda self: self.growing._as_python())  # type: ignore[assignment]
+    node = extents = element = property(lambda self: self.growing._as_python())
 
 
 def make_growing(items: list[Any], snapshot: Snapshot, site: Source) -> None:
     growing = GrowingList(items, site)
     snapshot.replace(items, growing)
-    items[:] = [_Marker(growing)]
-    current().has_growing_lists = True
+    items[:] = [_Marker(growing)] * (len(items) + 1)  # so that an iterator over it meets one
 
 
 def unmarked(value: Any) -> Any:
@@ -316,8 +321,9 @@ def unmarked(value: Any) -> Any:
     if type(value) is not list or not value or type(value[0]) is not _Marker:
         return value
     growing = value[0].growing
-    growing.extend(value[1:])
-    del value[1:]
+    markers = sum(type(item) is _Marker for item in value)
+    growing.extend(value[markers:])
+    del value[markers:]
     return growing
 
 

@@ -12,7 +12,7 @@ Names: TypeAlias = frozenset[str]
 
 NOTHING: Names = frozenset()
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
-_JUMPS = {ast.Break: "break", ast.Continue: "continue", ast.Return: "return"}
+_JUMPS: dict[type, str] = {ast.Break: "break", ast.Continue: "continue", ast.Return: "return"}
 
 
 @record

@@ -214,7 +214,9 @@ class Nest(Outline):
         if self.kind is not other.kind or set(self.keys) != set(other.keys):
             return None
         others = dict(zip(other.keys, other.items, strict=True))
-        items = [_join(a, others[k], meeting) for k, a in zip(self.keys, self.items, strict=True)]
+        items: list[Any] = [
+            _join(a, others[k], meeting) for k, a in zip(self.keys, self.items, strict=True)
+        ]
         if any(item is None or isinstance(item, Optional) for item in items):
             return None
         shared = {id(each): each for each in (*self.shared, *other.shared)}
@@ -222,7 +224,7 @@ class Nest(Outline):
             return self
         return Nest(
             self.kind, self.like, self.keys, tuple(items), tuple(shared.values()), meeting.site
-        )  # type: ignore[arg-type]
+        )
 
 
 def contents_of(value: Any) -> dict[Any, Any] | None:
@@ -297,7 +299,7 @@ def outline_of(value: Any, scope: Scope, snapshot: Snapshot, meeting: Meeting) -
 
     kind = type(value)
     if hasattr(kind, "_outline"):
-        return value._outline(inner, meeting)  # type: ignore[no-any-return]
+        return value._outline(inner, meeting)
     if kind is Partial:
         present = inner(value.value)
         if not is_usable(present):
@@ -305,7 +307,7 @@ def outline_of(value: Any, scope: Scope, snapshot: Snapshot, meeting: Meeting) -
         return Optional(present, value.otherwise, value.name, value.site)
     if issubclass(kind, Tensor):
         if not hasattr(value, "_scope"):
-            return refuse("is the result of indexing with a mask")
+            return refuse("is an item of a list that a loop appends to, reached by another name")
         if value._scope.number < scope.number:
             return Same(value)
         if doubts := [each._doubt for each in value.lineage() if each._doubt]:

@@ -64,6 +64,8 @@ class Grew(Exception):
 class Holder:
     """An object of the tracer's own whose attributes are places, as those of the user's are."""
 
+    checked: tuple[str, ...] = ()  # the attributes of which each read is checked
+
 
 class Marker:
     """What a list holds in place of its items, once another object stands for it."""
@@ -225,6 +227,7 @@ class Snapshot:
     def __init__(self, roots: Iterable[Any], variables: Variables = NO_VARIABLES) -> None:
         self._owners: dict[int, Owner] = {}
         self.reached: dict[int, Any] = {}
+        self.names: dict[Any, str] = {}  # of what it reached, by its id
         self.dead: set[Place] = set()
         self.checked: set[Place] = set()
         pending = [(root, "") for root in roots]
@@ -239,7 +242,7 @@ class Snapshot:
         while pending:
             value, name = pending.pop()
             if type(value) not in _ATOMS and id(value) not in self.reached:
-                self.reached[id(value)] = value
+                self.reached[id(value)], self.names[id(value)] = value, name
                 pending += self._enter(value, name)
 
     def _enter(self, value: Any, name: str) -> Iterable[tuple[Any, str]]:
@@ -265,6 +268,8 @@ class Snapshot:
             )
         if issubclass(kind, np.ndarray) and not (value.flags.writeable and value.ndim):
             return []
+        if issubclass(kind, Holder):
+            self.checked.update((id(value), key) for key in value.checked)
         kinds = {CellType: _Cell, list: _List, dict: DictOwner, _BLOBS: _Blob, object: Owner}
         make = next(each for base, each in kinds.items() if issubclass(kind, base))  # type: ignore[arg-type]
         return [*self.add(make(value, name)), (kind, name)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator
@@ -42,11 +43,11 @@ def indexed(value: Any) -> Indexed | None:
     value = unmarked(value)
     kind = type(value)
     if kind is Indexed:
-        return value  # type: ignore[no-any-return]
+        return value
     if kind is range and max(map(abs, (value.start, value.stop, value.step))) < 1 << 63:
         return _range(value.start, value.stop, value.step)
     if kind is GrowingList:
-        return Indexed(integer(value.count), value.__getitem__)
+        return Indexed(integer(value.count), functools.partial(value.item_of, integer(value.count)))
     if issubclass(kind, Tensor) and value.ndim:
         return Indexed(integer(value.extents[0]), value.__getitem__)
     if kind is np.ndarray and value.ndim and value.dtype in FROM_NUMPY:

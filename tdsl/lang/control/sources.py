@@ -123,7 +123,7 @@ def compile_like(found: Found, code: CodeType) -> CodeType:
     return compiled
 
 
-def _statement(kind: type[ast.stmt]) -> Any:
+def _statement(kind: Any) -> Any:
     return functools.partial(kind, type_params=[]) if "type_params" in kind._fields else kind
 
 

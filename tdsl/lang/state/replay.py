@@ -125,8 +125,8 @@ class Replay:
         if id(value) in self._spelled:
             return self._spelled[id(value)][1]
         if type(value) is GrowingList:
-            text = value.spelled(self.spell, lambda x: f"results[{self._result(x).position}]")
-            return self._remembered(script.after(text), value)
+            items = value.spelled(self.spell, lambda x: f"results[{self._result(x).position}]")
+            return self._remembered(script.after(items), value)
         if id(value) in self.outside.arrays.places:
             if is_returned and isinstance(value, Tensor):  # a result never aliases an input
                 return self._remembered(self._held(Tensor(value.node), value), None)

@@ -66,7 +66,7 @@ def as_truth(value: Operand) -> Expr:
 def binary(op: Operator, left: Operand, right: Operand) -> Expr:
     kinds = {kind_of(left), kind_of(right)}
     if op in _BITWISE and kinds == {BOOL}:
-        return op(as_truth(left), as_truth(right))  # type: ignore[no-any-return]
+        return op(as_truth(left), as_truth(right))
     is_huge = any(type(x) is int and not WIDEST[0] <= x <= WIDEST[1] for x in (left, right))
     if op in _COMPARISONS:
         if FLOAT64 in kinds:
@@ -82,7 +82,7 @@ def binary(op: Operator, left: Operand, right: Operand) -> Expr:
         raise TypeError(f"unsupported operand type for {op.__name__}: 'float'")
     if op in (operator.truediv, operator.floordiv, operator.mod):
         require(as_truth(right), ZeroDivisionError, "division by zero")
-    return op(as_real(left), as_real(right))  # type: ignore[no-any-return]
+    return op(as_real(left), as_real(right))
 
 
 def _compare(op: Operator, left: Expr, right: Expr) -> Expr:
@@ -90,7 +90,7 @@ def _compare(op: Operator, left: Expr, right: Expr) -> Expr:
         return left.equals(right) if op is operator.eq else ~left.equals(right)
     if left.dtype is INDEX and op in (operator.le, operator.ge):  # `a < b + 1` could overflow
         return ~(left > right if op is operator.le else left < right)
-    return op(left, right)  # type: ignore[no-any-return]
+    return op(left, right)
 
 
 def _is_small(expr: Expr) -> bool:
@@ -130,7 +130,7 @@ def _division(op: Operator, left: Expr, right: Expr) -> Expr:
     require(as_truth(right), ZeroDivisionError, "integer division or modulo by zero")
     low, high = interval(right)
     if _is_small(left) and _is_small(right) and low > 0:
-        return op(left, right)  # type: ignore[no-any-return]
+        return op(left, right)
     a, b = _wide(left), _wide(right)
     if op is operator.mod:
         return as_index(a % b, (min(low + 1, 0), max(high - 1, 0)))

@@ -82,7 +82,6 @@ class Trace:
         self.passes: list[Any] = []  # over the bodies of the compiled loops around this point
         self.overflow_checks: list[Node] = []
         self.copies: list[Any] = []  # containers that regions copied, with their items and where
-        self.has_growing_lists = False
         self.read_contents: Callable[[Any], Any] | None = None  # of captured arrays, under guards
         self.catching = 0  # how many of the user's `try` statements are open
         self.defers_comparisons = False  # they give symbolic bools, and no guards

@@ -64,7 +64,7 @@ def from_node(node: Node, within: Interval | None = None, limit: Expr | int | No
     trace = current()
     dtype = BOOL if node.dtype is BOOL else FLOAT64 if node.dtype.is_float else INDEX
     if (known := trace.scope.recall((node, within))) is not None:
-        return known  # type: ignore[no-any-return]
+        return known
     low, high = within or (WIDEST if dtype is not INDEX else _interval_of(node.dtype))
     if node.dtype.is_integer and node.dtype.highest > INT64.highest:
         signed = _map("cast", [node], INT64)
@@ -327,7 +327,7 @@ def _prove(claim: Expr, may_guard: bool) -> bool:
     if may_guard and not claim.is_dynamic:
         return bool(sizes.hint(claim)) and decide(claim)
     # Each piece doubles the cases of a proof, so it gets only the latest facts that bear on it.
-    names, pieces, facts = set(claim.free), _pieces(claim), []
+    names, pieces, facts = set(claim.free), _pieces(claim), list[Expr]()
     for fact in map(sizes.resolve, reversed(trace.scope.facts)):
         own = [name for name in fact.free if name.is_dynamic]
         if (not own or names.intersection(own)) and pieces + _pieces(fact) <= _MOST_PIECES:

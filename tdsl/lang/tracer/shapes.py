@@ -96,7 +96,8 @@ def equate(left: Expr, right: Expr) -> bool:
             # A made-up hint must not be bent to a value that the symbol cannot take.
             return decide(side.equals(other))
     if not trace.sizes.equate(left, right):
-        return False
+        # A branch may compile the error in, and that must not serve a call in which they agree.
+        return trace.scope.is_in_region and decide(left.equals(right))
     for side, other in ((left, right), (right, left)):
         if side.op == "symbol" and side in other.free:
             trace.synonyms[other] = side

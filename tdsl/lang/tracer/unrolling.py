@@ -40,7 +40,7 @@ def _ancestors(start: Node | Expr, nodes: Iterable[Node], trace: Trace) -> Itera
         if isinstance(item, Output) or item in owners:
             control, k = (
                 (item.inputs[0], item.position) if isinstance(item, Output) else owners[item]
-            )  # type: ignore[index]
+            )
             pending += [control, *(region.results[k] for region in regions_of(control))]
             pending += [control.initial[k]] if isinstance(control, Loop) else []
         elif isinstance(item, Loop):
