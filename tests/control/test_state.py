@@ -82,7 +82,7 @@ def test_globals_and_closures_that_a_helper_writes():
     for calls in (1, 2, 3):
         op(X)
         assert (STEPS, seen) == (7 * calls, X[X > 0].tolist() * calls)
-        assert total == sum(seen[1:], seen[0])
+        assert total == np.cumsum(seen)[-1]
     STEPS = 0
 
 

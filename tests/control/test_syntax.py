@@ -60,7 +60,8 @@ def test_break_continue_and_else():
                 break
             x[i] = total
         else:
-            total = -total
+            negated = -total
+            total = negated
         return total, i
 
     agree(search, (X, 3.0), (abs(X), 1e9), (X, 1e9), (-abs(X), 0.0), loops=1)
@@ -354,10 +355,16 @@ def test_lists_that_a_loop_appends_to():
         while x.max() > 0.01:
             x = x * 0.9
             history.append(x.max())
-        return np.array(history), history[-1], max(history), np.array(history[::-2])
+        return (
+            np.mean(history),
+            np.hstack(history),
+            history[-1],
+            max(history),
+            np.array(history[::-2]),
+        )
 
     agree(trajectory, (X, 5), (X, 40), loops=1)
-    agree(residuals, (abs(X),), (abs(X) * 1e30,))
+    agree(residuals, (abs(X),), (abs(X) * 1e30,), rtol=1e-12)
 
 
 def test_lists_that_branches_and_several_loops_append_to():

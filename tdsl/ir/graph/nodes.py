@@ -267,9 +267,10 @@ class Stack(Node):
     """Room for the items that a loop appends to a list, when nothing bounds their number.
 
     Its first extent is ENDLESS, and its rows are unspecified until written. A loop carries it
-    with a count, and an append is a Scatter to row `count`. It has no other use than to be
-    carried, to be the base of such Scatters and to be read by a Reindex, and once it is written
-    its earlier value is not used again. A list with a known most length is an ordinary tensor.
+    with a count, and an append is a Scatter to row `count`; another list's rows may be scattered
+    to its first ones. It has no other use than to be carried, to be the base of such Scatters and
+    to be read by a Reindex, and once it is written its earlier value is not used again. A list with
+    a known most length is an ordinary tensor.
     """
 
 

@@ -17,7 +17,7 @@ from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import Expr
 from tdsl.lang.control import sequences
 from tdsl.lang.control.branches import BREAK, Jump, branch, choose, is_none, negate, read, truth
-from tdsl.lang.control.lists import GrowingList, call_with_list, unmarked
+from tdsl.lang.control.lists import GrowingList, unmarked
 from tdsl.lang.control.loops import for_loop
 from tdsl.lang.control.places import Holder
 from tdsl.lang.numpy.constants import evaluate
@@ -305,14 +305,10 @@ def iterated_callee(function: Any) -> Any:
     return (active.trace and _ITERATED.get(id(function))) or callee(function)
 
 
-def meaning_of_call(function: Any, args: Any, kwargs: Any) -> Any:
-    """A call of a library's function that needs loops or dynamic numbers, or NotImplemented."""
-    name = getattr(function, "__name__", "")
-    if id(function) in _MATH and not kwargs and any(map(is_unknown, args)):
-        return _MATH[id(function)](*args)
-    if args and type(growing := unmarked(args[0])) is GrowingList and FUNCTIONS.get(name):
-        return call_with_list(name, growing, *args[1:], **kwargs)
-    return NotImplemented
+def math_on_unknown(function: Any, args: Any) -> Any:
+    """A call of one of `math`'s functions on numbers from data, or NotImplemented."""
+    is_later = id(function) in _MATH and any(map(is_unknown, args))
+    return _MATH[id(function)](*args) if is_later else NotImplemented
 
 
 class _Table:
@@ -322,20 +318,22 @@ class _Table:
         self.items = items
 
     def __getitem__(self, key: Any) -> Any:
-        items, parts = self.items, key if type(key) is tuple else (key,)
-        parts = [x for p in parts for x in ((p.start, p.stop) if type(p) is slice else (p,))]  # type: ignore[assignment]
-        if not any(map(is_unknown, parts)):
-            return items[key]
-        if type(items) is np.ndarray:
-            return as_tensor(items)[key]
-        kinds = set(map(type, items := list(items)))
+        parts = key if type(key) is tuple else (key,)
+        bounds = [x for p in parts for x in ((p.start, p.stop) if type(p) is slice else (p,))]
+        if not any(map(is_unknown, bounds)):
+            return self.items[key]
+        if type(self.items) is np.ndarray:
+            return as_tensor(self.items)[key]
+        items = list(self.items)
         is_position = type(key) is Symbolic or getattr(key, "ndim", None) == 0
-        if is_position and len(kinds) == 1 and kinds <= {bool, int, float}:
-            table = np.array(items)
-            if table.dtype.kind in "bif":
-                within = (min(items), max(items)) if int in kinds else None
-                return number(dynamic.from_node(as_tensor(table)[key].node, within))
-        return self.items[key]
+        if not (
+            is_position and len({each.__class__ for each in items}) == 1 and is_number(items[0])
+        ):
+            return self.items[key]
+        element = as_tensor(items, as_dtype(items[0].__class__))[key]
+        if set(map(type, items)) == {int}:
+            return number(dynamic.from_node(element.node, (min(items), max(items))))
+        return as_number(element)
 
 
 def indexed(value: Any) -> Any:

@@ -29,7 +29,7 @@ from tdsl.lang.tracer import dynamic, nested
 from tdsl.lang.tracer.context import emit
 from tdsl.lang.tracer.library import FUNCTIONS
 from tdsl.lang.tracer.primitives import as_tensor, reindex
-from tdsl.lang.tracer.shapes import extent, integer
+from tdsl.lang.tracer.shapes import extent, integer, normalize_axis
 from tdsl.lang.tracer.symbolic import number
 from tdsl.lang.tracer.tensor import Tensor
 
@@ -327,19 +327,25 @@ def unmarked(value: Any) -> Any:
     return growing
 
 
-def call_with_list(name: str, growing: GrowingList, *args: Any, **kwargs: Any) -> Any:
-    """One of NumPy's functions, with a list as its first argument."""
+_JOINING = ("stack", "concatenate", "concat", "vstack", "hstack", "column_stack", "dstack", "block")
+
+
+def call_with_list(function: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A library's function of arrays, whose first argument is a GrowingList."""
+    growing, name, kwargs = unmarked(args[0]), getattr(function, "__name__", ""), dict(kwargs)
     rows = growing.as_array()
-    if name not in ("stack", "concatenate", "concat", "vstack", "hstack", "column_stack", "dstack"):
-        return FUNCTIONS[name](rows, *args, **kwargs)
+    if name not in _JOINING:
+        return call((rows, *args[1:]), kwargs)
     dynamic.require(integer(growing.count) > 0, ShapeError, "there must be at least one array")
-    axis = operator.index(args[0] if args else kwargs.pop("axis", 0))
-    if name == "stack" or (name in ("vstack", "column_stack") and rows.ndim == 2):
+    axis = args[1] if len(args) > 1 else kwargs.pop("axis", 0)
+    if axis is None:
+        result = rows.ravel()
+    elif name == "stack" or (name in ("vstack", "column_stack") and rows.ndim == 2):
         result = FUNCTIONS["moveaxis"](rows, 0, 1 if name == "column_stack" else axis)
     elif name == "hstack" and rows.ndim == 1:
         result = rows
-    elif rows.ndim > 1 and name not in ("column_stack", "dstack"):
-        axis = min(rows.ndim - 2, 1) if name == "hstack" else range(rows.ndim - 1)[axis]
+    elif rows.ndim > 1 and name in ("concatenate", "concat", "vstack", "hstack"):
+        axis = min(rows.ndim - 2, 1) if name == "hstack" else normalize_axis(axis, rows.ndim - 1)
         before, after = rows.shape[1 : axis + 1], rows.shape[axis + 2 :]
         length = number(rows.extents[0] * rows.extents[axis + 1])
         result = FUNCTIONS["moveaxis"](rows, 0, axis).reshape((*before, length, *after))

@@ -109,7 +109,7 @@ class Looping:
         jump = None if returns is False else Jump(returns, returns, returns, progress.value)
         if orelse is None:
             return jump
-        variables = ((), self.variables[1])
+        variables = self.variables
         return then(
             jump, lambda: branch(progress.broke, None, orelse, variables), variables, [orelse]
         )

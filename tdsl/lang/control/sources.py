@@ -116,7 +116,8 @@ def compile_like(found: Found, code: CodeType) -> CodeType:
     imports = [ast.Import([ast.alias(name, **at)], **at) for name in found.imported]
     flags = code.co_flags & __future__.annotations.compiler_flag
     module = ast.Module([*imports, statement], [])
-    compiled: CodeType = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
+    with warnings.catch_warnings(action="ignore"):
+        compiled: CodeType = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
     # Decorators and defaults are compiled before the function, and may hold lambdas too.
     for _ in range(len(scopes) + 1):
         compiled = [each for each in compiled.co_consts if inspect.iscode(each)][-1]

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tdsl.lang.control.calls import meaning_of_call
+from tdsl.lang.control.calls import math_on_unknown
+from tdsl.lang.control.lists import GrowingList, call_with_list, unmarked
 from tdsl.lang.control.rewriting import original
 from tdsl.lang.numpy import constants, known
 from tdsl.lang.numpy.dispatch import traced_version
@@ -108,8 +109,14 @@ def call(outside: Outside, function: Any, args: tuple[Any, ...], kwargs: dict[st
             "compiled code sets no floating-point errors, so it cannot raise them; test the result "
             "with np.isfinite instead"
         )
-    if (found := meaning_of_call(function, args, kwargs)) is not NotImplemented:
+    if not kwargs and (found := math_on_unknown(function, args)) is not NotImplemented:
         return found
+    takes_arrays = package in ("numpy", "scipy") or isinstance(function, np.ufunc)
+    takes_arrays = takes_arrays or (
+        package == "tdsl" and bool(FUNCTIONS.get(getattr(function, "__name__", "")))
+    )
+    if takes_arrays and args and type(unmarked(args[0])) is GrowingList:
+        return call_with_list(function, functools.partial(call, outside, function), args, kwargs)
     if outside.draws.takes(function, args, kwargs):
         return outside.draws.call(function, args, kwargs)
 
