@@ -44,7 +44,7 @@ def built(kind, processor):
         return compile_runtime(processor), {"tdsl_Py_IncRef", "tdsl_ndarray", "tdsl_yield"}
     op = tdsl.op(lambda x, y: factorial(x) if kind == "scalar" else np.exp(x) % np.fmod(y, 3))
     with mock.patch.object(CpuExecutor, "processor", lambda self: processor):
-        recording, context = op._dispatcher.executor().record([None, np.ones(99), 2.5])
+        recording, context, _ = op._dispatcher.record([np.ones(99), 2.5])
     compilation = Compilation(recording.traced.graph, context)
     if kind == "driver":
         loops, context = compilation.after("loops")

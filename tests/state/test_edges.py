@@ -272,3 +272,12 @@ def test_a_captured_frame_is_pandas_own():
     assert_allclose(f(X), X + X * X.std(ddof=1))
     frame["a"] = 0.0
     assert_allclose(f(X), X)
+
+
+def test_a_callback_gets_the_real_objects():
+    seen = []
+    f = tdsl.op(lambda x: tdsl.callback(seen.append, None, x * 2))
+    f(X), f(X + 1)
+    assert_array_equal(seen, [X * 2, X * 2 + 2])
+    with pytest.raises(tdsl.TraceError, match="the op changes seen"):
+        tdsl.op(lambda x: (seen.append(1), tdsl.callback(len, None, seen)))(X)

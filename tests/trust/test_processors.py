@@ -19,8 +19,7 @@ def assembly_for(processor, name):
     workload = WORKLOADS[name]
     arrays = [np.empty(shape, dtype) for shape, dtype in workload.args]
     with mock.patch.object(CpuExecutor, "processor", lambda self: processor):
-        executor = tdsl.op(workload.build(tdsl))._dispatcher.executor()
-        recording, context = executor.record([None, *arrays])
+        recording, context, _ = tdsl.op(workload.build(tdsl))._dispatcher.record(arrays)
     return Compilation(recording.traced.graph, context).text("asm")
 
 

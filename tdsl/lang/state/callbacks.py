@@ -25,7 +25,7 @@ from tdsl.lang.numpy.foreign import traced_ufunc
 from tdsl.lang.numpy.library_calls import call
 from tdsl.lang.numpy.selection import data_extent
 from tdsl.lang.state.script import MISSING, contents_of
-from tdsl.lang.state.stand_ins import is_stand_in, real_class, state_of
+from tdsl.lang.state.stand_ins import Method, is_stand_in, real_class, state_of
 from tdsl.lang.tracer.context import active, current
 from tdsl.lang.tracer.library import library
 from tdsl.lang.tracer.primitives import as_dtype, as_number, as_tensor
@@ -59,6 +59,11 @@ def _recipe(value: Any, inputs: list[Tensor], is_enclosing: Sequence[Any] = ()) 
                 f"a callback cannot use a {state.kind.__name__} that the op has made; pass its "
                 "arrays and numbers"
             )
+        if state.is_changed:
+            raise TraceError(
+                f"the op changes {state.path.name}, which a callback would see only after the "
+                "call; pass the callback the values that it needs"
+            )
         outside.guards.identity(real := state.real, state.path)
         return lambda arrays: real
     if kind is FunctionType and (entries := getattr(value.__builtins__, "entries", None)):
@@ -76,6 +81,8 @@ def _recipe(value: Any, inputs: list[Tensor], is_enclosing: Sequence[Any] = ()) 
         cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
         contents = [contents_of(cells[name], "") for name in code.co_freevars]
         return made_by(function, contents, value.__defaults__, value.__kwdefaults__)
+    if kind is Method:
+        return made_by(getattr, value.__self__, value.__name__)
     if kind is MethodType:
         return made_by(MethodType, value.__func__, value.__self__)
     if kind is functools.partial:

@@ -82,6 +82,10 @@ class Entries:
             if key in self.removed or self._loaded.get(key, MISSING) is not value
         }
 
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.removed or self.changes())
+
     def replay(self, spell: Spell) -> Iterator[str]:
         for key in self.removed:
             yield self._removal(key, spell(key))
@@ -217,6 +221,11 @@ class Items:
             self._whole = self._make(self._before + self.appended)
             self.appended.clear()
         return self._whole
+
+    @property
+    def is_changed(self) -> bool:
+        after = self._before if self._whole is None else self._whole
+        return bool(self.appended) or list(map(id, after)) != list(map(id, self._before))
 
     def apply(self, use: Callable[[Any], Any]) -> Any:
         return use(self.whole())

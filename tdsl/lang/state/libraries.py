@@ -29,6 +29,7 @@ from tdsl.lang.state.script import Path, contents_of
 from tdsl.lang.state.stand_ins import (
     ClassStandIn,
     Instance,
+    Method,
     is_stand_in,
     real_class,
     state_of,
@@ -201,7 +202,7 @@ def guard_contents(outside: Outside, state: Instance) -> None:
     inside = [
         x for x in outside.arrays.inputs.values() if x.path.name.startswith(f"{state.path.name}.")
     ]
-    if state.attributes.changes() or any(each.is_written for each in inside):
+    if state.is_changed or any(each.is_written for each in inside):
         raise ownership.refusal(
             f"{state.path.name} was changed in the op and then given to its library's own code; "
             "change it outside the op"
@@ -277,7 +278,7 @@ def opaque_attribute(outside: Outside, state: Instance, name: str, value: Any) -
             is_given_tensors,
         )
 
-    return method
+    return Method(state, name, method)
 
 
 def guard_what_it_reads(outside: Outside, function: Any) -> None:

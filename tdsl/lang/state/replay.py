@@ -20,7 +20,7 @@ from tdsl.lang.state import ownership
 from tdsl.lang.state.draws import Source
 from tdsl.lang.state.functions import Module
 from tdsl.lang.state.libraries import LibraryCallable, fingerprint
-from tdsl.lang.state.stand_ins import ClassStandIn, is_stand_in, real_class, state_of
+from tdsl.lang.state.stand_ins import ClassStandIn, Method, is_stand_in, real_class, state_of
 from tdsl.lang.tracer.primitives import as_dtype, as_tensor
 from tdsl.lang.tracer.symbolic import Symbolic, SymbolicComplex, is_number
 from tdsl.lang.tracer.tensor import Tensor
@@ -147,6 +147,8 @@ class Replay:
             return str(state.path.text)
         if isinstance(value, tuple):
             return self._sequence(value, [self.spell(item, is_returned) for item in value])
+        if type(value) is Method:
+            return f"{self.spell(value.__self__)}.{value.__name__}"
         if type(value) is MethodType:
             return script.call(MethodType, self.spell(value.__func__), self.spell(value.__self__))
         if type(value) is slice:

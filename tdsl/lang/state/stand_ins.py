@@ -228,6 +228,16 @@ def _read_slot(slot: Any, instance: Any) -> Any:
         return MISSING
 
 
+class Method:
+    """A stand-in's version of a method that is not the user's, such as `history.append`."""
+
+    def __init__(self, owner: Instance, name: str, run: Callable[..., Any]) -> None:
+        self.__self__, self.__name__, self._run = owner.stand_in, name, run
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(*args, **kwargs)
+
+
 class Instance:
     """What is behind a StandIn. With no `path`, the trace made it: there is no `real`."""
 
@@ -262,6 +272,12 @@ class Instance:
             raise KeyError(key)
         return self.special("__missing__")(key)
 
+    @property
+    def is_changed(self) -> bool:
+        """Whether it has writes that the real object has yet to get."""
+        journals = self.attributes, getattr(self.contents, "entries", self.contents)
+        return any(each.is_changed for each in journals if hasattr(each, "is_changed"))
+
     def get(self, name: str) -> Any:
         try:
             return self.special("__getattribute__")(name)
@@ -286,18 +302,18 @@ class Instance:
             if owner is not object and any(
                 name in vars(c) for c in type(self.contents).__mro__[:-1]
             ):
-                return functools.partial(self._own_method, getattr(self.contents, name))
+                return Method(self, name, functools.partial(self._own_method, name))
             if hasattr(self.contents, "apply") and owner is not object:
                 if not callable(value):
                     return self.contents.apply(lambda whole: getattr(whole, name))
-                return functools.partial(self._container_method, name)
+                return Method(self, name, functools.partial(self._container_method, name))
             return getattr(self.real, name) if owner is not object else value.__get__(self.stand_in)
         if is_library and owner is not object and (self.is_opaque or not _is_python(value)):
             return self.outside.opaque_attribute(self, name, value)
         return _bind(value, self.stand_in, self.outside.load_class(self.kind))
 
-    def _own_method(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
+    def _own_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.contents, name)(*args, **kwargs)
         return self.stand_in if result is self.contents else result
 
     def _container_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
