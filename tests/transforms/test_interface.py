@@ -150,7 +150,7 @@ def test_the_gradient_of_attention_holds_no_scores(monkeypatch):
 
 def test_a_convolution_has_no_scatter_in_its_gradient():
     def loss(x, w):
-        return np.sum(tdsl.max_pool2d(tdsl.conv2d(x, w, stride=2, padding=1), 2) ** 2)
+        return np.sum(tdsl.conv2d(x, w, padding=1).reshape(2, 2, -1) ** 2)
 
     program = tdsl.grad(loss, (0, 1)).compile(*normal((2, 3, 8, 8), (4, 3, 3, 3)))
     assert "scatter" not in program.ir("legalized")

@@ -70,6 +70,7 @@ def test_second_derivatives_of_a_solve():
 
 
 OTHERS = {
+    "top_k": lambda x: tdsl.top_k(x, 3)[0].sum(1) + tdsl.top_k(x, 12)[0].sum(1),
     "fft": lambda x: np.fft.fft(x, 37) + np.fft.ifft(x * 1j, 37, norm="ortho"),
     "rfft": lambda x: np.fft.rfft(x, 45) + np.fft.ihfft(x, 44),
     "irfft": lambda x: np.fft.irfft(x + 1j * x[::-1], 41) + np.fft.hfft(x * (1 + 2j), 90)[:, :41],

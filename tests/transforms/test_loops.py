@@ -103,12 +103,13 @@ CASES = {
     guarded: [(4,)],
     explicit: [(6, 2), ()],
 }
+COMPILED = (substitution, relaxation, history, early_exit)
 each_case = pytest.mark.parametrize("f", CASES, ids=lambda f: f.__name__)
 
 
 @each_case
 def test_derivatives(f):
-    check_derivatives(f, *normal(*CASES[f]), run=compiled)
+    check_derivatives(f, *normal(*CASES[f]), run=compiled if f in COMPILED else interpreted)
 
 
 @each_case

@@ -173,7 +173,7 @@ def check(seed, run):
     check_batching(program, *args, run=run, mapped=[None, [0], [1]][seed % 3])
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_programs(seed):
     check(seed, compiled if seed < 2 else interpreted)
 

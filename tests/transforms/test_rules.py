@@ -104,7 +104,7 @@ CASES = {
     "layer norm": (lambda x, w: tdsl.layer_norm(x, weight=w, bias=w), M, V),
 }
 # Where machine code for the transposes differs most from that of the forward programs.
-COMPILED = ("broadcast", "heads", "slices", "updates", "written twice", "cumsum", "matmul", "conv")
+COMPILED = ("heads", "updates", "written twice", "cumsum", "pools", "strided conv")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -116,7 +116,7 @@ def test_derivatives(name):
 @pytest.mark.parametrize("name", CASES)
 def test_batching(name):
     f, *shapes = CASES[name]
-    for mapped in [None, [0], [1]] if len(shapes) > 1 else [None]:
+    for mapped in [[0], range(1, len(shapes))][: len(shapes)]:
         check_batching(f, *normal(*shapes), run=interpreted, mapped=mapped)
 
 

@@ -52,6 +52,11 @@ def invert(
     at = {old: new for old, new in zip(axes_of(domain), found, strict=True) if old is not ZERO}
     bounded = {k for k, each in enumerate(unknowns) if each in solver.bounded}
     bounded |= {k for k, each in enumerate(axes_of(domain)) if each in mask.free}
+    if solver.conditions and mask is TRUE and len(solver.shape) == len(source):
+        # Distinct places, as many as there are, must be all of them.
+        is_onto = index.product(domain).equals(index.product(source))
+        if builder.sizes.hint(is_onto) and builder.holds(is_onto):
+            return Inverse(source, found, TRUE, frozenset())
     mask = all_of([*solver.conditions, substitute(mask, at)])
     return Inverse(tuple(solver.shape), found, mask, frozenset(bounded))
 

@@ -7,7 +7,7 @@ again on the way back, so that only what enters it has to be kept.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Self
 
 from tdsl.ir.expr.expression import TRUE, Expr
@@ -89,15 +89,26 @@ class Reverse(Differentiation):
         super().__init__(builder, active)
         self.steps: list[Node] = []
         self.checkpoints: dict[Loop, Checkpoints] = {}
+        self.firsts: dict[Hashable, Node] = {}  # of the equal maps
+        self.repeats: dict[Node, Node] = {}
 
     def inside(self, region: Region, given: Sequence[Node] = ()) -> Self:
         inner = super().inside(region, given)
-        inner.steps, inner.checkpoints = [], {}
+        inner.steps, inner.checkpoints, inner.firsts, inner.repeats = [], {}, {}, {}
         return inner
 
     def differentiate(self, node: Node) -> None:
         self.steps.append(node)
-        if isinstance(node, Loop):
+        if type(node) is Map:
+            # An expression that is written twice is pulled back once.
+            inputs = [
+                x.value if type(x) is Iota and not x.shape else self.repeats.get(x, x)
+                for x in node.inputs
+            ]
+            first = self.firsts.setdefault((node.op, node.dtype, node.compute, *inputs), node)
+            if first is not node:
+                self.repeats[node] = first
+        elif isinstance(node, Loop):
             self.checkpoints[node] = Checkpoints(Primal.of(self), node)
         elif isinstance(node, Branch):
             Primal.of(self).visit(node)
@@ -151,7 +162,9 @@ class Reverse(Differentiation):
                 sums.sparse.discard(key) if total else None
                 sums.add(key, builder.cast(found, dtype), (is_sparse or has_gaps) and not was_dense)
 
-        if isinstance(node, CustomResult):
+        if node in self.repeats:
+            sums.add(self.repeats[node], cotangent, is_sparse)
+        elif isinstance(node, CustomResult):
             for key in (key_of(node.inputs[0]), (node.inputs[1], node.position)):
                 sums.add(key, cotangent, is_sparse)
         elif isinstance(node, Map) and node.op in COMPLEX_PARTS:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tdsl.ir.dtypes import INT64
-from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr
+from tdsl.ir.expr.algebra import substitute_all
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, postorder
 from tdsl.ir.graph.nodes import Map, Matmul, Node, Scan, Scatter, Shape, axes_of
 from tdsl.passes.transforms import products
 from tdsl.passes.transforms.builder import Builder, widened
@@ -32,9 +33,24 @@ def add_reads(
     domain, dtype = builder.shape(cotangent), cotangent.dtype
     if ZERO in domain or ZERO in source:
         return total, False
-    if inverse := _dense_inverse(builder, domain, source, indices, mask):
+    inverse = _dense_inverse(builder, domain, source, indices, mask)
+    if inverse and _is_strided(inverse):
+        # Most points of the inverse would be masked, and the rest gathered one at a time.
+        names = {name for each in (*indices, mask) for name in each.free}
+        used = [each for each in axes_of(domain) if each in names]
+        shape = tuple(each.args[0] for each in used)
+        terms = add_reads(builder, None, cotangent, shape, used)[0]
+        assert terms is not None
+        mask, *indices = substitute_all(
+            [mask, *indices], dict(zip(used, axes_of(shape), strict=True))
+        )
+        if len(inverse.shape) == len(source):  # no place is read twice
+            spread = builder.scatter(builder.full(source, dtype), terms, indices, None, mask)
+            return builder.total([total, spread]), True
+        cotangent = terms
+    elif inverse:
         if len(inverse.shape) > len(source) and products.is_product(cotangent):
-            terms: Node | None = products.read_factors(builder, cotangent, inverse, len(source))
+            terms = products.read_factors(builder, cotangent, inverse, len(source))
         else:
             terms = (
                 None
@@ -51,6 +67,13 @@ def add_reads(
     start = builder.cast(total, wide) if total else builder.full(source, wide)
     added = builder.scatter(start, builder.cast(cotangent, wide), indices, "sum", mask, tensors)
     return builder.cast(added, dtype), True
+
+
+def _is_strided(inverse: Inverse) -> bool:
+    """Whether it divides a position, and not just as a reshape does, which needs no mask."""
+    parts = postorder(inverse.indices, lambda each: each.op == "axis")
+    quotients = (each for each in parts if each.op == "floor_divide")
+    return inverse.mask is not TRUE and any(x.op == "axis" for q in quotients for x in q.free)
 
 
 def _dense_inverse(
