@@ -514,6 +514,12 @@ def test_loops_that_need_python_are_unrolled():
             x = x + pending.pop() * next(numbers)
         return x
 
+    def rows_written(a):
+        rows = [a[i] for i in range(len(a))]
+        rows[0][1] = 7
+        for row in rows:
+            row += 1
+
     def caught(x):
         for i in range(20):
             try:
@@ -523,6 +529,7 @@ def test_loops_that_need_python_are_unrolled():
         return x
 
     agree(layers, (X, 20), (X, 2), loops=0)
+    agree(rows_written, (A,), loops=0)
     agree(growing, (X, 3), loops=0)
     agree(needed_later, (X, 3), (X, 4), loops=0)
     for function in (series, draining, caught):

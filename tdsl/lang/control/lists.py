@@ -33,8 +33,6 @@ from tdsl.lang.tracer.shapes import extent, integer, normalize_axis
 from tdsl.lang.tracer.symbolic import number
 from tdsl.lang.tracer.tensor import Tensor
 
-_READ_ONLY = "it is an item of a list that a compiled loop appended to; copy() it first"
-
 
 @record(eq=False)
 class _Rows:
@@ -245,7 +243,9 @@ class GrowingList(Holder):
         if isinstance(key, slice):
             items, arrays = self._leaves()
             result = GrowingList([], self.site)
-            result.rows = _Rows(result, items, tuple(array[key] for array in arrays), ())
+            result.rows = _Rows(
+                result, items, tuple(self._part(array[key]) for array in arrays), ()
+            )
             result.count = FUNCTIONS["zeros"](self.count)[key].shape[0]
             return result
         if type(key) is int and -len(self.rows.latest) <= key < 0:
@@ -255,10 +255,17 @@ class GrowingList(Holder):
             position, count = integer(key), integer(self.count)
             within = (position >= -count) & (position < count)
             dynamic.require(within, BoundsError, "list index out of range")
-        leaves = [array[key] for array in arrays]
-        for leaf in leaves:
-            leaf.read_only = _READ_ONLY if leaf.ndim else None
-        return items.unpack(iter(leaves))
+        return items.unpack(iter([self._part(array[key]) for array in arrays]))
+
+    def _part(self, rows: Tensor) -> Tensor:
+        """In Python it is the very array that was appended, which a write to a row would miss."""
+        part = Tensor(rows.node)
+        latest = [x for _, item in self.rows.latest for x in nested.leaves(item)]
+        held = [x for x in (*self.rows.arrays, *latest) if isinstance(x, Tensor) and x.ndim]
+        bases = {key: base for x in held for key, (base, _) in regions.related(x).items()}
+        for base in bases.values() if part.ndim else ():
+            regions.link(part, base, None, self.site)
+        return part
 
     def item_of(self, count: Expr, position: Any) -> Any:
         """For a loop that began when the list had `count` items."""
