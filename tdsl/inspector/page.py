@@ -161,8 +161,8 @@ def _stages(summary: Summary, texts: Mapping[str, str], most_lines: int | None) 
 
 def _listing(text: str, language: str, most_lines: int | None) -> Markup:
     lines = text.splitlines()
-    is_plain = language in ("llvm", "asm") and len(lines[:most_lines]) > _MOST_COLOURED_LINES
-    shown = [f"{line}\n" if is_plain else _line(line, language) for line in lines[:most_lines]]
+    is_uncoloured = language in ("llvm", "asm") and len(lines[:most_lines]) > _MOST_COLOURED_LINES
+    shown = [f"{line}\n" if is_uncoloured else _line(line, language) for line in lines[:most_lines]]
     if rest := len(lines) - len(shown):
         shown.append(tag("span.comment", f"... {_REST} {counted(rest, 'more line')}"))
     return tag("pre", shown)

@@ -18,6 +18,7 @@ class Tuning:
 
     # Below this many points any plan is quick, so small calls all share the general one.
     small_work: int = 1 << 15
+    long_unit_cycles: int = 1 << 30  # a unit of work that takes more has to look for Ctrl-C
     short_axis: int = 8  # the longest that is unrolled into a vector, or reached by shuffles
     most_channels: int = 4  # the longest innermost axis of an intermediate that is specialized
     points_per_node: int = 80  # of the graph, that must gain if a short length is specialized

@@ -23,8 +23,6 @@ from tdsl.schedule.context import Context
 from tdsl.schedule.driver import lower_driver, share_temporaries
 from tdsl.schedule.plan import Kernel, Plan, tile_count
 
-_CYCLES_OF_A_LONG_UNIT = 1 << 30
-
 
 def lower(plan: Plan, context: Context) -> LoopProgram:
     storage, resolve = plan.storage, context.sizes.resolve
@@ -32,7 +30,7 @@ def lower(plan: Plan, context: Context) -> LoopProgram:
 
     def launch(kernel: Kernel) -> Launch:
         buffers, key = _signature(kernel)
-        polls = _has_long_units(kernel, context.sizes)
+        polls = _has_long_units(kernel, context)
         key += (polls,)
         if key not in functions:
             functions[key] = _lower_kernel(kernel, polls), buffers
@@ -90,12 +88,12 @@ def _signature(kernel: Kernel) -> tuple[list[Expr], tuple[object, ...]]:
     return buffers, (*shared, *shapes, *substitute_all(roots, neutral))
 
 
-def _has_long_units(kernel: Kernel, sizes: Sizes) -> bool:
+def _has_long_units(kernel: Kernel, context: Context) -> bool:
     """Ctrl-C is noticed between units, which grow with the work only if their number cannot."""
     most_units = math.prod(bounds(each.extent)[1] for each in kernel.grid)
     if not most_units < 1 << 32 or kernel.cycles.is_dynamic:
         return False
-    return sizes.decide(kernel.cycles > int(most_units) * _CYCLES_OF_A_LONG_UNIT)
+    return context.sizes.decide(kernel.cycles > int(most_units) * context.tuning.long_unit_cycles)
 
 
 def _lower_kernel(kernel: Kernel, polls: bool) -> Function:

@@ -13,6 +13,8 @@ from tdsl.ir.dtypes import INT64
 from tdsl.ir.expr.algebra import cast, load
 from tdsl.ir.expr.expression import ZERO, axis, constant, symbol, variable
 from tdsl.ir.loops.statements import Allocate, Assign, For, If, Store, While
+from tdsl.schedule.cpu.target import CpuTarget
+from tdsl.schedule.cpu.tuning import CpuTuning
 from tests.runtime.drivers import STEP, UNIT, A, N, X, Y
 from tests.trust.fences import allocator, fenced_runtime, needs_fences
 
@@ -101,7 +103,7 @@ def test_polling_changes_no_result(monkeypatch):
 
     a = np.linspace(0, 1, 3000)
     expected = tdsl.op(function)(a)
-    monkeypatch.setattr("tdsl.schedule.lowering._CYCLES_OF_A_LONG_UNIT", 1)
+    monkeypatch.setattr(CpuTarget, "tuning", CpuTuning(long_unit_cycles=1))
     program = tdsl.op(function).compile(a)
     assert "fuel" in program.ir("llvm")
     assert all(map(np.array_equal, program(a), expected))

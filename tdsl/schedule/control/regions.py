@@ -97,10 +97,10 @@ class _RegionBuilder(Builder):
             if ZERO in given.shape:
                 return declared(given)
             (flat,) = self.storage.flatten([value := self.values[given]])
-            is_plain = flat.op == "load" and flat.mask is TRUE and not accesses([flat.offset])
+            is_direct = flat.op == "load" and flat.mask is TRUE and not accesses([flat.offset])
             return (
                 value
-                if is_plain and strides_of(flat, given.shape) is not None
+                if is_direct and strides_of(flat, given.shape) is not None
                 else self.copy_of(given)
             )
 
