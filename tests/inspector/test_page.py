@@ -123,8 +123,8 @@ def test_the_buffers_add_up_to_the_scratch(device):
 @pytest.fixture(scope="module")
 def deep():
     def network(x):
-        for _ in range(100):
-            x = np.tanh(x) * 2
+        for function in [np.tanh] * 100:  # a list of layers is unrolled
+            x = function(x) * 2
         return np.cos(x)
 
     op = tdsl.op(network, device="wormhole_n150", schedule=tdsl.Schedule(fuse=False))
