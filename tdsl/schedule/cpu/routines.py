@@ -113,8 +113,12 @@ def _is_scattered(stage: Stage, context: Context) -> bool:
     """Whether it does little with elements that lie far apart, which is quickest one at a time."""
     if stage.serial or cost(stage.values) >= 2 * CpuTuning.of(context).heavy_cost:
         return False
-    steps = [stride(stage.targets[0], along) for along in stage.axes]
-    return not any(step is not None and step.is_constant and abs(step.value) == 1 for step in steps)
+
+    def are_mostly_apart(along: Expr) -> bool:
+        steps = [step for each in stage.accesses if (step := stride(each, along)) is not ZERO]
+        return 2 * sum(step is None or abs(step) is not ONE for step in steps) >= len(steps)
+
+    return all(map(are_mostly_apart, stage.axes))
 
 
 def _most(size: Expr) -> Expr:

@@ -31,7 +31,7 @@ class CpuTuning(Tuning):
     halo_tile: tuple[int, int] = (16, 4)  # in halos
     reused_rows: int = 8  # of a reduction, that stay in the cache while they meet the others
     columns_across: int = 512  # of a tile that a whole loop runs in
-    rows_across: int = 16  # the same, if each element has a cache line to itself
+    rows_across: int = 8  # the same, if each element has a cache line to itself
 
     # Maps
     heavy_cost: int = 16  # a body this costly hides the price of a mask, and needs the registers
