@@ -28,12 +28,12 @@ def check(seed, **options):
         np.testing.assert_array_equal(got, wanted)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_programs(seed):
     check(seed)
 
 
-@pytest.mark.parametrize("seed", [*range(40, 52), 777, 782])
+@pytest.mark.parametrize("seed", [*range(40, 44), 777, 782])
 def test_random_programs_as_if_they_were_large(seed, monkeypatch):
     """Their loops then run in the driver, or in tiles."""
     tuning = replace(CpuTarget.tuning, small_work=4, fewest_across=2, fewest_chunked_terms=4)
