@@ -1,5 +1,7 @@
 """The rest of NumPy's functions, against NumPy."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -99,7 +101,9 @@ def test_exponents(dtype):
         return np.frexp(x), np.modf(x), np.spacing(x), np.ldexp(x, powers)
 
     with np.errstate(all="ignore"):
-        check(f, EDGES.astype(dtype))
+        x = EDGES.astype(dtype)
+        # C leaves the exponent of an infinity or a NaN open, and Microsoft's is -1.
+        check(f, x[np.isfinite(x)] if sys.platform == "win32" else x)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int64"])
