@@ -41,6 +41,7 @@ from tdsl.ir.errors import (
     TraceError,
     WriteError,
 )
+from tdsl.ir.mesh import Mesh
 from tdsl.ir.specs import Memory, TensorSpec
 from tdsl.lang.control import hooks as _hooks
 from tdsl.lang.control.forms import cond, fori_loop, scan, while_loop

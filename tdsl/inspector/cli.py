@@ -6,12 +6,13 @@ import argparse
 import ast
 import importlib
 import importlib.util
+import json
 import os
 import re
 import sys
 import traceback
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -61,7 +62,10 @@ def _parser() -> argparse.ArgumentParser:
     add = command("inspect", _inspect)
     add("target", help="file.py:name, module:name or model.onnx")
     add("--arg", action="append", default=[], help=_ARGUMENT_HELP)
-    add("--device", help="one that `tdsl devices` lists; by default the op's own")
+    add("--device", help="one that `tdsl devices` lists, or a mesh; by default the op's own")
+    add("--schedule", help="""a Schedule's fields in JSON, such as '{"block": [64, 64]}'""")
+    add("--fidelity", help="lofi, hifi2, hifi3 or hifi4")
+    add("--json", action="store_true", help="print the estimate and the kernels as JSON")
     add("--stage", action="append", default=[], help="print what this pass makes")
     add("--diff", nargs=2, metavar=("BEFORE", "AFTER"), help="compare two stages")
     add("--html", metavar="FILE", help="save the whole inspector as one file")
@@ -84,11 +88,16 @@ def _one_line(error: Exception) -> str:
 def _inspect(options: argparse.Namespace) -> None:
     """Compile a function or an ONNX model, and print the report or the stages."""
     args, kwargs = _arguments(options.arg)
-    device = options.device and tdsl.Device.named(options.device)
+    chosen = {"fidelity": options.fidelity} if options.fidelity else {}
+    if options.device:
+        kind = tdsl.Mesh if options.device in tdsl.Mesh.names() else tdsl.Device
+        chosen["device"] = kind.named(options.device)
+    if options.schedule:
+        chosen["schedule"] = _schedule(options.schedule)
     if options.target.lower().endswith(".onnx"):
-        program = _compile_model(options.target, device or "cpu", args, kwargs)
+        program = _compile_model(options.target, chosen, args, kwargs)
     else:
-        program = _compile_function(options.target, device, args, kwargs)
+        program = _compile_function(options.target, chosen, args, kwargs)
     for name in (*options.stage, *(options.diff or ())):
         program.ir(name)  # an unknown one fails before anything is written
     if options.html is not None:
@@ -97,10 +106,31 @@ def _inspect(options: argparse.Namespace) -> None:
         program.show(stage)
     if options.diff:
         program.show(options.diff[1], since=options.diff[0])
+    if options.json:
+        print(json.dumps(_as_json(program), indent=1))
     if options.html is not None:
         print(f"wrote {options.html}", file=sys.stderr)
-    elif not (options.stage or options.diff):
+    elif not (options.stage or options.diff or options.json):
         program.show()
+
+
+def _schedule(text: str) -> tdsl.Schedule:
+    try:
+        fields = json.loads(text)
+        own = {name: tdsl.Schedule(**each) for name, each in fields.pop("kernels", {}).items()}
+        return tdsl.Schedule(**fields, kernels=own)
+    except (json.JSONDecodeError, TypeError, AttributeError) as error:
+        raise _UsageError(f"--schedule takes a Schedule's fields in JSON: {error}") from None
+
+
+def _as_json(program: Program) -> dict[str, Any]:
+    total = asdict(program.estimate())
+    del total["traffic"]
+    for kernel, info in zip(total["kernels"], program.kernels, strict=True):
+        del kernel["kernels"]
+        kernel |= {name: getattr(info, name) for name in ("name", "shape", "tile", "local_bytes")}
+        kernel |= {"cores": len(info.work), "sources": [*map(asdict, info.sources)]}
+    return total
 
 
 def _arguments(texts: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
@@ -130,23 +160,23 @@ def _argument(text: str) -> Any:
         ) from None
 
 
-def _compile_model(path: str, device: Any, args: list[Any], kwargs: dict[str, Any]) -> Program:
+def _compile_model(path: str, chosen: Any, args: list[Any], kwargs: dict[str, Any]) -> Program:
     from tdsl.onnx import load
 
-    model = load(path, device=device)
+    model = load(path, **chosen)
     names = [name for name in model.input_names if name not in kwargs]
     if len(args) > len(names):
         raise _UsageError(f"too many --arg: the inputs of {path} are {list(model.input_names)}")
     return model.compile(**dict(zip(names, args, strict=False)), **kwargs)
 
 
-def _compile_function(target: str, device: Any, args: list[Any], kwargs: dict[str, Any]) -> Program:
+def _compile_function(target: str, chosen: Any, args: list[Any], kwargs: dict[str, Any]) -> Program:
     found = _find(target)
     if not callable(found):
         raise _UsageError(f"{target} is a {type(found).__name__}, not a function")
     op = found if isinstance(found, Op) else tdsl.op(found)
-    if device:
-        op = tdsl.op(op, **vars(replace(op._recorder.options, device=device)))
+    if chosen:
+        op = tdsl.op(op, **vars(replace(op._recorder.options, **chosen)))
     try:
         op._recorder.parameters.row(*args, **kwargs)
     except TypeError as error:

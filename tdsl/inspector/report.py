@@ -11,13 +11,16 @@ from tdsl.inspector.quantities import counted, duration, scaled, shortened
 from tdsl.inspector.summary import KernelSummary, Summary, by_line
 from tdsl.ir.device import Device
 from tdsl.ir.graph.nodes import Source
+from tdsl.ir.mesh import chips_in
 from tdsl.ir.specs import Memory, TensorSpec
+from tdsl.schedule.costs import Traffic
 from tdsl.schedule.estimate import Estimate
 from tdsl.schedule.targets import target_for
 from tdsl.schedule.text import by, format_work
 
 _WIDTH = 100
 _MOST_LISTED = 8
+_MOST_SLOWEST = 3
 
 
 def format_report(summary: Summary) -> str:
@@ -50,12 +53,14 @@ def headline(summary: Summary) -> str:
     device = summary.device
     modeled = ", modeled" if target_for(device).is_modeled else ""
     kernels = counted(len(summary.kernels), "kernel")
-    return f"{kernels} on {device.name} ({counted(device.cores, 'core')}{modeled})"
+    each = " each" * (chips_in(device) > 1)
+    return f"{kernels} on {device.name} ({counted(device.cores, 'core')}{each}{modeled})"
 
 
 def program_facts(summary: Summary) -> list[tuple[str, str]]:
     total = summary.estimate
     facts = [
+        ("slowest", _format_slowest(summary)),
         ("takes", _listed([f"{name}: {_format_spec(s)}" for name, s in summary.inputs.items()])),
         ("returns", _listed([_format_spec(each) for each in summary.outputs])),
         ("assumes", ", ".join(f"{name} = {value}" for name, value in summary.assumed.items())),
@@ -65,6 +70,24 @@ def program_facts(summary: Summary) -> list[tuple[str, str]]:
         ("estimate", f"{_format_cost(total)} ({total.basis})"),
     ]
     return [(label, text) for label, text in facts if text]
+
+
+def _format_slowest(summary: Summary) -> str:
+    total = summary.estimate.seconds
+    if len(summary.kernels) <= _MOST_SLOWEST or not total:
+        return ""
+    slowest = sorted(summary.kernels, key=lambda each: -each.estimate.seconds)[:_MOST_SLOWEST]
+    return ", ".join(
+        f"{each.info.name} ({duration(each.estimate.seconds)}, {each.estimate.seconds / total:.0%})"
+        for each in slowest
+    )
+
+
+def _format_tensor(traffic: Traffic) -> str:
+    direction = "to" if traffic.is_write else "from"
+    times = traffic.bytes / traffic.size if traffic.size else 0
+    again = f", {times:.3g} times its size" * (times > 1.05)
+    return f"{traffic.tensor}: {scaled(traffic.bytes, 'B')} {direction} {traffic.memory}{again}"
 
 
 def _format_calls(summary: Summary) -> str:
@@ -87,6 +110,7 @@ def kernel_facts(kernel: KernelSummary, device: Device) -> list[tuple[str, str]]
         ("cores", f"{len(info.work)} of {device.cores}: {format_work(info.work)}"),
         ("scratch", f"{info.local_bytes:,} bytes a core{share}" if info.local_bytes else "none"),
         ("moves", _format_traffic(kernel.estimate)),
+        *(("tensor", _format_tensor(each)) for each in kernel.estimate.traffic),
         ("estimate", _format_cost(kernel.estimate)),
     ]
     return [(label, text) for label, text in facts if text]
@@ -105,6 +129,7 @@ def _format_spec(spec: TensorSpec) -> str:
 
 def _format_traffic(cost: Estimate) -> str:
     network = f" and {scaled(cost.noc_bytes, 'B')} over the NoC" * bool(cost.noc_bytes)
+    network += f" and {scaled(cost.link_bytes, 'B')} between chips" * bool(cost.link_bytes)
     return f"{scaled(cost.dram_bytes, 'B')} through DRAM{network}, for {scaled(cost.flops, 'FLOP')}"
 
 

@@ -14,6 +14,7 @@ from tdsl.ir.expr.algebra import evaluate, substitute
 from tdsl.ir.expr.expression import constant, symbol
 from tdsl.ir.graph.nodes import Source
 from tdsl.ir.loops.statements import Assign
+from tdsl.ir.mesh import chips_in
 from tdsl.ir.specs import TensorSpec
 from tdsl.ir.stages.stage import Stage
 from tdsl.ir.stages.storage import Storage
@@ -111,7 +112,7 @@ def summarize(
         outputs,
         {each.name: sizes.hint(each) for each in sizes.hints if each in sizes.assumed},
         device,
-        device.cores * device.clock_ghz * 1e9 * target.flops_per_cycle(context),
+        chips_in(device) * device.cores * device.clock_ghz * 1e9 * target.flops_per_cycle(context),
         target.residents(plan.storage, context),
         total,
         tuple(kernels),

@@ -36,6 +36,8 @@ class Cost:
     dram_bytes: int
     noc_bytes: int
     start: float = 0  # how much of the launch is the kernel's own, and not dispatch
+    link: float = 0  # between the chips of a mesh
+    link_bytes: int = 0
     traffic: tuple[Traffic, ...] = ()
 
 

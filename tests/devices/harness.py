@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import random
+from dataclasses import replace
 
 import numpy as np
 
@@ -54,11 +55,15 @@ def poisoned(array, device, **options):
 class Setting:
     """A device, and ways to store tensors and to schedule ops on it, all drawn from one seed."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, chips=1):
         self.random = draw = random.Random(seed)
         grid = draw.randint(1, 4), draw.randint(1, 4)
         toy = tdsl.Device("toy", grid, draw.choice([128, 256, 1024]) * 1024)
         self.device = tdsl.Device.named(draw.choice([*PRESETS, *[toy] * 4]))
+        if chips > 1:
+            # So slow a chip, and so fast a link, that even small programs are shared out.
+            slow = replace(self.device, clock_ghz=1e-4, launch_seconds=1e-9)
+            self.device = tdsl.Mesh(slow, (1, chips), hop_seconds=1e-9)
         self.schedule = draw.choice([None, self._schedule()])
 
     def _grid(self):
@@ -116,9 +121,9 @@ def check_plan(program, device, tensors):
         assert len({x.addresses[each] for x in plan.kernels[users[0] : users[-1] + 1]}) == 1
 
 
-def check_program(program, seed):
+def check_program(program, seed, chips=1):
     """Whether a fuzzer's program could be laid out; if so, it agrees with NumPy."""
-    setting = Setting(seed)
+    setting = Setting(seed, chips)
     try:
         expected = program.expected()
         tensors = [setting.store(each) for each in program.arrays()]

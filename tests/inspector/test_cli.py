@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -133,3 +134,15 @@ def test_python_dash_m_lists_the_devices():
 def test_importing_tdsl_leaves_the_inspector_out():
     code = "import sys, tdsl; assert not {'rich', 'tdsl.inspector'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(tdsl.__file__).parents[1])
+
+
+def test_a_schedule_a_fidelity_and_json(run):
+    line = "inspect ops.py:softmax --arg 4096x1000:float32 --device n300 --fidelity lofi --json"
+    status, out, _ = run(line + ' --schedule {"kernels":{"kernel0":{"grid":[2,3]}}}')
+    figures = json.loads(out)
+    (kernel,) = figures["kernels"]
+    assert (status, kernel["cores"], kernel["shape"], figures["link_bytes"]) == (0, 6, [2048], 0)
+    assert sum(each["bytes"] for each in kernel["traffic"]) == figures["dram_bytes"]
+    for wrong in ('{"blok":1}', "[1]", "{"):
+        status, out, error = run(f"{line} --schedule {wrong}")
+        assert (status, out) == (1, "") and "--schedule takes" in error

@@ -100,3 +100,19 @@ def test_quantities():
     sizes = [scaled(n, "B") for n in (0, 999, 999.6, 32_768_000, 2e20)]
     assert sizes == ["0 B", "999 B", "1 kB", "32.8 MB", "200,000 PB"]
     assert [duration(n) for n in (0, 1.5e-6, 0.25, 4000)] == ["0 ns", "1.5 us", "250 ms", "4,000 s"]
+
+
+def test_a_report_opens_with_the_slowest_kernels_and_counts_reads_again():
+    def block(x, gain, w):
+        h = (x * tdsl.rsqrt((x * x).mean(-1, keepdims=True))) * gain
+        return ((h @ w) @ w)[::-1] @ w[:, :64]
+
+    shapes = [(8192, 8192), (8192,), (8192, 8192)]
+    specs = [tdsl.TensorSpec(each, "bfloat16", "tile") for each in shapes]
+    head, norm, product, *_ = (
+        tdsl.op(block, device="wormhole_n150").compile(*specs).report().split("\n\n")
+    )
+    assert re.match(r"  slowest  kernel[12] \(.*, 4\d%\), kernel[12] ", head.splitlines()[1])
+    assert "matmul" not in norm and "@" not in norm
+    assert "x: 134 MB from DRAM\n" in norm
+    assert re.search(r"w: \d+ MB from DRAM, [2-9] times its size", product)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,16 +57,18 @@ class Storage:
     aliases: dict[Expr, tuple[Expr, Expr]] = field(default_factory=dict)
     labels: dict[Expr, str] = field(default_factory=dict)  # what the user calls some of them
     users: dict[Expr, int] = field(default_factory=dict)  # stages, where a target has counted them
+    chips: int = 1  # on a mesh, each has its own copy of every buffer that is not visible
+    exchanged: set[Expr] = field(default_factory=set)  # that carry a collective between chips
     _names: set[str] = field(default_factory=set)
 
     def copy(self) -> Storage:
-        return Storage(**{name: each.copy() for name, each in vars(self).items()})
+        return Storage(**{name: copy(each) for name, each in vars(self).items()})
 
     @property
     def visible(self) -> set[Expr]:
         """The buffers that exist outside the kernels."""
         given = (self.arguments, self.constants, self.checks, dict(self.results))
-        return self.pinned.union(self.aliases, *given)
+        return self.pinned.union(self.aliases, self.exchanged, *given)
 
     def label(self, named: Expr) -> str:
         return self.labels.get(named) or named.name

@@ -25,7 +25,9 @@ class TiledExecutor(CpuExecutor):
     def device(self, placement: Any = None) -> Device:
         if placement is None:
             return super().device()
-        device, options = replace(placement.device, kind="tiled"), self.recorder.options
+        device, options = placement.device, self.recorder.options
+        if device.kind != "tiled":
+            device = replace(device, kind="tiled")
         check_options(device, options.schedule, options.fidelity)
         return device
 

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 
 from tdsl.ir.device import Device
 from tdsl.ir.expr.expression import Expr
+from tdsl.ir.mesh import Mesh
 from tdsl.ir.specs import TILE
 from tdsl.ir.stages.stage import Kind
 from tdsl.schedule.costs import Cost, Traffic
 from tdsl.schedule.tiled.arithmetic import SCALAR_FILL
+from tdsl.schedule.tiled.chips import exchange_seconds
 from tdsl.schedule.tiled.geometry import length_of
 from tdsl.schedule.tiled.sharding import holders, is_at_home
 from tdsl.schedule.tiled.splits import Split
@@ -39,6 +41,7 @@ def cost_of(
     # Each pair is for reading and for writing, which a core does at the same time.
     dram_seconds, mover_cycles = [0.0, 0.0], [0.0, 0.0]
     dram_bytes = noc_bytes = between_cores = relay_cycles = serving_cycles = compute_cycles = 0.0
+    exchanged = 0.0
     products = [found for each in streams if (found := each.step.geometry.contraction)]
     rows = {each for found in products for each in found.rows if length_of(each) > TILE}
     for stream in streams:
@@ -55,6 +58,8 @@ def cost_of(
             )
             fetched, is_write = moved / receivers, transfer.is_write
             noc_bytes += moved
+            if not is_write and transfer.access.buffer in stream.step.storage.exchanged:
+                exchanged += fetched
             if transfer.in_dram:
                 rate = _dram_share(transfer, rows) * device.dram_gb_per_second * 1e9
                 dram_bytes += fetched
@@ -83,7 +88,11 @@ def cost_of(
     # A product has one block of results, so it waits while they leave; all else overlaps, except
     # for the first block in or the last one out.
     waiting = writing if products else 0
-    moving = max(reading + writing - waiting, network)
+    link_bytes = between_chips = 0.0
+    if exchanged and isinstance(device, Mesh):
+        link_bytes = exchanged * (device.chips - 1) / device.chips  # all but a chip's own part
+        between_chips = exchange_seconds(link_bytes, device)
+    moving = max(reading + writing - waiting, network, between_chips)
     turns = split.most * max(max(each.repeats, 1) * each.all_turns for each in streams)
     filling = SCALAR_FILL / clock * any(each.step.arithmetic.fills_scalar for each in streams)
     running = filling + max(compute, moving) + min(compute, moving) / turns + waiting
@@ -95,6 +104,8 @@ def cost_of(
         round(dram_bytes),
         round(noc_bytes),
         start=min(START_CYCLES / clock, device.launch_seconds),
+        link=between_chips,
+        link_bytes=round(link_bytes),
     )
 
 
@@ -126,7 +137,10 @@ def traffic_of(streams: Sequence[Stream], split: Split) -> tuple[Traffic, ...]:
     for stream in streams:
         for each in stream.step.transfers:
             memory = "DRAM" if each.in_dram else "own L1" if is_at_home(each, split) else "L1"
-            key = each.access.buffer.name, each.is_write, memory, each.tensor_bytes
+            source, storage = each.access.buffer, stream.step.storage
+            copies = 1 if source in storage.visible else storage.chips
+            memory = "other chips" if source in storage.exchanged else memory
+            key = source.name, each.is_write, memory, copies * each.tensor_bytes
             fetched = bytes_moved(stream, each, split) / multicast(stream, each, split)
             moved[key] = moved.get(key, 0) + fetched
     return tuple(Traffic(*key, round(total)) for key, total in moved.items())

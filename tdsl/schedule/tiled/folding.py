@@ -21,6 +21,7 @@ from tdsl.schedule.axes import positions_in
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.tiled.attention import SCORES, is_attention
+from tdsl.schedule.tiled.chips import chip_among, chip_offset
 from tdsl.schedule.tiled.geometry import length_of
 from tdsl.schedule.tiled.rewriting import (
     Redirections,
@@ -47,12 +48,16 @@ class _Folder:
         self.stages: list[Stage] = []
         self.redirections: Redirections = {}
         self.folded: set[Expr] = set()
-        self.copies: dict[tuple[Expr, int], partial[Expr]] = {}
+        self.copies: dict[tuple[Expr, int, tuple[Expr, ...]], partial[Expr]] = {}
 
     def add(self, stage: Stage) -> None:
         is_plain = stage.kind in (Kind.MAP, Kind.REDUCE) and len(stage.targets) == 1
         is_plain = is_plain and stage.apart != SCORES and not is_attention(stage)
-        if not is_plain or stage.targets[0].mask is not TRUE:
+        if (
+            not is_plain
+            or stage.targets[0].mask is not TRUE
+            or stage.written[0] in self.storage.exchanged
+        ):
             self.stages.append(stage)
         elif found := _as_convolution(stage):
             self._add_convolution(stage, *found)
@@ -80,25 +85,33 @@ class _Folder:
         if len(channels) == 1:
             inner = image.indices[channels[0]].free
             stage = replace(stage, serial=tuple(sorted(stage.serial, key=inner.__contains__)))
-            shape = self.storage.layouts[image.buffer].shape
-            is_own = all(each.op in ("axis", "buffer") for each in image.free)
-            if channels[0] < len(shape) - 1 and image.buffer not in self.updated and is_own:
-                stage = stage.swap(
-                    {image: self._by_channel(image.buffer, channels[0], stage)(image)}
-                )
+            if channels[0] < len(image.indices) - 1 and image.buffer not in self.updated:
+                stage = stage.swap({image: self._by_channel(image, channels[0], stage)})
         terms = axis("term", math.prod(map(length_of, stage.serial)))
         positions = dict(zip(stage.serial, positions_in(terms, stage.serial), strict=True))
         self._add_folded(stage.substitute(positions, serial=(terms,)), runs)
 
-    def _by_channel(self, source: Expr, channel: int, user: Stage) -> partial[Expr]:
-        """How to read a folded copy of an image that has its channels before its pixels."""
-        if (source, channel) not in self.copies:
-            axes = axes_of(self.storage.layouts[source].shape)
-            pixels = [each for k, each in enumerate(axes) if k != channel and each is not ZERO]
-            whole = read(source, axes)
-            copy = Stage.map(whole, whole, user.sources)
-            self.copies[source, channel] = self._fold(copy, (pixels, [axes[channel]]))
-        return self.copies[source, channel]
+    def _by_channel(self, image: Expr, channel: int, user: Stage) -> Expr:
+        """The same element in a folded copy of an image that has its channels before its pixels."""
+        source, starts = image.buffer, tuple(map(chip_offset, image.indices))
+        shape, indices = list(self.storage.layouts[source].shape), list(image.indices)
+        for k, start in enumerate(starts):
+            if start is not ZERO:  # a chip copies only its share
+                shape[k], indices[k] = shape[k] // self.storage.chips, indices[k] - start
+                least, most = index.bounds(indices[k])
+                if (
+                    start is not chip_among(self.storage.chips) * shape[k]
+                    or least < 0
+                    or most >= shape[k].value
+                ):
+                    return image
+        axes = axes_of(shape)
+        pixels = [each for k, each in enumerate(axes) if k != channel and each is not ZERO]
+        if (source, channel, starts) not in self.copies:
+            element = read(source, [start + each for start, each in zip(starts, axes, strict=True)])
+            copy = Stage.map(read(source, axes), element, user.sources)
+            self.copies[source, channel, starts] = self._fold(copy, (pixels, [axes[channel]]))
+        return self.copies[source, channel, starts](read(source, indices, image.mask))
 
     def _add_folded(self, stage: Stage, runs: Runs) -> None:
         (target,), locate = stage.targets, self._fold(stage, runs)

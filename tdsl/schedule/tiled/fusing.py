@@ -76,7 +76,7 @@ def _check_whole_rows(update: Stage, storage: Storage) -> None:
     spec = storage.stored.get(target.buffer)
     if spec is None or not isinstance(spec.dtype, BlockFloat):
         return
-    *others, column = [target.mask, ZERO, *target.indices]
+    column, others = (ZERO, *target.indices)[-1], (target.mask, *target.indices[:-1])
     is_whole = (
         update.axes[-1:] == (column,) and extent(column) is storage.layouts[target.buffer].shape[-1]
     )

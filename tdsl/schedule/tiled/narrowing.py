@@ -68,6 +68,9 @@ def _finish_early(
     if writer.kind is Kind.MAP:
         value = swap(value, {target: writer.values[0]})
     # A value that is only widened on its way to memory is widened on its way back instead.
+    sources = writer.sources
+    if form is element and value.op == "cast" and _is_widening(value):
+        sources = sources[:-1] or sources  # the call that widens it is a reader's
     while value.op == "cast" and _is_widening(value):
         value = value.args[0]
     if form is element and value.dtype is source.dtype:
@@ -79,7 +82,7 @@ def _finish_early(
         changes[number][chain[form]] = cast(read(new, access.indices, access.mask), form.dtype)
     for number, replacements in changes.items():
         stages[number] = stages[number].swap(replacements)
-    stage = Stage.map(read(new, target.indices), value, writer.sources)
+    stage = Stage.map(read(new, target.indices), value, sources)
     if writer.kind is Kind.MAP:
         stages[place] = replace(stage, apart=writer.apart)
     else:

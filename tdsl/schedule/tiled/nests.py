@@ -22,7 +22,7 @@ from tdsl.ir.expr.combiners import State
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, buffer, constant, variable
 from tdsl.ir.loops.statements import Assign, If
 from tdsl.ir.records import record
-from tdsl.ir.specs import FACE, TILE, BlockFloat
+from tdsl.ir.specs import FACE, TILE, BlockFloat, TensorSpec
 from tdsl.ir.stages.stage import Kind, calls_user_code, extent
 from tdsl.ir.stages.storage import Layout
 from tdsl.schedule.accumulators import (
@@ -37,7 +37,8 @@ from tdsl.schedule.accumulators import (
 from tdsl.schedule.grid import GridAxis
 from tdsl.schedule.nest import Nest
 from tdsl.schedule.tiled import pages
-from tdsl.schedule.tiled.geometry import length_of, logical_indices, padded
+from tdsl.schedule.tiled.chips import chip_among, chip_offset
+from tdsl.schedule.tiled.geometry import logical_indices, padded
 from tdsl.schedule.tiled.streams import BLOCKS_DEEP, Stream, Transfer
 from tdsl.schedule.vectors import Lanes, Statements, loop, loops, store
 
@@ -74,10 +75,16 @@ def _copy(axes: Sequence[Expr], target: Expr, value: Expr, width: int = FACE) ->
     return _vectors(axes, width, lambda lanes: store(*lanes.of([target, value])))
 
 
+def _axes_in(indices: Sequence[Expr]) -> list[Expr]:
+    return [each for at in indices if (each := at - chip_offset(at)) is not ZERO]
+
+
 class _Loops:
     def __init__(self, nest: Streamed) -> None:
         self.nest, self.stream, self.step = nest, nest.stream, nest.stream.step
         self.stage, self.storage = nest.stage, self.step.storage
+        self.given, chips = self.storage.visible, self.storage.chips
+        self.chip = chip_among(chips) if chips > 1 else ZERO
         self.turn: dict[Expr, Expr] = {}  # which block along each axis
         self.corner: dict[Expr, Expr] = {}  # where that block starts
         self.inner: dict[Expr, Expr] = {}  # and the position inside it
@@ -139,17 +146,26 @@ class _Loops:
     def _element(self, access: Expr) -> Expr:
         """Where a read or target really lies."""
         source, mask = access.buffer, self._in_block(access.mask)
-        if (spec := self.storage.stored.get(source)) is not None:
-            indices = [self._in_block(each) for each in logical_indices(access, self.storage)]
-            return pages.element(source, spec, indices, mask)
+        if source in self.storage.stored:
+            spec, logical = self._in_pages(access)
+            return pages.element(source, spec, [*map(self._in_block, logical)], mask)
         indices = [self._in_block(each) for each in access.indices]
         if source not in self.nest.local:
-            return load(source, self.storage.layouts[source].offset(indices), mask)
+            layout = self.storage.layouts[source]
+            start = self.chip * layout.size if source not in self.given else ZERO
+            return load(source, start + layout.offset(indices), mask)
         grid, axes = self.nest.grid, self.nest.local[source]
         layout = Layout.dense([grid[each].tile if each in grid else extent(each) for each in axes])
         pairs = zip(indices, axes, strict=True)
         offset = layout.offset([at - grid[a].start if a in grid else at for at, a in pairs])
         return load(buffer(source.name, source.dtype, "local"), offset, mask)
+
+    def _in_pages(self, access: Expr) -> tuple[TensorSpec, tuple[Expr, ...]]:
+        """The host keeps the chips' own copies of an intermediate one after another."""
+        spec, indices = self.storage.stored[access.buffer], logical_indices(access, self.storage)
+        if self.chip is ZERO or access.buffer in self.given:
+            return spec, indices
+        return replace(spec, shape=(self.storage.chips, *spec.shape)), (self.chip, *indices)
 
     def _offset(self, axes: Sequence[Expr]) -> Expr:
         ordered = self.step.in_block_order(tuple(axes))
@@ -178,13 +194,19 @@ class _Loops:
         """Send a block on from L1. Blocks at the edge of a tensor fill its padding with zeros."""
         source, spec = target.buffer, self.storage.stored.get(target.buffer)
         if spec is None or spec.layout != "tile":
-            return _copy(self._inside(target.indices), self._element(target), value)
-        *leading, row, column = (ZERO,) * (2 - spec.ndim) + logical_indices(target, self.storage)
-        axes = self._inside([each for each in leading if each is not ZERO])
+            return _copy(self._inside(_axes_in(target.indices)), self._element(target), value)
+        spec, logical = self._in_pages(target)
+        *leading, row, column = (ZERO,) * (2 - spec.ndim) + logical
+        axes = self._inside(_axes_in(leading))
         indices = substitute_all(leading, self.positions)
-        for each, name in ((row, "row"), (column, "column")):
-            corner, inner = self.corner.get(each, ZERO), self.inner.get(each, ZERO)
-            length, whole = extent(inner), length_of(each)
+        height, width = (1, 1, *spec.shape)[-2:]
+        for at, name, whole in ((row, "row", height), (column, "column", width)):
+            each = at - chip_offset(at)
+            corner, inner = (
+                chip_offset(at) + self.corner.get(each, ZERO),
+                self.inner.get(each, ZERO),
+            )
+            length = extent(inner)
             if whole % TILE:
                 length = where(corner + length < whole, length, padded(whole) - corner)
             axes.append(axis(name, length))

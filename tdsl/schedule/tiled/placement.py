@@ -14,6 +14,7 @@ from tdsl.ir.stages.program import Fused, Group
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
 from tdsl.schedule.plan import ALIGNMENT
+from tdsl.schedule.tiled.chips import is_chip
 from tdsl.schedule.tiled.costs import STRIDED_READS
 from tdsl.schedule.tiled.overflow import overflow
 from tdsl.schedule.tiled.search import Choice, Search
@@ -179,6 +180,10 @@ def check_dram(fused: Fused, placed: Sequence[Placed], storage: Storage, context
     first_use = {x: number for number, used in reversed(list(enumerate(uses))) for x in used}
     last_use = {x: number for number, used in enumerate(uses) for x in used}
     sizes = {each: _dram_bytes(each, storage) for each in visible.union(first_use)}
+    accesses = [each for stage in fused.stages for each in stage.accesses]
+    on_all = {each.buffer for each in accesses if not any(map(is_chip, each.free))}
+    for each in (visible - on_all) | storage.exchanged:  # a chip holds just its share
+        sizes[each] //= storage.chips
     if sum(sizes.values()) <= device.dram_bytes:
         return
     for number in range(len(uses)):

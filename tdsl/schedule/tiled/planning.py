@@ -10,6 +10,7 @@ from tdsl.ir.errors import ScheduleError
 from tdsl.ir.expr.algebra import minimum
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, buffer, constant, variable
 from tdsl.ir.loops.statements import Assign, If
+from tdsl.ir.mesh import chips_in
 from tdsl.ir.records import record
 from tdsl.ir.specs import page_element
 from tdsl.ir.stages.program import Fused, Group
@@ -18,6 +19,7 @@ from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.context import Context
 from tdsl.schedule.grid import GridAxis
 from tdsl.schedule.plan import Kernel, Plan
+from tdsl.schedule.tiled.chips import chip_among
 from tdsl.schedule.tiled.geometry import length_of
 from tdsl.schedule.tiled.nests import UNIT, Streamed
 from tdsl.schedule.tiled.pages import page_buffer
@@ -34,13 +36,24 @@ class TiledKernel(Kernel):
     spilled: tuple[Expr, ...]  # would have stayed in L1, had there been room
     addresses: Addresses
     fidelity: str | None
+    chips: int  # each of which runs all of the split's units, on its own data
+
+    @property
+    def units(self) -> Expr:
+        return constant(self.chips * self.choice.split.units)
 
     def work(self, context: Context) -> dict[Core, range]:
         return self.choice.split.work()
 
     def locate(self, unit: Expr) -> Statements:
-        numbers = self.choice.split.tile_numbers(unit)
-        return [Assign((UNIT, *map(_tile_number, numbers)), (unit, *numbers.values()))]
+        split, body = self.choice.split, Statements()
+        if self.chips > 1:
+            body, unit = (
+                [Assign((chip_among(self.chips),), (unit // split.units,))],
+                unit % split.units,
+            )
+        numbers = split.tile_numbers(unit)
+        return [*body, Assign((UNIT, *map(_tile_number, numbers)), (unit, *numbers.values()))]
 
     def lower_body(self) -> Statements:
         bodies, sweep = [self.lower_described(each) for each in self.nests], self.choice.sweep
@@ -56,7 +69,7 @@ class TiledKernel(Kernel):
 
     def particulars(self, buffers: Sequence[Expr]) -> object:
         storage = self.choice.streams[0].step.storage
-        results = dict(storage.results)
+        results, visible = dict(storage.results), storage.visible
         return (
             repr(self.choice.split),
             *(tuple(stream.blocks.values()) for stream in self.choice.streams),
@@ -64,6 +77,7 @@ class TiledKernel(Kernel):
                 (
                     storage.layouts[a],
                     results.get(a),
+                    self.chips > 1 and a in visible,
                     a in self.choice.local,
                     spec := storage.stored.get(a),
                     # Pages of another dtype are a buffer of their own, which a launch cannot swap.
@@ -99,13 +113,16 @@ def plan_kernels(fused: Fused, context: Context) -> Plan:
 
 def _as_pages(storage: Storage) -> Storage:
     """The launcher passes and allocates pages, as flat arrays."""
+    visible = storage.visible
     pages = {each: page_buffer(each, spec) for each, spec in storage.stored.items()}
     shapes = {
         each: (constant(spec.nbytes // page_element(spec).bytes),)
         for each, spec in storage.stored.items()
     }
-    temporaries = {
-        pages[each]: Layout.dense(shapes[each]) for each in pages.keys() - storage.visible
+    temporaries = {  # one for each chip
+        pages.get(each, each): Layout.dense((constant(storage.chips), *shapes.get(each, own.shape)))
+        for each, own in storage.layouts.items()
+        if each not in visible and (each in pages or storage.chips > 1)
     }
     return replace(
         storage,
@@ -143,4 +160,5 @@ def _kernel(name: str, group: Group, placed: Placed, context: Context) -> TiledK
         tuple(sorted(group.local - choice.local.keys(), key=lambda each: each.name)),
         placed.addresses,
         context.schedule.fidelity or context.fidelity,
+        chips_in(context.device),
     )

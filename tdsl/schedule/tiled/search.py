@@ -111,6 +111,7 @@ class Search:
                     storage.stored.get(x),
                     results.get(x),
                     x in visible,
+                    x in storage.exchanged,
                     x in self.group.local,
                 )
                 for x in buffers

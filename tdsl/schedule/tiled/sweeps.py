@@ -142,6 +142,14 @@ def expand_sweep(
     return [*others[:place], *before, *inside, *after, *others[place + 1 :]], sweep
 
 
+def busiest_share(attention: Stage, size: int) -> float:
+    """The share of its blocks of scores that the busiest chip does not skip."""
+    (key,), margins = attention.serial, tuple(_margins(attention.values[0]))
+    rows = {each: size for each in attention.axes if any(each in x.free for x in margins)}
+    visits = Sweep(key, size, margins, range(0), frozenset()).visits(Split(rows, (1, 1), False))
+    return visits.mean * visits.peak / visits.blocks
+
+
 def _margins(score: Expr) -> Iterator[Expr]:
     """Of the masks by position that make a score minus infinity."""
     score = uncast(score)

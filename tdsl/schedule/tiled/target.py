@@ -17,6 +17,7 @@ from tdsl.schedule.target import Target
 from tdsl.schedule.tiled import fusing, joining, placement, planning, text
 from tdsl.schedule.tiled.attention import find_attention, split_long_attention
 from tdsl.schedule.tiled.costs import cost_of, traffic_of
+from tdsl.schedule.tiled.distribution import distribute
 from tdsl.schedule.tiled.folding import fold_images
 from tdsl.schedule.tiled.narrowing import inline_padding, narrow_intermediates
 from tdsl.schedule.tiled.tuning import TiledTuning
@@ -35,6 +36,7 @@ class TiledTarget(Target):
         find_attention,
         narrow_intermediates,
         inline_padding,
+        distribute,
         fold_images,
         gather_operands,
         split_long_attention,
@@ -71,12 +73,19 @@ class TiledTarget(Target):
         assert isinstance(kernel, planning.TiledKernel)
         streams, split = kernel.choice.streams, kernel.choice.split
         cost = cost_of(streams, split, context.device, kernel.fidelity)
-        return replace(cost, traffic=traffic_of(streams, split))
+        chips = kernel.chips
+        return replace(
+            cost,
+            dram_bytes=chips * cost.dram_bytes,
+            noc_bytes=chips * cost.noc_bytes,
+            link_bytes=chips * cost.link_bytes,
+            traffic=tuple(replace(x, bytes=chips * x.bytes) for x in traffic_of(streams, split)),
+        )
 
     def flops(self, kernel: Kernel, context: Context) -> int:
         """Skipped blocks of a sweep do not count."""
         assert isinstance(kernel, planning.TiledKernel)
-        return round(
+        return kernel.chips * round(
             sum(
                 each.share_of(each.step.axes) * stage_flops(each.step.stage, context)
                 for each in kernel.choice.streams

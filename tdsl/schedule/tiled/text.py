@@ -24,6 +24,8 @@ def format_plan(plan: Plan, context: Context) -> str:
     lines += [
         f"tensor {name}: {n:,} bytes of L1" for name, n in residents(storage, context).items()
     ]
+    if storage.chips > 1:
+        lines.append(f"each of {storage.chips} chips runs these kernels, on its own share")
     for kernel in plan.kernels:
         assert isinstance(kernel, TiledKernel)
         lines += ["", f"{kernel.name}:", *(f"  {line}" for line in _kernel_lines(kernel))]
@@ -75,6 +77,8 @@ def _format_split(kernel: TiledKernel) -> str:
 def _format_transfer(transfer: Transfer, stream: Stream, split: Split) -> str:
     spec = transfer.spec or TensorSpec(())
     place = "its own shard" if is_at_home(transfer, split) else str(spec.memory)
+    if transfer.access.buffer in stream.step.storage.exchanged:
+        place = "the other chips"
     verb, preposition = ("write", "to") if transfer.is_write else ("read", "from")
     line = f"{verb} {transfer.access.buffer.name} {preposition} {place}, {spec.layout} layout"
     if (receivers := round(multicast(stream, transfer, split))) > 1:

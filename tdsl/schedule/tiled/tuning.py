@@ -25,6 +25,8 @@ class TiledTuning(Tuning):
     l1_share: float = 0.4  # the most of the free L1 that one intermediate takes
     most_padding: float = 2  # an intermediate that tiles would enlarge more stays row-major
 
+    beam_width: int = 48  # of the search for how to share out a program over a mesh
+
     most_aspect: int = 8  # a result that is more oblong is usually split along one side only
     block_tiles: tuple[int, ...] = (16, 8, 4, 2, 1)  # along each side of a batch's block
     most_block_tiles: int = 64
