@@ -21,7 +21,8 @@ from tdsl.lang.tracer.tracing import is_tracing
 from tdsl.runtime.calls import torch_tensors
 from tdsl.runtime.calls.parameters import wrapping
 from tdsl.runtime.calls.recording import Options
-from tdsl.runtime.op import Op, op
+from tdsl.runtime.op import Op
+from tdsl.schedule.targets import check_options
 
 Function: TypeAlias = Callable[..., Any]
 _DEFAULT = Options("cpu", "numpy", None, None)
@@ -33,27 +34,43 @@ def _derivatives() -> Any:
     return derivatives
 
 
-def _unwrapped(name: str, f: Function) -> tuple[str, Function, Options]:
+class _Transformed(Op):
+    """It is pickled as the call that made it."""
+
+    _recipe: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
+
+
+def _unwrapped(name: str, f: Any) -> tuple[str, Function, Options]:
     """The name of the transformed `f`, its plain function, and its options."""
     if not callable(f):
         raise TraceError(f"tdsl.{name} takes a function, not {f!r}")
     name += f"_{getattr(f, '__name__', 'function')}"
-    return (name, f.__wrapped__, f._recorder.options) if type(f) is Op else (name, f, _DEFAULT)
+    if isinstance(f, Op) and not is_tracing():
+        return name, f.__wrapped__, f._recorder.options
+    return name, f, _DEFAULT
 
 
 def _transformed(
-    name: str,
+    transformation: Function,
     f: Function,
     device: Device | str | None,
     run: Callable[[Any, Any], Any],
+    *arguments: Any,
     has_parameters: bool = True,
 ) -> Op:
     """An op with the parameters and the options of `f`. `run` takes its args and kwargs."""
-    name, inner, options = _unwrapped(name, f)
+    name, inner, options = _unwrapped(transformation.__name__, f)
     if is_tracing():  # where an op is only ever inlined
         return cast(Op, wrapping(None, name, run))
     function = wrapping(inner, name, run, has_parameters=has_parameters)
-    return op(function, **vars(options if device is None else replace(options, device=device)))
+    options = options if device is None else replace(options, device=device)
+    check_options(Device.named(options.device), options.schedule, options.fidelity)
+    result = _Transformed(function, options)
+    result._recipe = functools.partial(transformation, device=device), (f, *arguments)
+    return result
 
 
 def _argnums(argnums: Any) -> int | tuple[int, ...]:
@@ -77,7 +94,7 @@ def value_and_grad(
     def run(args: Any, kwargs: Any) -> Any:
         return _derivatives().value_and_grad(f, args, kwargs, numbers, has_aux)
 
-    return _transformed("value_and_grad", f, device, run)
+    return _transformed(value_and_grad, f, device, run, numbers, has_aux)
 
 
 def grad(
@@ -93,7 +110,7 @@ def grad(
         value, gradient = _derivatives().value_and_grad(f, args, kwargs, numbers, has_aux)
         return (gradient, value[1]) if has_aux else gradient
 
-    return _transformed("grad", f, device, run)
+    return _transformed(grad, f, device, run, numbers, has_aux)
 
 
 def jacobian(
@@ -105,7 +122,7 @@ def jacobian(
     def run(args: Any, kwargs: Any) -> Any:
         return _derivatives().jacobian(f, args, kwargs, numbers, has_aux)
 
-    return _transformed("jacobian", f, device, run)
+    return _transformed(jacobian, f, device, run, numbers, has_aux)
 
 
 def hessian(
@@ -120,7 +137,7 @@ def hessian(
     def run(args: Any, kwargs: Any) -> Any:
         return _derivatives().jacobian(first, args, kwargs, numbers, has_aux, is_forward=True)
 
-    return _transformed("hessian", f, device, run)
+    return _transformed(hessian, f, device, run, numbers, has_aux)
 
 
 def vmap(
@@ -138,7 +155,7 @@ def vmap(
         return mapping.vmap(f, args, kwargs, in_axes, out_axes)
 
     # The defaults of `f` are not mapped, so the op must not fill them in.
-    return _transformed("vmap", f, device, run, has_parameters=False)
+    return _transformed(vmap, f, device, run, in_axes, out_axes, has_parameters=False)
 
 
 def _remembered(make: Callable[[Function, bool], Any]) -> Callable[[Function, bool], Any]:
@@ -154,7 +171,7 @@ def _remembered(make: Callable[[Function, bool], Any]) -> Callable[[Function, bo
 @_remembered
 def _jvp_op(f: Function, has_aux: bool) -> Op:
     return _transformed(
-        "jvp", f, None, lambda args, _: _derivatives().jvp(f, *args, has_aux), False
+        jvp, f, None, lambda args, _: _derivatives().jvp(f, *args, has_aux), has_parameters=False
     )
 
 

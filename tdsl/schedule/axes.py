@@ -112,6 +112,7 @@ def memory_order(
         return second if first.free.isdisjoint(axes) else first
 
     loads = rewrite(loads, main_piece, lambda expr: not expr.args or expr.op == "axis")
+    loads = [each for each in loads if each.op == "load"]  # a mask may be false in that piece
     steps = {each: {stride(access, each) for access in loads} for each in axes}
     if loads and any(steps[each] <= {ONE, -ONE} for each in axes[:-1]):
         return (

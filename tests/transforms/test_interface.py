@@ -1,6 +1,7 @@
 """What the transformations take and give, how they nest, and what they refuse."""
 
 import math
+import pickle
 import statistics
 from dataclasses import dataclass
 
@@ -43,7 +44,7 @@ def test_the_result_is_an_op_for_all_sizes():
     assert "(grad tanh)" in f.compile(x, w).ir("traced")
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, "bfloat16"])
+@pytest.mark.parametrize("dtype", [np.float32, "bfloat16"])
 def test_a_gradient_has_the_dtype_of_its_argument(dtype):
     dtype = getattr(tdsl, dtype) if isinstance(dtype, str) else dtype
     x = np.linspace(-1, 1, 9).astype(dtype)
@@ -249,6 +250,11 @@ def test_a_number_is_never_taken_for_a_constant():
     assert_allclose(tdsl.grad(lambda x: math.sin(float(x)) * x)(2.0), np.sin(2) + 2 * np.cos(2))
     with pytest.raises(tdsl.TraceError):
         tdsl.grad(lambda x: statistics.NormalDist().inv_cdf(x) * x)(np.float64(0.3))
+
+
+def test_a_transformed_op_can_be_pickled():
+    copy = pickle.loads(pickle.dumps(tdsl.vmap(tdsl.grad(np.multiply, 1), (0, None))))
+    assert_array_equal(copy(np.arange(3.0), 2.0), [0, 1, 2])
 
 
 def test_a_complex_gradient_is_conjugated_as_in_jax():

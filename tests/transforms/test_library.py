@@ -43,7 +43,8 @@ def test_factorizations(name):
         return mixed(MATRICES[name](x + 1j * y))
 
     check_derivatives(MATRICES[name], *normal((2, 3)), run=interpreted)
-    check_derivatives(f, *normal((9, 10), (9, 10)), run=interpreted)
+    if name not in ("eigvalsh", "singular values", "pinv"):  # these use the rules of the others
+        check_derivatives(f, *normal((9, 10), (9, 10)), run=interpreted)
 
 
 def test_the_determinant_of_a_singular_matrix():

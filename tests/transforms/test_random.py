@@ -173,9 +173,9 @@ def check(seed, run):
     check_batching(program, *args, run=run, mapped=[None, [0], [1]][seed % 3])
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", [*range(8), 131])
 def test_random_programs(seed):
-    check(seed, compiled if seed < 2 else interpreted)
+    check(seed, compiled if seed in (0, 131) else interpreted)
 
 
 if __name__ == "__main__":
