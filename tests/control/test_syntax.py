@@ -367,6 +367,21 @@ def test_lists_that_a_loop_appends_to():
     agree(residuals, (abs(X),), (abs(X) * 1e30,), rtol=1e-12)
 
 
+def test_a_list_takes_room_only_for_the_trips_that_are_made():
+    def run(x):
+        counts, seen, k = [], [], 0
+        for i in range(10**15):
+            seen.append(x[i])
+            if x[i] > 0:
+                k += 2
+                counts.append(k + 1)
+            if i == 7:
+                break
+        return counts, seen
+
+    agree(run, (X,), loops=1)
+
+
 def test_lists_that_branches_and_several_loops_append_to():
     def run(x):
         out = [x[0]]
@@ -450,6 +465,22 @@ def test_local_containers_and_objects_are_carried():
             totals.add(v - state["last"])
             state["last"] = v
         return totals.count, totals.sums
+
+    agree(run, (X,), loops=1)
+
+
+def test_state_is_found_by_any_route():
+    def run(x):
+        def counted():
+            counted.calls += 1
+
+        counted.calls, boxes = 0, {"a": [0.0], "b": [1.0]}
+        values = boxes.values()
+        for v in x:
+            counted()
+            for box in values:
+                box[0] += v
+        return counted.calls, boxes
 
     agree(run, (X,), loops=1)
 

@@ -166,7 +166,7 @@ class Carrier:
         lists = [each for each in lists if not each.is_reserved]
         for growing in lists:
             step = self.steps.get((id(growing), "count"))
-            if self.trips is not None and step is not None:
+            if self.trips is not None and step is not None and self.going not in self.outlines:
                 room = integer(growing.count) + step * algebra.maximum(self.trips, 0)
                 growing.plan.room = room if room.is_dynamic else extent(room)
         leaves = self._packed({place: self.snapshot.initial(place) for place in self.outlines})

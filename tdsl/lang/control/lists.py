@@ -44,7 +44,7 @@ class _Rows:
     latest: tuple[tuple[Any, Any], ...]  # each with its position
 
     def _outline(self, outline_of: Callable[[Any], Outline], meeting: Meeting) -> Outline:
-        items, each = self.items, Meeting("an item of the list", meeting.site, False, set())
+        items, each = self.items, Meeting("an item of the list", meeting.site, True, set())
         for _, value in self.latest:
             items = join(items, outline_of(value), each)
         return Stacked(self.owner, items) if is_usable(items) else items
@@ -124,7 +124,7 @@ class Stacked(Outline):
         return _Rows(self.owner, self.items, arrays, ())
 
     def join(self, other: Stacked, meeting: Meeting) -> Outline | None:
-        each = Meeting("an item of the list", meeting.site, meeting.is_loop, set())
+        each = Meeting("an item of the list", meeting.site, True, set())
         items = join(self.items, other.items, each)
         if not is_usable(items):
             return items

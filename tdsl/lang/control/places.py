@@ -11,6 +11,7 @@ import collections
 import contextlib
 import copy
 import functools
+import gc
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import (
@@ -36,6 +37,16 @@ NO_VARIABLES: Variables = ((), ())
 UNBOUND: Any = type("Unbound", (), {})()
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), range, slice, ModuleType})
 _BLOBS = (set, collections.deque, bytearray, array.array, np.ndarray)
+_VIEWS = map(type, ({}.keys(), {}.values(), {}.items(), vars(object)))
+_WRAPPERS = {
+    MethodType,
+    BuiltinMethodType,
+    functools.partial,
+    property,
+    staticmethod,
+    classmethod,
+    *_VIEWS,
+}
 _RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -249,11 +260,10 @@ class Snapshot:
         kind = type(value)
         if kind is FunctionType:
             defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-            return [*_cells(value), *((each, name) for each in defaults)]
-        if kind in (MethodType, BuiltinMethodType):
-            return [(value.__self__, name), (getattr(value, "__func__", None), name)]
-        if kind is functools.partial:
-            return [(each, name) for each in (value.func, value.args, value.keywords)]
+            attributes = self.add(Owner(value, value.__name__))
+            return [*_cells(value), *((each, name) for each in defaults), *attributes]
+        if kind in _WRAPPERS:
+            return [(each, name) for each in gc.get_referents(value)]
         if issubclass(kind, tuple | frozenset):
             return [(each, f"{name}[{k}]") for k, each in enumerate(value)]
         if _is_own(kind) and not issubclass(kind, Holder):
@@ -277,7 +287,8 @@ class Snapshot:
     def add(self, owner: Owner) -> list[tuple[Any, str]]:
         """Returns what its places hold, and their names."""
         self._owners[id(owner.value)], self.reached[id(owner.value)] = owner, owner.value
-        return [(v, owner.describe(k)) for k, v in owner.saved.items() if type(v) not in _ATOMS]
+        pairs = ((each, key) for key, value in owner.saved.items() for each in (key, value))
+        return [(each, owner.describe(key)) for each, key in pairs if type(each) not in _ATOMS]
 
     def name(self, place: Place) -> str:
         return self._owners[place[0]].describe(place[1])
