@@ -39,7 +39,8 @@ from tdsl.lang.tracer.tensor import Tensor
 
 Block: TypeAlias = Callable[[], Any]
 
-_DEEPEST = 80  # a little short of where Python's own stack would run out
+_DEEPEST = 100  # unless Python's own stack runs out first
+_TOO_DEEP = "branches on data nest too deeply; if a function calls itself, use a loop instead"
 
 
 class Jump(NamedTuple):
@@ -192,8 +193,7 @@ def _merged(
 ) -> Any:
     trace, site, outcome = current(), user_source(), _Outcome()
     if len(list(trace.scope.outwards())) > _DEEPEST:
-        reason = "branches on data nest too deeply; if a function calls itself, use a loop instead"
-        raise regions.refusal(reason, site)
+        raise regions.refusal(_TOO_DEEP, site)
     outcome.value = ABSENT
     snapshot = Snapshot([*roots, outcome], variables)
     sides: list[_Side] = []
@@ -207,6 +207,8 @@ def _merged(
         except Again as again:
             again.prepare()
             return _merged(condition, blocks, roots, variables)
+        except RecursionError:
+            raise regions.refusal(_TOO_DEEP, site) from None
         except Exception as error:
             if not _raise_when_running(holds, error, scope):
                 raise

@@ -31,7 +31,7 @@ class Scope:
 
     @property
     def is_visible(self) -> bool:
-        return self.is_open and (self.parent is None or self.parent.is_visible)
+        return self.parent is None or all(scope.is_open for scope in self.outwards())
 
     @property
     def is_in_region(self) -> bool:
