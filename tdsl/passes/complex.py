@@ -165,8 +165,9 @@ class _Splitter:
     def _call(self, node: Call) -> Node:
         given, returned = [each.dtype for each in node.inputs], self.complex_outputs[node]
 
-        def on_pairs(*arrays: Any) -> list[Any]:
-            values = node.callee.function(*map(_as_complex, arrays, given))
+        def on_pairs(*arrays: Any, **out: Any) -> list[Any]:
+            out = {"out": _as_complex(out["out"], returned[0])} if out and returned else out
+            values = node.callee.function(*map(_as_complex, arrays, given), **out)
             return [_as_pairs(x, returned[k]) if k in returned else x for k, x in enumerate(values)]
 
         inputs = tuple(map(self._packed, node.inputs))

@@ -35,6 +35,8 @@ def array_at(address: int, dtype: np.dtype[Any], shape: Any, strides: Any) -> np
 class Handler:
     """Each request is a method, which gets the request's words and may raise to end the call."""
 
+    shares_memory = True  # whether Python can read the program's buffers where they lie
+
     def __init__(self, compilation: Compilation) -> None:
         self.compilation = compilation
         self._statements: list[Fail | Call] = []
@@ -55,21 +57,19 @@ class Handler:
     def call(self, number: int, words: int) -> None:
         call = self._statement(number)
         given = iter(words_at(words, len(operands(call))))
-        fetch = self.lend if call.borrows else self.fetch
+        fetch = array_at if call.borrows and self.shares_memory else self.fetch
         arguments = [
             fetch(*_placed(each, given)) if isinstance(each, View) else _number(each, given)
             for each in call.arguments
         ]
-        returned = call.function(*arguments)
-        for view, array in zip(call.results, returned if call.results else (), strict=True):
-            place = _placed(view, given)
+        places = [_placed(view, given) for view in call.results]
+        is_direct = call.takes_out and self.shares_memory and places
+        returned = call.function(*arguments, **{"out": array_at(*places[0])} if is_direct else {})
+        for place, array in zip(places, returned if places else (), strict=True):
             if np.shape(array) != place[2]:
                 found, wanted = np.shape(array), place[2]
                 raise ShapeError(f"{call.name} returned shape {found}, and {wanted} was declared")
             self.deliver(array, *place)
-
-    def lend(self, *place: Any) -> np.ndarray[Any, Any]:
-        return array_at(*place)
 
     def fetch(self, *place: Any) -> np.ndarray[Any, Any]:
         """A copy, since the function may keep it. `place` is what `array_at` takes."""

@@ -223,6 +223,7 @@ class Callee:
     options: str = ""  # whatever else tells it from another of its name
     has_effects: bool = False  # it is called even if nothing uses its values, if only to raise
     is_trusted: bool = False  # it neither changes its inputs nor keeps them
+    takes_out: bool = False  # it may be given `out=`, an array to put its one value in
 
 
 @record(eq=False, kw_only=True)

@@ -223,6 +223,7 @@ class Call:
     results: tuple[View, ...]
     name: str = "a call"
     borrows: bool = False  # whether the arrays may be the program's own memory instead
+    takes_out: bool = False  # whether it may be lent its one result too, as `out=`
 
 
 Statement: TypeAlias = (

@@ -62,10 +62,14 @@ def _product(name: str, x: Tensor, n: int, axis: int, norm: str | None) -> Tenso
     return moveaxis(result, -1, axis)
 
 
-def _by_numpy(array: Any, *points: Any, name: str, axes: Any, norm: str | None) -> Any:
+def _by_numpy(
+    array: Any, *points: Any, name: str, axes: Any, norm: str | None, out: Any = None
+) -> Any:
     lengths = list(map(int, points))
     given = (lengths, axes) if name.endswith("n") else (lengths[0], axes[0])
-    return getattr(np.fft, name)(array, *given, norm)
+    return getattr(np.fft, name)(
+        array, *given, norm, out if name in ("fft", "ifft", "rfft", "irfft") else None
+    )
 
 
 def _transform(

@@ -46,8 +46,9 @@ def call_library(
 
 @functools.lru_cache(256)
 def _callee(name: str, function: Callable[..., Any], options: Any, text: str) -> Callee:
-    def run(*arrays: Any) -> Sequence[Any]:
-        returned = function(*arrays, **dict(options))
+    def run(*arrays: Any, **out: Any) -> Sequence[Any]:
+        returned = function(*arrays, **dict(options), **out)
         return returned if isinstance(returned, tuple) else (returned,)
 
-    return Callee(name, run, text, has_effects=".linalg." in name, is_trusted=True)
+    takes_out = "out" in (getattr(function, "__kwdefaults__", None) or ())
+    return Callee(name, run, text, ".linalg." in name, is_trusted=True, takes_out=takes_out)

@@ -18,7 +18,7 @@ from tdsl.lang.numpy.joining import stack, with_item
 from tdsl.lang.numpy.library_calls import call_library
 from tdsl.lang.numpy.views import moveaxis, ravel
 from tdsl.lang.numpy.writing import write
-from tdsl.lang.tracer.context import DomainError, decide
+from tdsl.lang.tracer.context import DomainError, current, decide
 from tdsl.lang.tracer.library import library
 from tdsl.lang.tracer.primitives import (
     ArrayLike,
@@ -34,12 +34,13 @@ from tdsl.lang.tracer.primitives import (
 from tdsl.lang.tracer.shapes import as_sequence, describe, normalize_axis
 from tdsl.lang.tracer.tensor import Tensor
 
-LONGEST_GENERATED = 32  # comparing all pairs in vectors is then no slower than a call for each row
+LONGEST_GENERATED = 32  # the work of comparing all pairs grows with its square
+_LONGEST_ON_HOST = 9  # of a sort of values, for which NumPy has vector code of its own
 _MOST_PICKED = 8  # of `top_k`, which takes a pass for each
 
 
-def is_short(length: Expr) -> bool:
-    return not length.is_dynamic and decide(length <= LONGEST_GENERATED)
+def is_short(length: Expr, longest: int = LONGEST_GENERATED) -> bool:
+    return not length.is_dynamic and decide(length <= longest)
 
 
 def gather(x: Tensor, positions: Tensor, axis: int = -1) -> Tensor:
@@ -111,6 +112,14 @@ def _kind(kind: str | None, stable: bool | None, order: Any) -> str:
     return "stable" if stable or kind == "mergesort" else kind or "quicksort"
 
 
+def _sort(array: Any, *, kind: Any, out: Any = None) -> Any:
+    if out is None:
+        return np.sort(array, kind=kind)
+    out[...] = array
+    out.sort(kind=kind)
+    return out
+
+
 def _ordered(name: str, a: ArrayLike, axis: int | None, kind: str, descending: bool) -> Tensor:
     x, axis = _along(a, axis)
     last = moveaxis(x, axis, -1)
@@ -119,11 +128,13 @@ def _ordered(name: str, a: ArrayLike, axis: int | None, kind: str, descending: b
         return fresh(moveaxis(values, -1, axis))
     # Only NumPy knows where its unstable sorts put equal elements.
     is_determined = name == "sort" or kind == "stable"
-    if is_determined and not x.element.is_complex and is_short(x.extents[axis]):
+    longest = _LONGEST_ON_HOST if name == "sort" and current().is_on_host() else LONGEST_GENERATED
+    if is_determined and not x.element.is_complex and is_short(x.extents[axis], longest):
         return fresh(moveaxis(_ranked(last, values, descending), -1, axis))
     last = last[..., ::-1] if descending else last
     outline = [(last.extents, values.element)]
-    (result,) = call_library(f"numpy.{name}", getattr(np, name), [last], outline, kind=kind)
+    function: Any = _sort if name == "sort" else np.argsort
+    (result,) = call_library(f"numpy.{name}", function, [last], outline, kind=kind)
     if descending:
         result = result[..., ::-1] if name == "sort" else last.shape[-1] - 1 - result[..., ::-1]
     return fresh(moveaxis(result, -1, axis))

@@ -7,16 +7,17 @@ from typing import Any
 
 from tdsl.ir.dtypes import INT64
 from tdsl.ir.errors import BoundsError, DTypeError, ShapeError
+from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import ZERO
 from tdsl.lang.numpy.assembling import as_users_code
 from tdsl.lang.numpy.creation import zeros
 from tdsl.lang.numpy.elementwise import maximum
 from tdsl.lang.numpy.joining import append
+from tdsl.lang.numpy.selection import data_extent
 from tdsl.lang.numpy.views import moveaxis
-from tdsl.lang.tracer import nested
-from tdsl.lang.tracer.context import add_check
+from tdsl.lang.tracer import dynamic, nested
 from tdsl.lang.tracer.library import FUNCTIONS, library
-from tdsl.lang.tracer.primitives import ArrayLike, as_tensor, cast, fresh
+from tdsl.lang.tracer.primitives import ArrayLike, as_tensor, cast, fresh, reindex
 from tdsl.lang.tracer.shapes import count, normalize_axis
 from tdsl.lang.tracer.symbolic import number
 from tdsl.lang.tracer.tensor import Tensor
@@ -31,8 +32,8 @@ def reduceat(
         raise DTypeError("the indices must be a vector of integers")
     starts = cast(starts, INT64)
     is_outside = (starts < 0) | (starts >= x.shape[0])
-    add_check(is_outside.any().node, BoundsError, "an index is out of bounds")
-    stops = maximum(append(starts[1:], x.shape[0]), starts + 1)
+    dynamic.fail_if(is_outside.any().node, BoundsError, "an index is out of bounds")
+    lengths = maximum(append(starts[1:], x.shape[0]) - starts, 1)
     x = x if dtype is None else x.astype(dtype)
     options = {"dtype": dtype} if reduction in ("sum", "prod") else {}
     if reduction in ("max", "min"):  # no segment is empty, but that cannot be proved
@@ -42,7 +43,9 @@ def reduceat(
         return FUNCTIONS[reduction](part, 0, **options)
 
     def step(k: Any, totals: Tensor) -> Tensor:
-        totals[k] = reduced(x[starts[k] : stops[k]])
+        start, length = data_extent(starts[k]), data_extent(lengths[k])
+        shape = (algebra.minimum(length, x.extents[0]), *x.extents[1:])
+        totals[k] = reduced(reindex(x, "slice", shape, lambda i, *at: (start + i, *at)))
         return totals
 
     blank = zeros((starts.size, *x.shape[1:]), reduced(zeros(2, x.dtype)).dtype)

@@ -83,7 +83,7 @@ class CudaHandler(Handler):
             copy_out(self._stream, source, array)
         return array
 
-    lend = fetch
+    shares_memory = False
 
     def deliver(self, array: Any, *place: Any) -> None:
         """What lies between the view's elements is fetched and sent back as it was."""

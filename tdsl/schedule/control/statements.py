@@ -36,14 +36,19 @@ def lower_call(step: Invoke) -> Call:
         start = substitute(element.offset, dict.fromkeys(axes, ZERO))
         views.append(View(element.buffer, shape, tuple(strides), start))
 
-    def function(*arrays: Any) -> list[Any]:
-        values = step.callee.function(*arrays)
+    def function(*arrays: Any, **out: Any) -> list[Any]:
+        values = step.callee.function(*arrays, **out)
         return [values[position] for position in step.positions]
 
     inputs, callee = len(views) - len(step.positions), step.callee
     function.__name__ = callee.name
     return Call(
-        function, tuple(views[:inputs]), tuple(views[inputs:]), callee.name, callee.is_trusted
+        function,
+        tuple(views[:inputs]),
+        tuple(views[inputs:]),
+        callee.name,
+        callee.is_trusted,
+        callee.takes_out,
     )
 
 
