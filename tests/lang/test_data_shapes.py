@@ -89,6 +89,42 @@ def test_a_modeled_device_keeps_its_shapes_fixed():
         tdsl.op(lambda x: x[x > 0], device="wormhole_n150")(sample(9))
 
 
+def test_arrays_that_shrink_in_a_loop():
+    def escapes(c, trips):
+        counts, places = np.zeros(c.size, int), np.arange(c.size)
+        c = c * 1
+        c.shape = -1
+        z = np.zeros_like(c)
+        for trip in range(trips):
+            if not len(z):
+                break
+            z *= z
+            z += c
+            is_out = abs(z) > 2
+            counts[places[is_out]] = trip + 1
+            z, c, places = z[~is_out], c[~is_out], places[~is_out]
+        return counts, places
+
+    op, c = tdsl.op(escapes), sample(6, 7, dtype="complex128") / 8
+    for arguments in ((c, 30), (c + 3, 30), (c, 0)):
+        check(escapes, *arguments, runner=op)
+    assert "for " in op.compile(c, 30).ir("legalized")
+
+
+def test_a_shrinking_array_that_began_as_an_argument_is_not_silently_copied():
+    def f(x, trips):
+        live = x
+        for _ in range(trips):
+            live -= 1
+            live = live[live > 0]
+        return live
+
+    try:
+        compiled(f, sample(20), 3)
+    except tdsl.TraceError as error:
+        assert "share memory" in str(error)
+
+
 def test_statistics_of_a_selection():
     def f(x):
         kept = x[x > 0]

@@ -37,6 +37,13 @@ def test_callbacks_run_on_every_call_and_in_order():
     assert all(program.ir(stage) for stage in program.stages)
 
 
+def test_a_method_of_a_captured_list_as_a_callback():
+    seen = []
+    op = tdsl.op(lambda x: tdsl.callback(seen.append, None, x.max()))
+    op(X), op(X * 2)
+    assert seen == [X.max(), X.max() * 2]
+
+
 def test_a_callback_may_keep_or_change_what_it_gets():
     kept = []
 

@@ -298,7 +298,10 @@ class Carrier:
         initial += [tensor.node for tensor in self.written.values()]
         with regions.inside(this.scope):
             results = [regions.node_of(this.ends[key]) for key in this.starts]
-            results += [tensor.node for tensor in self.written.values()]
+            # One that is in doubt stays so after the loop, and its value is never read.
+            results += [
+                x._node if key in self.doubted else x.node for key, x in self.written.items()
+            ]
         body = Region(tuple(this.nodes.values()), tuple(this.scope.nodes), tuple(results))
         going = list(this.starts).index((self.going, 0)) if self.going in self.outlines else None
         loop = make_loop(self.counter, initial, body, going, self.site)

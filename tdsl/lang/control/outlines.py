@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -16,17 +17,18 @@ import numpy as np
 
 from tdsl.ir.dtypes import BOOL, FLOAT64, INDEX, DType
 from tdsl.ir.expr.expression import FALSE, TRUE, Expr, constant, wrap
-from tdsl.ir.graph.nodes import Shape, Source
+from tdsl.ir.graph.nodes import Shape, Source, axes_of
 from tdsl.ir.records import record
 from tdsl.lang.control.places import UNBOUND, Snapshot
 from tdsl.lang.numpy.promotion import result_type
+from tdsl.lang.numpy.selection import data_extent
 from tdsl.lang.tracer import arithmetic, dynamic, shapes
 from tdsl.lang.tracer.context import current
 from tdsl.lang.tracer.dynamic import WIDEST, Interval
-from tdsl.lang.tracer.primitives import as_dtype, as_tensor, iota
+from tdsl.lang.tracer.primitives import as_dtype, as_tensor, iota, reindex, view
 from tdsl.lang.tracer.scopes import Scope
 from tdsl.lang.tracer.symbolic import Symbolic, SymbolicComplex, is_number, number, unwrapped
-from tdsl.lang.tracer.tensor import Tensor
+from tdsl.lang.tracer.tensor import Tensor, View
 
 Leaf: TypeAlias = Tensor | Expr
 
@@ -155,6 +157,59 @@ class Array(Outline):
             return None
         dtype = result_type(_example(self), _example(other))
         return self if dtype is self.dtype else Array((), dtype)
+
+
+@record(eq=False)
+class Bounded(Array):
+    """An array whose length comes from data. It is passed on padded to `shape`, with its length."""
+
+    def leaves(self, value: Any) -> list[Leaf]:
+        tensor = as_tensor(value, self.dtype)
+        length, zero = tensor.extents[0], constant(0, self.dtype)
+
+        def padded(x: Tensor) -> Tensor:
+            mask = lambda i, *_: i < length  # noqa: E731
+            return reindex(x, "pad", self.shape, lambda *at: at, mask=mask, fill=zero)
+
+        # As a view, it is known to overlap whatever the array does.
+        link = View(tensor, "pad", axes_of(self.shape), derive=padded)
+        return [Tensor(padded(tensor).node, link), length]
+
+    def blanks(self) -> list[Leaf]:
+        return [*super().blanks(), constant(0)]
+
+    def unpack(self, leaves: Iterator[Leaf]) -> Any:
+        padded, count = next(leaves), next(leaves)
+        assert isinstance(padded, Tensor)
+        length = data_extent(
+            as_tensor(number(count) if isinstance(count, Expr) else count), self.shape[0]
+        )
+        return view(padded, "slice", (length, *self.shape[1:]), lambda *at: at)
+
+    def join(self, other: Array, meeting: Meeting) -> Outline | None:
+        if self.dtype is not other.dtype or len(self.shape) != len(other.shape):
+            return None
+        pairs = itertools.product(_bounds(self.shape[0]), _bounds(other.shape[0]))
+        bound = next((a for a, b in pairs if shapes.integer(a) is shapes.integer(b)), None)
+        if bound is None or not all(map(_are_equal, self.shape[1:], other.shape[1:])):
+            return None
+        return self if bound is self.shape[0] else Bounded((bound, *self.shape[1:]), self.dtype)
+
+
+def _bounds(length: Expr) -> Iterator[Expr]:
+    """It, and then the length of each array that it was selected from in turn."""
+    yield length
+    if length.op == "symbol" and length.args and dynamic.uses_data(length):
+        yield from _bounds(length.args[0] - 1)
+
+
+def _bounded(value: Tensor, scope: Scope) -> Bounded | None:
+    """If its first extent alone comes from data in the scope, and has a bound outside it."""
+    length, *others = value.extents
+    bound = next((each for each in _bounds(length) if is_outside(each, scope)), None)
+    if bound is None or not all(is_outside(each, scope) for each in others):
+        return None
+    return Bounded((bound, *others), value.element)
 
 
 def _are_equal(left: Expr, right: Expr) -> bool:
@@ -313,7 +368,7 @@ def outline_of(value: Any, scope: Scope, snapshot: Snapshot, meeting: Meeting) -
         if doubts := [each._doubt for each in value.lineage() if each._doubt]:
             return refuse(f"is not known: {doubts[0].reason}")
         if not all(is_outside(length, scope) for length in value.extents):
-            return refuse(
+            return _bounded(value, scope) or refuse(
                 "has a shape that changes; use an array of the largest shape, and a count"
             )
     elif kind is SymbolicComplex:
@@ -396,6 +451,8 @@ def _join(first: Outline, second: Outline, meeting: Meeting) -> Outline | None:
     a, b = _opened(first, meeting.site), _opened(second, meeting.site)
     if a is None or b is None:
         return None
+    if {type(a), type(b)} == {Array, Bounded}:
+        return a.join(b, meeting) if type(a) is Bounded else b.join(a, meeting)
     joined = a.join(b, meeting) if type(a) is type(b) else None
     if isinstance(a, Number | Array) and isinstance(b, Number | Array):
         if type(a) is not type(b) and not getattr(a, "shape", ()) and not getattr(b, "shape", ()):

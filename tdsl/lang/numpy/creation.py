@@ -38,33 +38,33 @@ def _dtype_or_float(dtype: Any) -> DType:
 
 
 @library()
-def full(shape: Any, fill_value: ArrayLike, dtype: Any = None) -> Tensor:
+def full(shape: Any, fill_value: ArrayLike, dtype: Any = None, *, device: Any = None) -> Tensor:
     """A tensor with `fill_value`, which may be an array that broadcasts, everywhere."""
     value = as_tensor(fill_value, None if dtype is None else as_dtype(dtype))
     return fresh(broadcast(value, as_shape(shape)))
 
 
 @library()
-def zeros(shape: Any, dtype: Any = None) -> Tensor:
+def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """A tensor of zeros."""
     return full(shape, 0, _dtype_or_float(dtype))
 
 
 @library()
-def ones(shape: Any, dtype: Any = None) -> Tensor:
+def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """A tensor of ones."""
     return full(shape, 1, _dtype_or_float(dtype))
 
 
 @library()
-def empty(shape: Any, dtype: Any = None) -> Tensor:
+def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """A tensor to assign to. Nothing is promised of the elements that are not assigned."""
     return zeros(shape, dtype)
 
 
 @library(elementwise=True)
 def full_like(
-    a: ArrayLike, fill_value: ArrayLike, dtype: Any = None, *, shape: Any = None
+    a: ArrayLike, fill_value: ArrayLike, dtype: Any = None, *, shape: Any = None, device: Any = None
 ) -> Tensor:
     """As `full`, with the shape and dtype of `a` unless others are given."""
     a = as_tensor(a)
@@ -76,28 +76,30 @@ def full_like(
 
 
 @library(elementwise=True)
-def zeros_like(a: ArrayLike, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def zeros_like(a: ArrayLike, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Tensor:
     """As `zeros`, with the shape and dtype of `a` unless others are given."""
     return full_like(a, 0, dtype, shape=shape)
 
 
 @library(elementwise=True)
-def ones_like(a: ArrayLike, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def ones_like(a: ArrayLike, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Tensor:
     """As `ones`, with the shape and dtype of `a` unless others are given."""
     return full_like(a, 1, dtype, shape=shape)
 
 
 @library()
-def empty_like(a: ArrayLike, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def empty_like(a: ArrayLike, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Tensor:
     """As `empty`, with the shape and dtype of `a` unless others are given."""
     return zeros_like(a, dtype, shape=shape)
 
 
-def arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
+def arange(
+    start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
+) -> Tensor:
     """Evenly spaced values from `start` up to, but without, `stop`. `arange(n)` starts at 0."""
     # Outside an op, a NumPy scalar would otherwise be data, which cannot decide a shape.
     start, stop, step = (x.item() if isinstance(x, np.generic) else x for x in (start, stop, step))
-    return _arange(start, stop, step, dtype)
+    return _arange(start, stop, step, dtype, device=device)  # type: ignore[call-arg]
 
 
 @library("arange")
@@ -151,6 +153,8 @@ def linspace(
     retstep: bool = False,
     dtype: Any = None,
     axis: int = 0,
+    *,
+    device: Any = None,
 ) -> Any:
     """`num` evenly spaced values from `start` to `stop`, along a new axis."""
     natural = result_type(start, stop, 0.0)
@@ -180,7 +184,7 @@ def linspace(
 
 
 @library()
-def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Tensor:
+def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None, *, device: Any = None) -> Tensor:
     """An N by M matrix with ones on the k-th diagonal above the main one, and zeros elsewhere."""
     marked = iota(as_shape((N, N if M is None else M)), lambda i, j: (j - i).equals(integer(k)))
     return cast(marked, _dtype_or_float(dtype))

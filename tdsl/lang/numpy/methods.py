@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -163,9 +164,22 @@ class UnsupportedAttribute(Unsupported, AttributeError):
     """Something that an ndarray has and a tensor does not."""
 
 
+def _reshape_in_place(x: Tensor, shape: Any) -> None:
+    """It becomes a view of what it was, so nothing else may depend on its old shape."""
+    is_own = x._scope is current().scope and not (x.is_argument or x.read_only)
+    if not is_own or x._has_views or x._aliases or type(x) is not Tensor:
+        _refuse_attribute("assigning to the shape of this array", "write x = x.reshape(shape)")
+    old = Tensor(x.node)
+    vars(old).update(vars(x))
+    new = old.reshape(shape)
+    if new.link.is_shared() is False:
+        _refuse_attribute("a shape that needs a copy", "write x = x.reshape(shape)")
+    vars(x).update(vars(new), link=replace(new.link, is_shared=None))
+
+
 def _set_shape(self: Tensor, shape: Any) -> None:
     if type(self) is not Known:
-        _refuse_attribute("assigning to shape", "write x = x.reshape(shape)")
+        return _reshape_in_place(self, shape)
     self.array.shape = values_of(shape)
     self._refresh()
 

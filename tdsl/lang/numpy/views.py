@@ -52,7 +52,9 @@ def copy(a: ArrayLike, order: str = "K") -> Tensor:
 
 
 @library(elementwise=True)
-def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, casting: str = "unsafe") -> Tensor:
+def astype(
+    x: ArrayLike, dtype: Any, /, *, copy: bool = True, casting: str = "unsafe", device: Any = None
+) -> Tensor:
     """Convert to `dtype`. Floats are truncated to integers, and integers wrap."""
     if selection := selection_of(x):
         return selection.like(astype(selection.values, dtype, casting=casting))
@@ -62,7 +64,9 @@ def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, casting: str = "un
 
 
 @library("asarray", "asanyarray", elementwise=True)
-def asarray(a: ArrayLike, dtype: Any = None, *, copy: bool | None = None) -> Tensor:
+def asarray(
+    a: ArrayLike, dtype: Any = None, *, copy: bool | None = None, device: Any = None
+) -> Tensor:
     """A tensor from an array, a number or nested lists. A tensor is returned as it is."""
     result = as_tensor(a, None if dtype is None else as_dtype(dtype))
     if copy is False and result is not a:

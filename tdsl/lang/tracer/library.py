@@ -124,7 +124,7 @@ def library(
                     del kwargs[keyword]
                 elif keyword == "out" and keyword not in keywords:
                     out = kwargs.pop(keyword)
-                elif keyword not in keywords and not is_open:
+                elif (keyword not in keywords and not is_open) or keyword == "device":
                     refuse_keyword(keyword, kwargs.pop(keyword))
             derive = active.trace and active.trace.derive
             result = derive(name, function, args, kwargs) if derive else function(*args, **kwargs)

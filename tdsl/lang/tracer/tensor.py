@@ -68,6 +68,8 @@ class Doubt:
 class Tensor:
     """An array inside an op. It has a shape and a dtype, NumPy's operators and methods, no data."""
 
+    _has_views = False
+
     def __init__(self, node: Node, link: View | None = None, read_only: str | None = None) -> None:
         self._trace = current()
         self._scope = self._trace.scope
@@ -76,6 +78,8 @@ class Tensor:
         self.is_argument = False
         self.is_array: Any = False  # though it is 0-d; or a function that tells
         self.link = link
+        if link is not None:
+            link.parent._has_views = True
         self.origin: Node | None = node  # what decides the order in memory; None for row-major
         self.read_only = read_only  # the reason
         self._node = node
