@@ -48,13 +48,11 @@ def built(kind, processor):
     compilation = Compilation(recording.traced.graph, context)
     if kind == "driver":
         loops, context = compilation.after("loops")
-        text = lay_out(recording.signature.leaves, compilation.graph, loops, context.sizes, False)[
-            1
-        ]
+        leaves = recording.signature.leaves
+        _, text = lay_out(leaves, compilation.graph, loops, context.sizes, is_remote=False)
         return compile_object(text, processor, optimize=False), set()
-    return compile_object(compilation.text("llvm"), processor), {
-        "tgamma" if kind == "scalar" else "fmod"
-    }
+    called = "tgamma" if kind == "scalar" else "fmod"
+    return compile_object(compilation.text("llvm"), processor), {called}
 
 
 def jumps_in(image, is_arm):
