@@ -29,6 +29,7 @@ from tests.trust.fences import Fenced, fenced_runtime
 # With these, arrays of a few thousand elements get the plans, blocks and tiles of large ones.
 MINIATURE = CpuTuning(
     small_work=16,
+    points_per_node=0,
     columns_per_unit=16,
     fewest_chunked_terms=20,
     smallest_mirrored=4,
