@@ -63,7 +63,7 @@ def test_encoder_layer():
 
 def test_turns_of_an_unrolled_loop_share_code():
     def layers(x, weights):
-        for matrix in weights:
+        for matrix in [weights[k] for k in range(5)]:
             x = np.tanh(x @ matrix)
         return x
 
