@@ -53,7 +53,9 @@ def split_long_reductions(stages: list[Stage], storage: Storage, context: Contex
     """Cut each reduction that has too few results to keep the cores busy."""
     result = []
     for stage in stages:
-        if stage.kind is Kind.REDUCE and context.sizes.decide(_is_starved(stage, storage, context)):
+        # A ragged stage is in chunks already.
+        is_whole = stage.kind is Kind.REDUCE and not any(map(stage.is_ragged, stage.axes))
+        if is_whole and context.sizes.decide(_is_starved(stage, storage, context)):
             result += _split(stage, storage, context)
         else:
             result.append(stage)

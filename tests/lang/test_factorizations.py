@@ -83,3 +83,12 @@ def test_eigenvalues_whose_dtype_depends_on_data_are_refused():
         with pytest.raises(tdsl.TraceError, match="real or a complex dtype"):
             run(lambda a: linalg.eigvals(a) + 1, sample(3, 3))
     check(lambda a: linalg.eigvals(a.astype(complex)), sample(3, 3))
+
+
+def test_a_tall_matrix_times_a_vector_and_back():
+    def f(w, x, y):
+        z = x @ w
+        return np.mean(np.logaddexp(0, z) - y * z), x.T @ (np.tanh(z) - y) / len(y)
+
+    arguments = sample(20), sample(100_000, 20), sample(100_000)
+    compiled(f, *arguments, rtol=1e-10)

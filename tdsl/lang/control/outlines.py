@@ -451,7 +451,7 @@ def _join(first: Outline, second: Outline, meeting: Meeting) -> Outline | None:
     a, b = _opened(first, meeting.site), _opened(second, meeting.site)
     if a is None or b is None:
         return None
-    if {type(a), type(b)} == {Array, Bounded}:
+    if isinstance(a, Array) and isinstance(b, Array) and type(a) is not type(b):
         return a.join(b, meeting) if type(a) is Bounded else b.join(a, meeting)
     joined = a.join(b, meeting) if type(a) is type(b) else None
     if isinstance(a, Number | Array) and isinstance(b, Number | Array):
