@@ -94,6 +94,15 @@ def report_warm(folder, rounds):
     print(f"{'median':48}{statistics.median(beyond):8.1f}")
 
 
+class Model:
+    def __init__(self):
+        self.u, self.rate, self.t = np.ones(16, np.float32), 0.5, 0.0
+
+    def step(self, b):
+        self.u = self.u * self.rate + b
+        self.t += self.rate
+
+
 CALLS = {
     "a * b + a": (lambda a, b: a * b + a, "f(a, b)"),
     "keywords and a number": (lambda a, b, scale=1.0: a * b + scale, "f(a, b=b, scale=2.0)"),
@@ -101,6 +110,8 @@ CALLS = {
     "a dict of results": (lambda a, b: {"product": a * b, "sum": a + b}, "f(a, b)"),
     "a tuple argument": (lambda p: p[0] * p[1] + p[0], "f((a, b))"),
     "a dict argument": (lambda p: p["a"] * p["b"] + p["a"], "f({'a': a, 'b': b})"),
+    "a method with state": (Model.step, "f(model, b)"),
+    "the same, flat": (lambda u, rate, b: u * rate + b, "f(a, 0.5, b)"),
     "exp outside an op": (None, "xp.exp(a)"),
     "sum outside an op": (None, "xp.sum(a, axis=0)"),
 }
@@ -114,7 +125,8 @@ def report_calls(folder, rounds):
     for title, (function, statement) in CALLS.items():
         row = f"{title:32}"
         for xp, f in ((tdsl, function and tdsl.op(function)), (np, function)):
-            timer = timeit.Timer(statement, timer=clock, globals={"xp": xp, "f": f, "a": a, "b": b})
+            names = {"xp": xp, "f": f, "a": a, "b": b, "model": Model()}
+            timer = timeit.Timer(statement, timer=clock, globals=names)
             row += f"{min(timer.repeat(10 * rounds, 1000)) * 1e6:8.0f}"
         print(row)
 
