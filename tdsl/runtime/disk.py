@@ -30,8 +30,8 @@ def _compiler_digest() -> bytes:
     for folder, inner, files in os.walk(Path(__file__).parents[2]):
         inner[:] = sorted(name for name in inner if name != "__pycache__")
         for name in sorted(name for name in files if name.endswith(".py")):
-            with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                digest.update(file.read())
+            status = os.stat(os.path.join(folder, name))  # as Python checks its own bytecode
+            digest.update(f"{name} {status.st_size} {status.st_mtime_ns}".encode())
     return digest.digest()
 
 

@@ -47,7 +47,11 @@ _WRAPPERS = {
     classmethod,
     *_VIEWS,
 }
-_RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
+
+
+def _is_generator(kind: type) -> bool:
+    """By name, since importing `numpy.random` is slow."""
+    return issubclass(kind, random.Random) or kind.__module__.startswith("numpy.random")
 
 
 class CannotCarry(TraceError):
@@ -271,7 +275,7 @@ class Snapshot:
             return [(value.__wrapped__, name)] if is_op else self.reach.enter(value, name, self)
         if issubclass(kind, type) and "<locals>" not in value.__qualname__:
             return []
-        if hasattr(kind, "__next__") or issubclass(kind, _RANDOM):
+        if hasattr(kind, "__next__") or _is_generator(kind):
             raise cannot_carry(
                 f"{name} is a {kind.__name__}, whose state a compiled loop or branch cannot "
                 "advance; make an array of its values first"

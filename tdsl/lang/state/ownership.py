@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import enum
 import functools
 import inspect
@@ -52,7 +51,8 @@ def is_users_function(function: Any) -> bool:
 
 def is_namespace(kind: type) -> bool:
     """Whether instances are nothing but their attributes."""
-    return kind in (SimpleNamespace, argparse.Namespace) or is_users_class(kind)
+    is_parsed = (kind.__module__, kind.__name__) == ("argparse", "Namespace")
+    return kind is SimpleNamespace or is_parsed or is_users_class(kind)
 
 
 def is_library_callable(value: Any) -> bool:
