@@ -74,7 +74,7 @@ def test_weights_are_neither_copied_nor_kept(monkeypatch):
     layer.weight.data = torch.from_numpy(odd).copy_(layer.weight)
     compiled, x = whole(layer), torch.randn(3, 8)
     compiled(x)
-    monkeypatch.delattr(tdsl.runtime.calls.arguments, "flatten")  # the path that converts arguments
+    monkeypatch.delattr(tdsl.runtime.calls.arguments, "is_clean")  # on the path that converts
     odd += 1
     assert_close(compiled(x), layer(x))
     layer.weight.data = torch.randn(8, 8)

@@ -54,7 +54,9 @@ def _cause(variants: Sequence[Variant], new: Recording, row: Sequence[Any]) -> t
         return name, f"{name} changed"
     for name, now, before in zip(signature.names, signature.leaves, old.leaves, strict=False):
         if now != before:
-            return name if type(now) is FixedLeaf else "", f"{name} is {now}, and was {before}"
+            return name if type(now) is FixedLeaf and now is not signature.leaves[
+                0
+            ] else "", f"{name} is {now}, and was {before}"
     # The scheduler's guards may take a compile to find, and only set a few classes of size apart.
     sizes = (
         nearest.compilation.after("loops")[1].sizes
