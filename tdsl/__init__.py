@@ -280,6 +280,7 @@ from tdsl.lang.numpy.views import (
     expand_dims,
     matrix_transpose,
     moveaxis,
+    place,
     ravel,
     reshape,
     squeeze,

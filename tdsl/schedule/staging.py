@@ -151,6 +151,8 @@ class Builder:
                 if self.values[node].op != "read" or isinstance(node, Cut):
                     self.store(node)
                 self.storage.cuts.add(self.values[node].buffer)
+                if isinstance(node, Cut) and node.home:
+                    self.storage.placed[self.values[node].buffer] = node.home
             for each in () if isinstance(node, Loop | Branch) else node.inputs:
                 self.release(each)
 

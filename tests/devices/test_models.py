@@ -187,3 +187,53 @@ def test_a_schedule_addresses_one_kernel():
     ]:
         with pytest.raises(tdsl.ScheduleError, match=message):
             compiled(layers, *specs, device=device, schedule=Schedule(kernels=kernels, **cut))
+
+
+def placing(layout, memory):
+    def two(x, w):
+        h = tdsl.place(x @ w % 5, layout=layout, memory=memory)
+        return h @ w + tdsl.place(h.sum(0), layout=layout, memory=memory)
+
+    return two
+
+
+@pytest.mark.parametrize(
+    ("device", "layout", "memory"),
+    [
+        (TOY, "tile", tdsl.Memory("l1", "block")),
+        (TOY, "row_major", tdsl.Memory()),
+        (tdsl.Mesh(TOY, (1, 2)), "tile", tdsl.Memory("l1", "height", (1, 2))),
+        ("cpu", "tile", None),
+    ],
+)
+def test_place_says_where_an_intermediate_lies(device, layout, memory):
+    x, w = integers(130, 70), integers(70, 70)
+    program, h = compiled(placing(layout, memory), x, w, device=device), x @ w % 5
+    np.testing.assert_array_equal(program(x, w), h @ w + h.sum(0))
+    if device != "cpu":
+        steps = (s.step for kernel in program._plan()[0].kernels for s in kernel.choice.streams)
+        homes = [t.spec for step in steps for t in step.transfers if t.is_write and t.spec]
+        found = [(each.layout, each.memory.buffer, each.memory.sharding) for each in homes]
+        assert found.count((layout, memory.buffer, memory.sharding)) == 2
+        check_plan(program, device, [])
+
+
+@pytest.mark.parametrize(
+    ("memory", "message"),
+    [(tdsl.Memory("l1"), "tdsl.place puts there"), (tdsl.Memory("l1", "block", (9, 9)), "grid")],
+)
+def test_a_place_that_cannot_be(memory, message):
+    with pytest.raises(tdsl.ScheduleError, match=message):
+        compiled(placing("tile", memory), tiled(1024, 512), tiled(512, 512), device=TOY)
+
+
+def test_numpys_place_is_another_function():
+    def both(x):
+        y = tdsl.place(x)
+        np.place(y, x > 0, [1, 2])
+        return y
+
+    x, expected = integers(4, 5), integers(4, 5)
+    np.place(expected, x > 0, [1, 2])
+    np.testing.assert_array_equal(tdsl.op(both)(x), expected)
+    np.testing.assert_array_equal(x, integers(4, 5))

@@ -112,6 +112,8 @@ class Reindex(Node):
 class Cut(Reindex):
     """A copy in memory. No kernel that reads it is fused with the one that writes it."""
 
+    home: TensorSpec | None = None  # the layout and memory that it should have on a modeled device
+
 
 @record(eq=False, kw_only=True)
 class Reduce(Node):

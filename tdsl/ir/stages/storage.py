@@ -57,6 +57,7 @@ class Storage:
     aliases: dict[Expr, tuple[Expr, Expr]] = field(default_factory=dict)
     labels: dict[Expr, str] = field(default_factory=dict)  # what the user calls some of them
     users: dict[Expr, int] = field(default_factory=dict)  # stages, where a target has counted them
+    placed: dict[Expr, TensorSpec] = field(default_factory=dict)  # where the user wants them
     chips: int = 1  # on a mesh, each has its own copy of every buffer that is not visible
     exchanged: set[Expr] = field(default_factory=set)  # that carry a collective between chips
     _names: set[str] = field(default_factory=set)

@@ -10,6 +10,7 @@ from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.expr import index
 from tdsl.ir.expr.expression import ONE, ZERO, Expr
 from tdsl.ir.graph.nodes import Shape, axes_of
+from tdsl.ir.specs import Memory, TensorSpec
 from tdsl.lang.numpy import layout
 from tdsl.lang.numpy.promotion import require_castable
 from tdsl.lang.numpy.selection import selection_of
@@ -61,6 +62,13 @@ def astype(
     x, dtype = as_tensor(x), as_dtype(dtype)
     require_castable(x.element, dtype, casting)
     return fresh(x) if copy and x.element is dtype else cast(x, dtype)
+
+
+@library(listed=False)  # np.place is another function
+def place(x: ArrayLike, /, *, layout: str = "tile", memory: Memory | None = None) -> Tensor:
+    """A copy of `x` that ends a kernel. A modeled device keeps it in this layout and memory."""
+    x, home = as_tensor(x), TensorSpec((), layout=layout, memory=memory)
+    return primitives.stored_copy(x, home)
 
 
 @library("asarray", "asanyarray", elementwise=True)

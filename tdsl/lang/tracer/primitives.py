@@ -25,7 +25,8 @@ from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, constant, wrap
 from tdsl.ir.expr.scalar_ops import ScalarFunction
-from tdsl.ir.graph.nodes import Constant, Iota, Map, Node, Reduce, Reindex, Shape, axes_of
+from tdsl.ir.graph.nodes import Constant, Cut, Iota, Map, Node, Reduce, Reindex, Shape, axes_of
+from tdsl.ir.specs import TensorSpec
 from tdsl.lang.tracer import arithmetic, dynamic, nested
 from tdsl.lang.tracer.context import (
     UNKNOWN_NUMBER,
@@ -256,6 +257,12 @@ def bitcast(x: Tensor, dtype: DType) -> Tensor:
 def fresh(x: Tensor) -> Tensor:
     """The same values in a tensor of their own."""
     return Tensor(x.node)
+
+
+def stored_copy(x: Tensor, home: TensorSpec) -> Tensor:
+    shape = x.node.shape
+    fields: Any = {"name": "place", "indices": axes_of(shape), "home": home}
+    return Tensor(emit(Cut, shape=shape, dtype=x.element, inputs=(x.node,), **fields))
 
 
 def with_derivative(

@@ -165,7 +165,9 @@ class _Loops:
         spec, indices = self.storage.stored[access.buffer], logical_indices(access, self.storage)
         if self.chip is ZERO or access.buffer in self.given:
             return spec, indices
-        return replace(spec, shape=(self.storage.chips, *spec.shape)), (self.chip, *indices)
+        lacking = max(2 - spec.ndim, 0) * (spec.layout == "tile")
+        shape = (self.storage.chips, *(1,) * lacking, *spec.shape)
+        return replace(spec, shape=shape), (self.chip, *(ZERO,) * lacking, *indices)
 
     def _offset(self, axes: Sequence[Expr]) -> Expr:
         ordered = self.step.in_block_order(tuple(axes))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from tdsl.ir.errors import ScheduleError
 from tdsl.ir.expr.expression import Expr
 from tdsl.ir.records import record
-from tdsl.ir.specs import Memory, TensorSpec, l1_bytes_of, tiles_in
+from tdsl.ir.specs import Memory, TensorSpec, l1_bytes_of, placed_on, tiles_in
 from tdsl.ir.stages.program import Fused, Group
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
@@ -53,6 +53,10 @@ def intermediates(group: Group, storage: Storage) -> list[Expr]:
 def likely_home(source: Expr, room: int, storage: Storage, context: Context) -> TensorSpec:
     """In tiles unless they would be mostly padding, and in L1 if it leaves room for others."""
     shape, tuning = [n.value for n in storage.layouts[source].shape], TiledTuning.of(context)
+    if asked := storage.placed.get(source):
+        return placed_on(
+            TensorSpec(shape, source.dtype.numpy, asked.layout, asked.memory), context.device
+        )
     spec = TensorSpec(shape, source.dtype.numpy, memory=Memory("l1"))
     tiled = replace(spec, layout="tile")
     if len(shape) > 1 and tiled.nbytes <= tuning.most_padding * spec.nbytes:
@@ -100,28 +104,42 @@ class _Placer:
         )
         self.live = {each: at for each, at in self.live.items() if self.last_use[each] >= number}
         new = [each for each in self.uses[number] if each not in self.homes]
-        for each in new:
+        asked, name = self.storage.placed, f"{self.fused.name}: kernel{number}"
+        for each in sorted(new, key=lambda each: each not in asked):
             spec = likely_home(each, room, self.storage, context)
             if each in self.evicted or not self._settle(each, spec, room, context):
+                if each in asked:
+                    self.homes[each] = spec
+                    return self._victim(name, context, each)
                 self.homes[each] = replace(spec, memory=Memory())
         search = self._search(number, context)
         best, unhindered = search.best(longest_gap(self.live, room)), search.best(room)
         if unhindered is None:
-            name = f"{self.fused.name}: kernel{number}"
             raise overflow(name, search, room, residents(self.storage, context))
-        if best is None or best.seconds > unhindered.seconds:
-            victim = max(self.live, key=lambda each: (len(self.live[each]), self.last_use[each]))
+        if best is None:
+            return self._victim(name, context)
+        if best.seconds > unhindered.seconds and self.live.keys() - asked.keys():
+            victim = self._victim(name, context)
             rate = STRIDED_READS * device.dram_gb_per_second * 1e9
-            if (
-                best is None
-                or best.seconds - unhindered.seconds > 2 * self.homes[victim].nbytes / rate
-            ):
+            if best.seconds - unhindered.seconds > 2 * self.homes[victim].nbytes / rate:
                 return victim
         choice = search.choice(best)
         if [each for each in new if self._shard(each, choice, room, context)]:
             choice = Search(group, self._storage(number), context).choice(best)
         self.placed.append(Placed(choice, dict(self.live)))
         return None
+
+    def _victim(self, name: str, context: Context, *waiting: Expr) -> Expr:
+        """The largest tensor in L1 that the user has not put there."""
+        if movable := [each for each in self.live if each not in self.storage.placed]:
+            return max(movable, key=lambda each: (len(self.live[each]), self.last_use[each]))
+        sizes = {x.name: l1_bytes_of(self.homes[x], context.device) for x in (*self.live, *waiting)}
+        raise ScheduleError(
+            f"{name} does not fit the {free_l1(self.storage, context)} free bytes of a core's L1 "
+            "beside the tensors that tdsl.place puts there:\n"
+            + "".join(f"  tensor {tensor}: {size} bytes\n" for tensor, size in sizes.items())
+            + "Shard them over more cores, or leave them in DRAM with tdsl.Memory()"
+        )
 
     def _storage(self, number: int) -> Storage:
         return with_homes(self.storage, {each: self.homes[each] for each in self.uses[number]})
@@ -148,7 +166,7 @@ class _Placer:
         interleaved, split = self.homes[tensor], choice.split
         transfers = (each for stream in choice.streams for each in stream.step.transfers)
         write = next((x for x in transfers if x.is_write and x.access.buffer is tensor), None)
-        if write is None or tensor not in self.live:
+        if write is None or tensor not in self.live or tensor in self.storage.placed:
             return False
         address = self.live[tensor]
         for kind in itertools.product(("height", "width", "block"), ("row_major", "column_major")):

@@ -52,7 +52,9 @@ def without_unused(stages: Sequence[Stage], storage: Storage) -> list[Stage]:
 
 
 def pass_cut(old: Expr, new: Expr, storage: Storage) -> None:
-    """A buffer that stands for one that ended a kernel ends it instead."""
+    """A buffer that stands for one that ended a kernel ends it instead, and takes its place."""
+    if old in storage.placed:
+        storage.placed[new] = storage.placed.pop(old)
     if old in storage.cuts:
         storage.cuts.remove(old)
         storage.cuts.add(new)
