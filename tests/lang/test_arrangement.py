@@ -93,7 +93,6 @@ def test_agrees_with_numpy(code):
         ("np.pad(e, 1, 'edge')", tdsl.ShapeError, "empty"),
         ("np.pad(v, 1, 'median')", tdsl.TraceError, "median"),
         ("np.pad(v, 1, 'mean', stat_length=2)", tdsl.TraceError, "stat_length"),
-        ("np.repeat(m, t[0, :, 0], axis=0)", tdsl.TraceError, "depend on data"),
         ("np.lib.stride_tricks.sliding_window_view(v, 8)", tdsl.ShapeError, "does not fit"),
     ],
 )

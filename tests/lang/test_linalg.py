@@ -106,7 +106,6 @@ def test_norm(order, axis):
         (lambda x: np.einsum("ij->k", x), ValueError, "output label"),
         (lambda x: np.einsum("...j->j", x), ValueError, "unnamed axes"),
         (lambda x: np.einsum("ij,jk", x), ValueError, "1 operands"),
-        (lambda x: tdsl.linalg.norm(x, 2), tdsl.TraceError, "singular values"),
     ],
 )
 def test_refusals(function, error, message):

@@ -88,12 +88,12 @@ def traced_version(function: Any) -> Callable[..., Any]:
     module = str(getattr(function, "__module__", ""))
     if isinstance(function, np.ufunc | type):
         return function
-    if (
-        module.startswith("scipy.special")
-        and getattr(sys.modules["scipy.special"], name, None) is function
-    ):
+    special = sys.modules.get("scipy.special") if module.startswith("scipy.special") else None
+    is_special = getattr(special, name, None) is function
+    if is_special:
         return FUNCTIONS["special"](name) or function
-    if module not in _PREFIXES or vars(sys.modules[module]).get(name, "") is not function:
+    is_numpys = module in _PREFIXES and vars(sys.modules[module]).get(name, "") is function
+    if not is_numpys:
         return function
 
     def traced(*args: Any, **kwargs: Any) -> Any:
