@@ -237,3 +237,10 @@ def test_numpys_place_is_another_function():
     np.place(expected, x > 0, [1, 2])
     np.testing.assert_array_equal(tdsl.op(both)(x), expected)
     np.testing.assert_array_equal(x, integers(4, 5))
+
+
+def test_a_nan_under_the_mask_reaches_the_result_as_in_numpy():
+    q, k, v = normal(1, 600, 40), normal(1, 600, 40), normal(1, 600, 20)
+    v[0, -1, 3] = np.nan
+    got = tdsl.op(attention(MASKS["causal"]), device=TOY)(q, k, v)
+    assert np.isnan(got[..., 3]).all() and np.isnan(got).sum() == 600

@@ -90,3 +90,11 @@ def factorial(n):
 def test_refusals(function, message):
     with pytest.raises(tdsl.TraceError, match=f"(?s){message}.*test_scalar.py"):
         tdsl.scalar(function)(np.arange(3))
+
+
+def gamma(x):
+    return math.gamma(x)
+
+
+def test_a_function_named_as_an_attribute_that_it_uses_is_not_recursive():
+    assert tdsl.scalar(gamma)(np.array([3.0, 4.0])).tolist() == [2, 6]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import graphlib
 import hashlib
@@ -63,7 +64,10 @@ def _refusal(reason: str) -> TraceError:
 
 def _captured(function: Any) -> dict[str, Any]:
     variables = inspect.getclosurevars(function)
-    values = {**variables.globals, **variables.nonlocals}
+    # Before Python 3.13 those include each global that only shares its name with an attribute.
+    loaded = {x.argval for x in dis.get_instructions(function) if x.opname == "LOAD_GLOBAL"}
+    values = {name: x for name, x in variables.globals.items() if name in loaded}
+    values |= variables.nonlocals
     return {name: getattr(value, "scalar_function", value) for name, value in values.items()}
 
 

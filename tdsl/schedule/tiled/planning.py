@@ -8,8 +8,8 @@ from dataclasses import replace
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.errors import ScheduleError
 from tdsl.ir.expr.algebra import minimum
-from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, buffer, constant, variable
-from tdsl.ir.loops.statements import Assign, If
+from tdsl.ir.expr.expression import ZERO, Expr, axis, buffer, constant, variable
+from tdsl.ir.loops.statements import Assign
 from tdsl.ir.mesh import chips_in
 from tdsl.ir.records import record
 from tdsl.ir.specs import page_element
@@ -58,11 +58,10 @@ class TiledKernel(Kernel):
     def lower_body(self) -> Statements:
         bodies, sweep = [self.lower_described(each) for each in self.nests], self.choice.sweep
         if sweep is not None:
-            tile, steps = self.choice.tile, slice(sweep.steps.start, sweep.steps.stop)
-            starts = {each: _grid_axis(each, length).start for each, length in tile.items()}
+            steps = slice(sweep.steps.start, sweep.steps.stop)
+            # The host computes the blocks that a card would skip, since a NaN in their values
+            # reaches NumPy's result though its weight is zero.
             inside: Statements = [each for body in bodies[steps] for each in body]
-            if (needed := sweep.needed(starts, tile)) is not TRUE:
-                inside = [If(needed, tuple(inside))]
             block = axis("key_block", sweep.blocks)
             bodies[steps] = [loop(block, [Assign((_tile_number(sweep.axis),), (block,)), *inside])]
         return [each for body in bodies for each in body]

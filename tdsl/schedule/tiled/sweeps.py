@@ -61,7 +61,6 @@ class Sweep:
         return next((each for each in skewed if split.counts[each] > 2), None)
 
     def visits(self, split: Split) -> Visits:
-        """Counted with the very condition that the kernel tests."""
         tile, counts = split.tile | {self.axis: self.size}, split.counts | {self.axis: self.blocks}
         numbers = {each: variable(f"{each.name}_tile", INDEX) for each in tile}
         needed = self.needed({each: numbers[each] * tile[each] for each in tile}, tile)
