@@ -14,6 +14,7 @@ from tdsl.ir.stages.stage import Kind, Stage, accesses
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.costs import operations
 from tdsl.schedule.options import FIDELITIES
+from tdsl.schedule.rewriting import uncast
 from tdsl.schedule.tiled.geometry import Geometry, Lengths, tiles_across
 
 # Cycles for one tile. These two are published for Wormhole, and assumed of the other devices.
@@ -46,13 +47,6 @@ def is_wide(storage: Storage) -> bool:
     floats = (each for each in storage.arguments if each.dtype.is_float)
     largest = max(floats, key=lambda each: storage.layouts[each].size.value or 0, default=None)
     return largest is None or largest.dtype.bits > 16
-
-
-def uncast(value: Expr) -> Expr:
-    """Without the conversions between floats around it, which the unpacker and packer do."""
-    while value.op == "cast" and value.dtype.is_float and value.args[0].dtype.is_float:
-        value = value.args[0]
-    return value
 
 
 def padded_read(value: Expr) -> Expr | None:

@@ -16,9 +16,9 @@ from tdsl.ir.mesh import Mesh
 from tdsl.ir.stages.stage import Kind, Stage, extent, live_axes
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.context import Context
+from tdsl.schedule.rewriting import pass_cut
 from tdsl.schedule.tiled.chips import chip_among
 from tdsl.schedule.tiled.parallelism import Cut, Way, choose_ways, is_within, on_chip
-from tdsl.schedule.tiled.rewriting import pass_cut
 
 
 def distribute(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:

@@ -17,19 +17,19 @@ from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis
 from tdsl.ir.graph.nodes import axes_of
 from tdsl.ir.stages.stage import Kind, Stage, extent
 from tdsl.ir.stages.storage import Layout, Storage
+from tdsl.schedule.attention import SCORES, is_attention
 from tdsl.schedule.axes import positions_in
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import find_contraction
-from tdsl.schedule.tiled.attention import SCORES, is_attention
-from tdsl.schedule.tiled.chips import chip_among, chip_offset
-from tdsl.schedule.tiled.geometry import length_of
-from tdsl.schedule.tiled.rewriting import (
+from tdsl.schedule.rewriting import (
     Redirections,
     pass_cut,
     private_buffers,
     redirected,
     updated_buffers,
 )
+from tdsl.schedule.tiled.chips import chip_among, chip_offset
+from tdsl.schedule.tiled.geometry import length_of
 
 Runs = Sequence[Sequence[Expr]]  # of axes, each of which becomes one axis
 

@@ -14,11 +14,11 @@ from tdsl.ir.specs import BlockFloat, tiles_in
 from tdsl.ir.stages.stage import Kind, Stage, extent, live_axes
 from tdsl.ir.stages.steps import Step, stages_in
 from tdsl.ir.stages.storage import Layout, Storage
+from tdsl.schedule.attention import SCORES, is_attention
 from tdsl.schedule.axes import positions_in
 from tdsl.schedule.chunks import in_chunks, reduce_in_chunks
 from tdsl.schedule.context import Context
 from tdsl.schedule.fusion import shared_by_blocks
-from tdsl.schedule.tiled.attention import SCORES, is_attention
 from tdsl.schedule.tiled.geometry import Geometry, geometry_of, length_of
 from tdsl.schedule.tiled.tuning import TiledTuning
 

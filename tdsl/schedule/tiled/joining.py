@@ -9,11 +9,11 @@ from tdsl.ir.specs import Memory, l1_bytes_of
 from tdsl.ir.stages.program import Group
 from tdsl.ir.stages.stage import Kind, Stage
 from tdsl.ir.stages.storage import Storage
+from tdsl.schedule.attention import SCORES, is_attention, scores_of
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.fusion import Join
 from tdsl.schedule.options import Schedule
-from tdsl.schedule.tiled.attention import SCORES, is_attention, scores_of
 from tdsl.schedule.tiled.geometry import geometry_of
 from tdsl.schedule.tiled.placement import free_l1, intermediates, likely_home, with_homes
 from tdsl.schedule.tiled.search import Search

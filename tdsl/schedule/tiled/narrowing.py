@@ -13,17 +13,18 @@ from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, postorder
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.stages.stage import Kind, Stage, accesses
 from tdsl.ir.stages.storage import Storage
+from tdsl.schedule.attention import SCORES
 from tdsl.schedule.context import Context
-from tdsl.schedule.tiled.arithmetic import padded_read, uncast
-from tdsl.schedule.tiled.attention import SCORES
-from tdsl.schedule.tiled.rewriting import (
+from tdsl.schedule.rewriting import (
     Redirections,
     pass_cut,
     private_buffers,
     redirected,
+    uncast,
     updated_buffers,
     value_at,
 )
+from tdsl.schedule.tiled.arithmetic import padded_read
 
 
 def narrow_intermediates(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:

@@ -17,13 +17,13 @@ from tdsl.ir.records import record
 from tdsl.ir.specs import TILE, BlockFloat
 from tdsl.ir.stages.stage import Kind, Stage
 from tdsl.ir.stages.storage import Storage
+from tdsl.schedule.attention import SCORES, is_attention, scores_of
 from tdsl.schedule.context import Context
+from tdsl.schedule.rewriting import updated_buffers
 from tdsl.schedule.tiled.arithmetic import APPROXIMATE_EXP, Arithmetic, element_bytes
-from tdsl.schedule.tiled.attention import SCORES, is_attention, scores_of
 from tdsl.schedule.tiled.chips import chip_among, exchange_seconds
 from tdsl.schedule.tiled.costs import INTERLEAVED_DRAM
 from tdsl.schedule.tiled.geometry import geometry_of, has_tile_layout, length_of
-from tdsl.schedule.tiled.rewriting import updated_buffers
 from tdsl.schedule.tiled.sweeps import busiest_share
 from tdsl.schedule.tiled.tuning import TiledTuning
 

@@ -21,8 +21,8 @@ from tdsl.ir.records import record
 from tdsl.ir.specs import tiles_in
 from tdsl.ir.stages.stage import Kind, Part, Stage, accesses
 from tdsl.ir.stages.storage import Storage
-from tdsl.schedule.tiled.arithmetic import uncast
-from tdsl.schedule.tiled.attention import finite, is_attention, scores_of
+from tdsl.schedule.attention import finite, is_attention, scores_of
+from tdsl.schedule.rewriting import uncast
 from tdsl.schedule.tiled.chips import is_chip
 from tdsl.schedule.tiled.geometry import Lengths, length_of
 from tdsl.schedule.tiled.splits import Split

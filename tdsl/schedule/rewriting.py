@@ -1,4 +1,4 @@
-"""What the passes over a modeled device's stages share."""
+"""What the passes over stages share."""
 
 from __future__ import annotations
 
@@ -30,6 +30,13 @@ def value_at(
     pairs = zip(stage.targets[0].indices, indices, strict=True)
     positions = {own: at for own, at in pairs if own is not ZERO}
     return substitute(stage.values[0], {**positions, **(others or {})})
+
+
+def uncast(value: Expr) -> Expr:
+    """Without the conversions between floats around it."""
+    while value.op == "cast" and value.dtype.is_float and value.args[0].dtype.is_float:
+        value = value.args[0]
+    return value
 
 
 def redirected(stage: Stage, redirections: Redirections) -> Stage:
