@@ -17,10 +17,12 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 import tdsl
+from tdsl.ir.expr.expression import Expr
 from tdsl.ir.graph.nodes import Source
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.context import current
 from tdsl.lang.tracer.primitives import as_dtype
+from tdsl.lang.tracer.symbolic import unwrapped
 from tdsl.pytorch.lowerings.table import lowering_of
 from tdsl.pytorch.tensors import DTYPES, Borrower, inverse, memory_order
 from tdsl.pytorch.updates import is_update
@@ -167,6 +169,8 @@ def _tie_extents(examples: Sequence[Any], arguments: Sequence[Any]) -> None:
         with contextlib.suppress(KeyError):
             # The comparison is a guard, after which the trace has one name for both sides.
             operator.eq(extent, _evaluate(expr, symbols))
+    changing = (unwrapped(extent) for expr, extent in facts if expr.free_symbols)
+    current().sizes.varying.update(*(each.free for each in changing if isinstance(each, Expr)))
 
 
 _SYMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {

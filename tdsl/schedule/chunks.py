@@ -55,7 +55,7 @@ def split_long_reductions(stages: list[Stage], storage: Storage, context: Contex
     for stage in stages:
         # A ragged stage is in chunks already.
         is_whole = stage.kind is Kind.REDUCE and not any(map(stage.is_ragged, stage.axes))
-        if is_whole and context.sizes.decide(_is_starved(stage, storage, context)):
+        if is_whole and context.sizes.prefer(_is_starved(stage, storage, context)):
             result += _split(stage, storage, context)
         else:
             result.append(stage)

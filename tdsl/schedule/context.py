@@ -22,6 +22,8 @@ class Tuning:
     short_axis: int = 8  # the longest that is unrolled into a vector, or reached by shuffles
     most_channels: int = 4  # the longest innermost axis of an intermediate that is specialized
     points_per_node: int = 80  # of the graph, that must gain if a short length is specialized
+    quick_nodes: int = 64  # a graph of no more compiles quickly enough to be planned for exactly
+    size_class: int = 512  # the ratio of the longest to the shortest extent that share a plan
 
     # Staging
     recompute_cost: int = 5  # a value that costs more is stored instead of being computed again

@@ -50,9 +50,9 @@ Objection: TypeAlias = Callable[[Join, Storage, Context], str | None]
 
 def first_unmet(needs: dict[str, Expr], unless: Expr, sizes: Sizes) -> str | None:
     """The reason beside the first condition that fails. One guard covers them all."""
-    if sizes.decide(unless | all_of(needs.values())):
+    if sizes.prefer(unless | all_of(needs.values())):
         return None
-    return next(reason for reason, holds in needs.items() if not sizes.hint(holds))
+    return next(reason for reason, holds in needs.items() if not sizes.hint(sizes.planned(holds)))
 
 
 def group_stages(staged: Staged, objection: Objection, context: Context) -> Fused:

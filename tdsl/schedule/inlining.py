@@ -87,7 +87,7 @@ class Inlining:
         if points is elements or reader.mask is not TRUE:
             return False
         is_large = points >= self.context.tuning.small_work
-        return self.context.sizes.decide(is_large & (points >= 2 * elements))
+        return self.context.sizes.prefer(is_large & (points >= 2 * elements))
 
 
 def _is_view(node: Node) -> bool:

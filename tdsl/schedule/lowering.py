@@ -93,7 +93,7 @@ def _has_long_units(kernel: Kernel, context: Context) -> bool:
     most_units = math.prod(bounds(each.extent)[1] for each in kernel.grid)
     if not most_units < 1 << 32 or kernel.cycles.is_dynamic:
         return False
-    return context.sizes.decide(kernel.cycles > int(most_units) * context.tuning.long_unit_cycles)
+    return context.sizes.prefer(kernel.cycles > int(most_units) * context.tuning.long_unit_cycles)
 
 
 def _lower_kernel(kernel: Kernel, polls: bool) -> Function:

@@ -81,7 +81,7 @@ class Site:
     def matters(self, condition: Expr) -> bool:
         """Whether `condition` holds of a stage that is large enough to deserve its own code."""
         is_large = self.points >= self.context.tuning.small_work
-        return self.context.sizes.decide(self.whole(condition) & is_large)
+        return self.context.sizes.prefer(self.whole(condition) & is_large)
 
     def lanes(self, stage: Stage) -> int:
         if not self.has_lanes or calls_user_code(stage.values):

@@ -16,6 +16,7 @@ from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context, Tuning
 from tdsl.schedule.costs import Cost, count_flops, roofline
 from tdsl.schedule.fusion import Join
+from tdsl.schedule.nominal import choose_nominal_sizes
 from tdsl.schedule.options import Schedule
 from tdsl.schedule.plan import Kernel, Plan
 from tdsl.schedule.rewrites import specialize_short_axes
@@ -45,6 +46,8 @@ class Target(ABC):
     def specialize(self, graph: Graph, context: Context) -> None:
         """Fix the extents whose values are worth a compilation each."""
         specialize_short_axes(graph, context)
+        if not self.is_modeled:  # its plans and estimates are for the very sizes
+            choose_nominal_sizes(graph, context)
 
     @abstractmethod
     def objection(self, join: Join, storage: Storage, context: Context) -> str | None:

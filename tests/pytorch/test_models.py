@@ -66,6 +66,29 @@ def test_decoder_at_any_batch_and_length():
 
 
 @torch.no_grad()
+def test_a_growing_cache_keeps_its_plan(caplog):
+    layers = nn.ModuleList(nn.Linear(256, 768) for _ in range(2))
+
+    def step(x, caches):
+        grown = []
+        for layer, cache in zip(layers, caches, strict=True):
+            mixed = layer(functional.layer_norm(x, [256])).view(3, 1, 4, 1, 64)
+            grown.append(torch.cat([cache, mixed[1:]], 3))
+            x = x + functional.scaled_dot_product_attention(mixed[0], *grown[-1]).view(1, 256)
+        return x, grown
+
+    compiled, plans = whole(step), []
+    caplog.set_level("INFO", "tdsl")
+    for length in 3, 9, 70, 130, 600, 1100, 4096, 4100:
+        x, caches = torch.randn(1, 256), [torch.randn(2, 1, 4, length, 64) for _ in layers]
+        for cache in caches:
+            torch._dynamo.mark_dynamic(cache, 3)
+        torch.testing.assert_close(compiled(x, caches), step(x, caches), rtol=1e-4, atol=1e-4)
+        plans.append(len(caplog.records))
+    assert plans == [1] * 7 + [2]
+
+
+@torch.no_grad()
 def test_channels_last_bfloat16_images():
     model = Residual().eval()
     model.stem[1].running_var.uniform_(0.5, 2)

@@ -23,7 +23,7 @@ class Sizes:
     """The values that symbols have in the call being compiled, and the guards on later calls.
 
     A hint may shape a decision only through `decide`, `specialize` or `equate`, which record a
-    guard, or where every choice gives the same bits.
+    guard, or where every choice gives the same bits. A choice of speed alone asks `prefer`.
 
     A dynamic symbol has no one value, so those three raise Undecided unless one answer is right
     for all. Scheduling only weighs costs, so it sets `estimates` and is told of a typical value.
@@ -39,12 +39,16 @@ class Sizes:
         # While tracing a region: `0 < trips` for each loop around it, and each branch's condition.
         self.facts: list[Expr] = []
         self.estimates = False
+        # Extents that a front end expects to change between calls, and what plans take them for.
+        self.varying: set[Expr] = set()
+        self.nominal: dict[Expr, Expr] = {}
 
     def copy(self) -> Sizes:
         other = Sizes()
         other.hints, other.guards = dict(self.hints), dict(self.guards)
         other.replacements, other.assumed = dict(self.replacements), set(self.assumed)
         other.named, other.facts = dict(self.named), list(self.facts)
+        other.varying, other.nominal = set(self.varying), dict(self.nominal)
         other.estimates = self.estimates
         return other
 
@@ -79,6 +83,13 @@ class Sizes:
         holds = bool(self.hint(condition))
         self._guard(condition if holds else ~condition)
         return holds
+
+    def prefer(self, condition: Expr) -> bool:
+        """As `decide`, where either answer is correct. An extent counts as its nominal size."""
+        return self.decide(self.planned(condition))
+
+    def planned(self, expr: Expr) -> Expr:
+        return substitute(typical(self.resolve(expr)), self.nominal) if self.nominal else expr
 
     def always(self, condition: Expr) -> bool:
         """True only if `condition` holds for all values of its dynamic symbols, given the facts."""

@@ -52,7 +52,7 @@ def _band_rows(down: Stage, context: Context) -> Expr | None:
     tuning, rows, columns = CpuTuning.of(context), volume(down.serial), volume(down.axes)
     fitting = tuning.band_bytes // down.values[0].dtype.bytes // maximum(columns, 1)
     size = maximum(fitting // tuning.rows_at_once * tuning.rows_at_once, tuning.fewest_band_rows)
-    if down.points.is_dynamic or not context.sizes.decide(rows >= 2 * tuning.enough_units * size):
+    if down.points.is_dynamic or not context.sizes.prefer(rows >= 2 * tuning.enough_units * size):
         return None
     return context.sizes.name("band_rows", size)
 

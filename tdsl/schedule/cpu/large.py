@@ -22,7 +22,7 @@ def refine_large_kernels(plan: Plan, context: Context) -> Plan:
     for number, kernel in enumerate(kernels):
         least = tuning.small_work if trips[number] is ONE else tuning.cached_points
         stages = () if kernel.group.routine else kernel.group.members
-        if any(context.sizes.decide(each.points >= least) for each in stages):
+        if any(context.sizes.prefer(each.points >= least) for each in stages):
             kernels[number] = _LargeKernel(**vars(kernel), tuning=tuning)
     return replace(plan, kernels=kernels)
 

@@ -86,7 +86,9 @@ def _cut(stage: Stage, position: int, site: Site) -> Nest | None:
 def _is_in_order(earlier: Expr, later: Expr, site: Site) -> bool:
     holds = later - earlier >= 0
     is_fixed = not holds.is_dynamic and all(name.op == "symbol" for name in holds.free)
-    return holds is TRUE or (is_fixed and site.matters(holds))
+    return holds is TRUE or (
+        is_fixed and site.matters(TRUE) and site.context.sizes.decide(site.whole(holds))
+    )
 
 
 @record

@@ -38,5 +38,5 @@ def _is_symmetric(stage: Stage, found: Contraction, context: Context) -> bool:
         and extent(row) is extent(column)
         and value.op == "multiply"
         and substitute(value.args[0], {row: column, column: row}) is value.args[1]
-        and context.sizes.decide(shortest >= CpuTuning.of(context).smallest_mirrored)
+        and context.sizes.prefer(shortest >= CpuTuning.of(context).smallest_mirrored)
     )

@@ -70,7 +70,7 @@ class CpuTarget(DirectTarget):
         is_cut = [any(cuts_along(each, along, ()) for each in stages) for along in shared[-2:]]
         if is_cut == [True, False]:  # a piece's rows can run on as one, if no tile cuts them
             rows, length = (extent(each) for each in shared[-2:])
-            if context.sizes.decide(
+            if context.sizes.prefer(
                 (length <= tuning.longest_joined_row) & (rows * length >= tuning.small_work)
             ):
                 shared = shared[:-1]

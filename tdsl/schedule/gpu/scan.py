@@ -29,7 +29,7 @@ def split_long_scans(stages: list[Stage], storage: Storage, context: Context) ->
             size, lines = (16 * BLOCK, 1) if is_row else (BLOCK // 2, BLOCK)
             few = volume(stage.axes) < context.device.cores * lines
             is_large = stage.points >= 2 * context.tuning.small_work
-            if context.sizes.decide(few & ((volume(stage.serial) >= 4 * size) & is_large)):
+            if context.sizes.prefer(few & ((volume(stage.serial) >= 4 * size) & is_large)):
                 result += _split(stage, storage, size)
                 continue
         result.append(stage)
