@@ -25,7 +25,7 @@ from tdsl.passes.formats import insert_conversions
 from tdsl.passes.infer import infer_shapes
 from tdsl.passes.legalize import legalize_broadcasts
 from tdsl.passes.promote import promote_types
-from tdsl.passes.simplify import expand_composites, simplify_graph
+from tdsl.passes.simplify import simplify_graph
 from tdsl.schedule.context import Context
 from tdsl.schedule.control.lifting import lift_loops
 from tdsl.schedule.control.placing import place_loops
@@ -79,7 +79,7 @@ def passes_for(target: Target) -> dict[str, Pass]:
         _graph_pass("promoted", promote_types, _split_complex),
         _graph_pass("legalized", legalize_broadcasts, simplify_graph, insert_conversions),
         Pass("specialized", specialize, _format_graph),
-        Pass("expanded", lambda g, context: expand_composites(g, context.sizes), _format_graph),
+        Pass("expanded", target.expand, _format_graph),
         Pass("staged", build_stages, _format_staged, _verify_stages),
         Pass("lifted", lift_loops, _format_staged, _verify_stages),
         Pass("placed", place_loops, _format_staged, _verify_stages),

@@ -12,6 +12,7 @@ from typing import Any
 from tdsl.ir.device import Device, as_grid
 from tdsl.ir.dtypes import BFLOAT16, FROM_NUMPY, UINT8, DType, numpy_dtype
 from tdsl.ir.errors import DTypeError, ScheduleError, ShapeError
+from tdsl.ir.records import record
 
 TILE = 32
 FACE = 16  # the values of one row of a face share an exponent in a block float
@@ -158,9 +159,23 @@ class TensorSpec:
         return f"TensorSpec({self.shape!r}, {self.dtype.name!r}{layout}{memory})"
 
 
+@record
+class Home:
+    """How an op asks for an intermediate to be stored. The planner chooses what is None."""
+
+    layout: str | None = None
+    memory: Memory | None = None
+    blocks: BlockFloat | None = None
+    split: int | None = None  # the axis that a mesh shares out, counted back from -1
+
+
+def block_float(dtype: Any) -> BlockFloat | None:
+    return BlockFloat(dtype) if isinstance(dtype, str) and dtype in BlockFloat.__members__ else None
+
+
 def _as_dtype(dtype: Any) -> Any:
-    if isinstance(dtype, str) and dtype in BlockFloat.__members__:
-        return BlockFloat(dtype)
+    if blocks := block_float(dtype):
+        return blocks
     try:
         found = None if dtype is None else numpy_dtype(dtype).newbyteorder("=")
     except (TypeError, ValueError):

@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tdsl.ir.dtypes import BFLOAT16
+from tdsl.ir.dtypes import BFLOAT16, FLOAT32
+from tdsl.ir.expr.expression import ONE
 from tdsl.ir.expr.sizes import Sizes
-from tdsl.ir.graph.nodes import Argument, Graph, Map, Matmul, Node, Reindex, axes_of
+from tdsl.ir.graph.nodes import (
+    Argument,
+    Assert,
+    Bind,
+    Branch,
+    Cut,
+    Graph,
+    Loop,
+    Map,
+    Matmul,
+    Node,
+    Reindex,
+    Scatter,
+    axes_of,
+)
+from tdsl.ir.graph.regions import all_nodes
 from tdsl.ir.graph.rewriting import changed, rewrite_graph
 from tdsl.ir.specs import BlockFloat, TensorSpec
+from tdsl.passes.dead_code import without_dead_code
 
 # A format is a TensorSpec whose shape means nothing, nor its dtype unless that is a block float.
 Formats = dict[Node, TensorSpec]
@@ -32,6 +50,10 @@ def _format_of(node: Node, known: Formats) -> TensorSpec | None:
     return TensorSpec((), dtype, layout, memory)
 
 
+def _blocks(node: Node) -> BlockFloat | None:
+    return node.home.blocks if isinstance(node, Cut) and node.home else None
+
+
 def _is_float(spec: TensorSpec) -> bool:
     return isinstance(spec.dtype, BlockFloat) or spec.dtype.kind not in "biu"
 
@@ -40,7 +62,8 @@ def result_formats(graph: Graph) -> tuple[TensorSpec, ...]:
     """How each result is stored, if any argument is.
 
     A tensor has tile layout if an operand has, the memory of its first sharded operand or else of
-    its first, and a block-float dtype if all its floating-point operands have that one.
+    its first, and a block-float dtype if all its floating-point operands have that one. A result
+    of `astype` has the block float that was asked for.
     """
     if not is_stored(graph):
         return ()
@@ -53,9 +76,10 @@ def result_formats(graph: Graph) -> tuple[TensorSpec, ...]:
     for node in graph.results:
         found = known.get(node, default)
         keeps_dtype = node.dtype is BFLOAT16 and isinstance(found.dtype, BlockFloat)
-        formats.append(
-            replace(found, shape=(), dtype=found.dtype if keeps_dtype else node.dtype.numpy)
-        )
+        dtype = found.dtype if keeps_dtype else node.dtype.numpy
+        if blocks := _blocks(node):
+            dtype, found = blocks, replace(found, layout="tile")
+        formats.append(replace(found, shape=(), dtype=dtype))
     return tuple(formats)
 
 
@@ -90,3 +114,55 @@ def insert_conversions(graph: Graph, sizes: Sizes) -> Graph:
         return node
 
     return rewrite_graph(graph, rule)
+
+
+def round_when_stored(graph: Graph, formats: Sequence[TensorSpec]) -> Graph:
+    """A device rounds to a block float as it writes one, so the arithmetic for that can go.
+
+    It stays where the tensor cannot be pages of its own: in a program with control flow, if it is
+    updated in place, or if it has a single column. That tensor is then stored as bfloat16.
+    """
+    if not any(isinstance(node, Cut) for node in all_nodes(graph.nodes)):
+        return graph
+    has_control = any(isinstance(node, Loop | Branch | Bind | Assert) for node in graph.nodes)
+    updated = {node.inputs[0] for node in graph.nodes if isinstance(node, Scatter)}
+    originals = iter(graph.nodes)
+
+    def rule(node: Node) -> Node:
+        is_free = not has_control and next(originals) not in updated
+        if not isinstance(node, Cut) or node.home is None:
+            return node
+        home = node.home
+        if home.split is not None:  # a buffer leaves out the axes of length 1
+            later = sum(length is not ONE for length in node.shape[home.split :])
+            home = replace(home, split=None if node.shape[home.split] is ONE else -later)
+        value = _unrounded(node) if home.blocks and is_free else None
+        if value is None or (ONE, *node.shape)[-1] is ONE:
+            return changed(node, home=replace(home, blocks=None))
+        cut = changed(node, inputs=(value,), dtype=value.dtype, home=home)
+        if value.dtype is BFLOAT16:
+            return cut
+        like = {"shape": node.shape, "dtype": BFLOAT16, "source": node.source}
+        return Map(op="cast", compute=(FLOAT32,), inputs=(cut,), **like)  # type: ignore[arg-type]
+
+    new = rewrite_graph(graph, rule)
+    # A result in that very format needs no copy.
+    results = [
+        node.inputs[0] if _is_cast(node) and _blocks(node.inputs[0]) is spec.dtype else node
+        for node, spec in zip(new.results, formats, strict=False)
+    ]
+    return without_dead_code(replace(new, results=tuple(results) or new.results))
+
+
+def _is_cast(node: Node) -> bool:
+    return isinstance(node, Map) and node.op == "cast"
+
+
+def _unrounded(node: Node) -> Node | None:
+    """What `astype` was given, unless folding has changed the nodes that it made."""
+    (node,) = node.inputs
+    for op, operand in (("cast", 0), ("where", 1), ("add", 0)):
+        if not isinstance(node, Map) or node.op != op:
+            return None
+        node = node.inputs[operand]
+    return node.inputs[0] if _is_cast(node) and node.inputs[0].dtype is BFLOAT16 else node

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from tdsl.ir.expr.algebra import substitute
+from tdsl.ir.expr.algebra import masked, substitute
 from tdsl.ir.expr.expression import ZERO, Expr
 from tdsl.ir.stages.stage import Kind, Stage
 from tdsl.ir.stages.storage import Storage
@@ -37,6 +37,11 @@ def uncast(value: Expr) -> Expr:
     while value.op == "cast" and value.dtype.is_float and value.args[0].dtype.is_float:
         value = value.args[0]
     return value
+
+
+def inlined(stage: Stage, access: Expr) -> Expr:
+    """What a read of a map's target gives."""
+    return masked([value_at(stage, access.indices)], access.mask)[0]
 
 
 def redirected(stage: Stage, redirections: Redirections) -> Stage:

@@ -259,7 +259,7 @@ class Builder:
         order: Sequence[Expr] | None = None,
     ) -> None:
         """Store `node`, whose axes are `axes`, and make its value a read of that."""
-        whole = serial if kind == Kind.SCAN else ()
+        whole = serial if kind == Kind.SCAN else axes if getattr(node, "home", None) else ()
         values, pieces = split_divided(values, [a for a in (*axes, *serial) if a not in whole])
         pieces |= {each: [each] for each in whole}
         kept = [piece for each in order or axes for piece in pieces[each]]

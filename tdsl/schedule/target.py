@@ -13,6 +13,7 @@ from tdsl.ir.loops.statements import LoopProgram
 from tdsl.ir.stages.program import Fused
 from tdsl.ir.stages.stage import Stage
 from tdsl.ir.stages.storage import Storage
+from tdsl.passes.simplify import expand_composites
 from tdsl.schedule.context import Context, Tuning
 from tdsl.schedule.costs import Cost, count_flops, roofline
 from tdsl.schedule.fusion import Join
@@ -48,6 +49,10 @@ class Target(ABC):
         specialize_short_axes(graph, context)
         if not self.is_modeled:  # its plans and estimates are for the very sizes
             choose_nominal_sizes(graph, context)
+
+    def expand(self, graph: Graph, context: Context) -> Graph:
+        """The graph as staging takes it."""
+        return expand_composites(graph, context.sizes)
 
     @abstractmethod
     def objection(self, join: Join, storage: Storage, context: Context) -> str | None:

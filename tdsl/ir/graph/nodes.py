@@ -18,7 +18,7 @@ from tdsl.ir.dtypes import INDEX, DType
 from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, dynamic, symbol
 from tdsl.ir.expr.scalar_ops import ScalarFunction
 from tdsl.ir.records import record
-from tdsl.ir.specs import TensorSpec
+from tdsl.ir.specs import Home, TensorSpec
 
 Shape: TypeAlias = tuple[Expr, ...]
 
@@ -112,7 +112,7 @@ class Reindex(Node):
 class Cut(Reindex):
     """A copy in memory. No kernel that reads it is fused with the one that writes it."""
 
-    home: TensorSpec | None = None  # the layout and memory that it should have on a modeled device
+    home: Home | None = None  # on a modeled device
 
 
 @record(eq=False, kw_only=True)

@@ -16,7 +16,7 @@ from tdsl.ir.expr.expression import ACCESSES, TRUE, ZERO, Expr, buffer
 from tdsl.ir.graph.nodes import Check
 from tdsl.ir.loops.statements import Panels
 from tdsl.ir.records import record
-from tdsl.ir.specs import TensorSpec
+from tdsl.ir.specs import BlockFloat, Home, TensorSpec
 from tdsl.ir.stages.stage import extent
 
 
@@ -57,7 +57,7 @@ class Storage:
     aliases: dict[Expr, tuple[Expr, Expr]] = field(default_factory=dict)
     labels: dict[Expr, str] = field(default_factory=dict)  # what the user calls some of them
     users: dict[Expr, int] = field(default_factory=dict)  # stages, where a target has counted them
-    placed: dict[Expr, TensorSpec] = field(default_factory=dict)  # where the user wants them
+    placed: dict[Expr, Home] = field(default_factory=dict)  # where the user wants them
     chips: int = 1  # on a mesh, each has its own copy of every buffer that is not visible
     exchanged: set[Expr] = field(default_factory=set)  # that carry a collective between chips
     _names: set[str] = field(default_factory=set)
@@ -73,6 +73,11 @@ class Storage:
 
     def label(self, named: Expr) -> str:
         return self.labels.get(named) or named.name
+
+    def block_float(self, tensor: Expr) -> BlockFloat | None:
+        """The format that its values are rounded to as they are written, if any."""
+        spec, home = self.stored.get(tensor), self.placed.get(tensor, Home())
+        return spec.dtype if spec and isinstance(spec.dtype, BlockFloat) else home.blocks
 
     def block_of(self, part: Expr) -> Expr:
         """The buffer whose memory this one is in."""

@@ -9,8 +9,8 @@ from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.expr import index
 from tdsl.ir.expr.expression import ONE, ZERO, Expr
-from tdsl.ir.graph.nodes import Shape, axes_of
-from tdsl.ir.specs import Memory, TensorSpec
+from tdsl.ir.graph.nodes import Cut, Shape, axes_of
+from tdsl.ir.specs import Home, Memory, TensorSpec, block_float
 from tdsl.lang.numpy import layout
 from tdsl.lang.numpy.promotion import require_castable
 from tdsl.lang.numpy.selection import selection_of
@@ -56,7 +56,14 @@ def copy(a: ArrayLike, order: str = "K") -> Tensor:
 def astype(
     x: ArrayLike, dtype: Any, /, *, copy: bool = True, casting: str = "unsafe", device: Any = None
 ) -> Tensor:
-    """Convert to `dtype`. Floats are truncated to integers, and integers wrap."""
+    """Convert to `dtype`. Floats are truncated to integers, and integers wrap.
+
+    "bfloat8_b" and "bfloat4_b" round each 16 values of a row as a block, and give bfloat16.
+    """
+    if blocks := block_float(dtype):
+        from tdsl.lang.numpy.block_floats import in_blocks
+
+        return in_blocks(as_tensor(x), blocks)
     if selection := selection_of(x):
         return selection.like(astype(selection.values, dtype, casting=casting))
     x, dtype = as_tensor(x), as_dtype(dtype)
@@ -65,10 +72,25 @@ def astype(
 
 
 @library(listed=False)  # np.place is another function
-def place(x: ArrayLike, /, *, layout: str = "tile", memory: Memory | None = None) -> Tensor:
-    """A copy of `x` that ends a kernel. A modeled device keeps it in this layout and memory."""
-    x, home = as_tensor(x), TensorSpec((), layout=layout, memory=memory)
-    return primitives.stored_copy(x, home)
+def place(
+    x: ArrayLike,
+    /,
+    *,
+    layout: str | None = None,
+    memory: Memory | None = None,
+    split: int | None = None,
+) -> Tensor:
+    """A copy of `x`, which a modeled device keeps in this layout and memory.
+
+    Either of those ends a kernel. On a mesh, each chip has an equal share of the axis `split`.
+    """
+    x, node = as_tensor(x), as_tensor(x).node
+    blocks = node.home.blocks if isinstance(node, Cut) and node.home else None
+    layout = "tile" if layout is None and (blocks or memory or split is None) else layout
+    TensorSpec((), blocks or "float32", "tile" if layout is None else layout, memory)  # it checks
+    split = None if split is None else normalize_axis(split, x.ndim) - x.ndim
+    source = Tensor(node.inputs[0]) if blocks else x
+    return primitives.stored_copy(source, Home(layout, memory, blocks, split))
 
 
 @library("asarray", "asanyarray", elementwise=True)

@@ -26,7 +26,7 @@ from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, constant, wrap
 from tdsl.ir.expr.scalar_ops import ScalarFunction
 from tdsl.ir.graph.nodes import Constant, Cut, Iota, Map, Node, Reduce, Reindex, Shape, axes_of
-from tdsl.ir.specs import TensorSpec
+from tdsl.ir.specs import Home
 from tdsl.lang.tracer import arithmetic, dynamic, nested
 from tdsl.lang.tracer.context import (
     UNKNOWN_NUMBER,
@@ -259,7 +259,7 @@ def fresh(x: Tensor) -> Tensor:
     return Tensor(x.node)
 
 
-def stored_copy(x: Tensor, home: TensorSpec) -> Tensor:
+def stored_copy(x: Tensor, home: Home) -> Tensor:
     shape = x.node.shape
     fields: Any = {"name": "place", "indices": axes_of(shape), "home": home}
     return Tensor(emit(Cut, shape=shape, dtype=x.element, inputs=(x.node,), **fields))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tdsl.ir.device import Device
 from tdsl.ir.expr.expression import Expr
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
-from tdsl.ir.specs import TILE, BlockFloat, tiles_in
+from tdsl.ir.specs import TILE, tiles_in
 from tdsl.ir.stages.stage import Kind, Stage, accesses
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.costs import operations
@@ -36,10 +36,8 @@ _ON_MATRIX_UNIT = ("add", "subtract", "multiply")
 
 
 def element_bytes(access: Expr, storage: Storage) -> float:
-    spec = storage.stored.get(access.buffer)
-    if spec is not None and isinstance(spec.dtype, BlockFloat):
-        return spec.dtype.tile_bytes / TILE**2
-    return access.dtype.bytes
+    blocks = storage.block_float(access.buffer)
+    return blocks.tile_bytes / TILE**2 if blocks else access.dtype.bytes
 
 
 def is_wide(storage: Storage) -> bool:

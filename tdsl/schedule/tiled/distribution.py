@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from tdsl.ir.expr.algebra import read, rewrite
 from tdsl.ir.expr.expression import Expr, axis, constant
@@ -16,20 +17,45 @@ from tdsl.ir.mesh import Mesh
 from tdsl.ir.stages.stage import Kind, Stage, extent, live_axes
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.context import Context
-from tdsl.schedule.rewriting import pass_cut
+from tdsl.schedule.rewriting import (
+    Redirections,
+    inlined,
+    pass_cut,
+    private_buffers,
+    redirected,
+    uncast,
+    updated_buffers,
+)
 from tdsl.schedule.tiled.chips import chip_among
 from tdsl.schedule.tiled.parallelism import Cut, Way, choose_ways, is_within, on_chip
 
 
 def distribute(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:
     mesh = context.device
-    if not isinstance(mesh, Mesh) or mesh.chips == 1:
-        return stages
-    storage.chips = mesh.chips
-    spreader = _Spreader(storage)
-    for stage, way in zip(stages, choose_ways(stages, storage, mesh, context), strict=True):
-        spreader.add(stage, way)
-    return spreader.stages
+    if isinstance(mesh, Mesh) and mesh.chips > 1:
+        storage.chips = mesh.chips
+        spreader = _Spreader(storage)
+        for stage, way in zip(stages, choose_ways(stages, storage, mesh, context), strict=True):
+            spreader.add(stage, way)
+        stages = spreader.stages
+    return _without_pins(stages, storage)
+
+
+def _without_pins(stages: list[Stage], storage: Storage) -> list[Stage]:
+    """A `place` that only chose a split has done its work: it ends no kernel and copies nothing."""
+    pins = {each for each, home in storage.placed.items() if home.layout is None}
+    storage.cuts -= pins
+    pins &= private_buffers(stages, storage)
+    steady, result = storage.visible - updated_buffers(stages), []
+    redirections: Redirections = {}
+    for stage in stages:
+        stage = redirected(stage, redirections)
+        value = uncast(stage.values[0])
+        if stage.written[0] in pins and value.op == "read" and value.buffer in steady:
+            redirections[stage.written[0]] = partial(inlined, stage)
+        else:
+            result.append(stage)
+    return result
 
 
 class _Spreader:
@@ -130,8 +156,8 @@ class _Spreader:
         name = "all_reduce" if cut is None else "reduce_scatter"
         shape = (constant(self.chips), *map(extent, target.indices))
         sent, other = self._collective(name, target, shape), axis("chip", self.chips)
-        partial = replace(part, targets=(read(sent, (self.chip, *target.indices)),))
-        self.stages.append(replace(spread, parts=(partial,)))
+        own = replace(part, targets=(read(sent, (self.chip, *target.indices)),))
+        self.stages.append(replace(spread, parts=(own,)))
         total = replace(part, values=(read(sent, (other, *target.indices)),), is_product=False)
         combine = replace(stage, serial=(other,), parts=(total,), sources=stage.sources[-1:])
         along = None if cut is None else target.indices[cut]

@@ -72,7 +72,9 @@ class _Folder:
             channels = [each for each in stage.axes if each in access.indices[-1].free]
             pixels = [each for each in stage.axes if each not in channels]
             if len(channels) == 1 and pixels and access.free.issuperset(pixels):
-                return None if find_contraction(stage) else (pixels, channels)
+                is_coded = self.storage.block_float(stage.written[0])
+                moves_blocks = is_coded and channels[0] is not stage.targets[0].indices[-1]
+                return None if moves_blocks or find_contraction(stage) else (pixels, channels)
         return None
 
     def _add_convolution(self, stage: Stage, image: Expr, runs: Runs) -> None:

@@ -50,6 +50,17 @@ def store_pages(steps: list[Step], storage: Storage, context: Context) -> list[S
         _check_whole_rows(stage, storage)
     for source, spec in storage.stored.items():
         storage.stored[source] = replace(spec, shape=_numbers(storage.layouts[source].shape))
+    for position, (result, shape) in enumerate(storage.results):
+        # Only pages of that format would round it, and a view would move the blocks.
+        if blocks := storage.block_float(result):
+            kept = context.result_formats[position] if context.result_formats else None
+            if kept is None or kept.dtype is not blocks or shape[-1:] != _row(result, storage):
+                axes = live_axes(storage.layouts[result].shape)
+                copy = storage.declare_over(result.dtype, axes)
+                steps.append(Stage.map(read(copy, axes), read(result, axes)))
+                storage.results[position] = copy, shape
+                storage.result_strides[copy] = storage.result_strides.pop(result)
+    stages = stages_in(steps)
     for position, spec in enumerate(context.result_formats):
         result, shape = storage.results[position]
         live, layout = tuple(n for n in shape if n is not ONE), storage.layouts[result]
@@ -69,6 +80,10 @@ def store_pages(steps: list[Step], storage: Storage, context: Context) -> list[S
         storage.stored[result] = replace(spec, shape=_numbers(shape))
     storage.pinned |= shared_by_blocks(steps)
     return steps
+
+
+def _row(tensor: Expr, storage: Storage) -> tuple[Expr, ...]:
+    return storage.layouts[tensor].shape[-1:]
 
 
 def _check_whole_rows(update: Stage, storage: Storage) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr.algebra import cast, masked, read, substitute, swap
+from tdsl.ir.expr.algebra import cast, read, substitute, swap
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, postorder
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.stages.stage import Kind, Stage, accesses
@@ -17,12 +17,12 @@ from tdsl.schedule.attention import SCORES
 from tdsl.schedule.context import Context
 from tdsl.schedule.rewriting import (
     Redirections,
+    inlined,
     pass_cut,
     private_buffers,
     redirected,
     uncast,
     updated_buffers,
-    value_at,
 )
 from tdsl.schedule.tiled.arithmetic import padded_read
 
@@ -32,7 +32,8 @@ def narrow_intermediates(stages: list[Stage], storage: Storage, context: Context
 
     Arithmetic on 16-bit floats is in float32, so this is what brings a product back to 16 bits.
     """
-    stages, private = list(stages), private_buffers(stages, storage)
+    stages = list(stages)
+    private = {x for x in private_buffers(stages, storage) if not storage.block_float(x)}
     steady = {*storage.arguments, *storage.constants} - updated_buffers(stages)
     place = 0
     while place < len(stages):
@@ -138,11 +139,7 @@ def inline_padding(stages: list[Stage], storage: Storage, context: Context) -> l
         kept = padded_read(uncast(stage.values[0]))
         is_copy = stage.kind is Kind.MAP and stage.written[0] in private and stage.reads == [kept]
         if is_copy and stage.reads[0].buffer not in updated:
-            redirections[stage.written[0]] = partial(_padded, stage)
+            redirections[stage.written[0]] = partial(inlined, stage)
         else:
             result.append(stage)
     return result
-
-
-def _padded(stage: Stage, access: Expr) -> Expr:
-    return masked([value_at(stage, access.indices)], access.mask)[0]

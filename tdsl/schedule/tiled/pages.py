@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tdsl.ir.dtypes import BFLOAT16, FLOAT32, UINT8, UINT32
+from tdsl.ir.dtypes import FLOAT32, UINT8, UINT32
 from tdsl.ir.expr.algebra import cast, load, shuffle
 from tdsl.ir.expr.block_floats import decode, encode, exponent_of
 from tdsl.ir.expr.combiners import COMBINERS
@@ -43,7 +43,7 @@ def element(tensor: Expr, spec: TensorSpec, indices: Sequence[Expr], mask: Expr)
     code = cast(load(memory, data + place // (8 // bits), mask), UINT32)
     if bits == 4:
         code = (code >> cast(place % 2 * 4, UINT32)) & 15
-    return cast(decode(code, cast(load(memory, exponent, mask), UINT32), bits), BFLOAT16)
+    return cast(decode(code, cast(load(memory, exponent, mask), UINT32), bits), tensor.dtype)
 
 
 def store_face_row(

@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from tdsl.ir.errors import ScheduleError
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import substitute
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis
 from tdsl.ir.mesh import Mesh
 from tdsl.ir.records import record
-from tdsl.ir.specs import TILE, BlockFloat
+from tdsl.ir.specs import TILE, Home
 from tdsl.ir.stages.stage import Kind, Stage
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.attention import SCORES, is_attention, scores_of
@@ -120,8 +121,11 @@ class _Costs:
         return int(self.storage.layouts[tensor].size.value) * tensor.dtype.bytes
 
     def ways(self, stage: Stage) -> Iterator[Way]:
-        yield Way(None, None)
         target, chips = stage.targets[0], self.mesh.chips
+        if (split := self.storage.placed.get(target.buffer, Home()).split) is not None:
+            yield self._pinned(stage, len(target.indices) + split)
+            return
+        yield Way(None, None)
         is_free = self.whole.isdisjoint(stage.written) or self._is_first_touch(stage)
         if not is_free or any(x.indices != target.indices for x in stage.targets):
             return
@@ -147,13 +151,27 @@ class _Costs:
         is_read = any(x.buffer is tensor for each in self.stages[: place + 1] for x in each.reads)
         return not is_read and sum(tensor in each.written for each in self.stages) == 1
 
+    def _pinned(self, stage: Stage, cut: int) -> Way:
+        (target,), chips = stage.targets, self.mesh.chips
+        if target.buffer in self.whole:
+            problem = "the tensor is updated or crosses control flow, so each chip has it whole"
+        elif not self._can_cut(target, cut):
+            problem = (
+                f"{chips} chips cannot share out an axis of {length_of(target.indices[cut])}; "
+                f"pad it to a multiple of {self._granule(target, cut)}"
+            )
+        else:
+            return Way(target.indices[cut], cut)
+        raise ScheduleError(f"tdsl.place(split=) at {stage.sources[-1].place}: {problem}")
+
+    def _granule(self, target: Expr, cut: int) -> int:
+        is_coded = self.storage.block_float(target.buffer) and cut == len(target.indices) - 1
+        return self.mesh.chips * (TILE if is_coded else 1)
+
     def _can_cut(self, target: Expr, cut: int) -> bool:
-        length, spec = length_of(target.indices[cut]), self.storage.stored.get(target.buffer)
-        shares_exponents = (
-            spec and isinstance(spec.dtype, BlockFloat) and cut == len(target.indices) - 1
-        )
+        length = length_of(target.indices[cut])
         is_whole = self.storage.layouts[target.buffer].shape[cut].value == length
-        return is_whole and length % (self.mesh.chips * (TILE if shares_exponents else 1)) == 0
+        return is_whole and length % self._granule(target, cut) == 0
 
     def collective(self, share: float) -> float:
         """Of one in which each chip gets so many bytes from every other."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from tdsl.ir.errors import ScheduleError
 from tdsl.ir.expr.expression import Expr
 from tdsl.ir.records import record
-from tdsl.ir.specs import Memory, TensorSpec, l1_bytes_of, placed_on, tiles_in
+from tdsl.ir.specs import Home, Memory, TensorSpec, l1_bytes_of, placed_on, tiles_in
 from tdsl.ir.stages.program import Fused, Group
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
@@ -53,14 +53,15 @@ def intermediates(group: Group, storage: Storage) -> list[Expr]:
 def likely_home(source: Expr, room: int, storage: Storage, context: Context) -> TensorSpec:
     """In tiles unless they would be mostly padding, and in L1 if it leaves room for others."""
     shape, tuning = [n.value for n in storage.layouts[source].shape], TiledTuning.of(context)
-    if asked := storage.placed.get(source):
-        return placed_on(
-            TensorSpec(shape, source.dtype.numpy, asked.layout, asked.memory), context.device
-        )
-    spec = TensorSpec(shape, source.dtype.numpy, memory=Memory("l1"))
-    tiled = replace(spec, layout="tile")
-    if len(shape) > 1 and tiled.nbytes <= tuning.most_padding * spec.nbytes:
-        spec = tiled
+    asked = storage.placed.get(source, Home())
+    dtype, layout = asked.blocks or source.dtype.numpy, asked.layout
+    if layout is None:
+        tiled, plain = (TensorSpec(shape, dtype, each).nbytes for each in ("tile", "row_major"))
+        is_dense = len(shape) > 1 and tiled <= tuning.most_padding * plain
+        layout = "tile" if is_dense else "row_major"
+    spec = TensorSpec(shape, dtype, layout, asked.memory or Memory("l1"))
+    if asked.memory:
+        return placed_on(spec, context.device)
     is_small = l1_bytes_of(spec, context.device) <= tuning.l1_share * room
     return spec if is_small else replace(spec, memory=Memory())
 
@@ -91,6 +92,7 @@ class _Placer:
         self.fused, self.storage, self.evicted = fused, storage, evicted
         self.uses = [intermediates(each, storage) for each in fused.groups]
         self.last_use = {each: number for number, used in enumerate(self.uses) for each in used}
+        self.asked = {each: home for each, home in storage.placed.items() if home.memory}
         self.homes: dict[Expr, TensorSpec] = {}
         self.live: Addresses = {}
         self.placed: list[Placed] = []
@@ -104,7 +106,7 @@ class _Placer:
         )
         self.live = {each: at for each, at in self.live.items() if self.last_use[each] >= number}
         new = [each for each in self.uses[number] if each not in self.homes]
-        asked, name = self.storage.placed, f"{self.fused.name}: kernel{number}"
+        asked, name = self.asked, f"{self.fused.name}: kernel{number}"
         for each in sorted(new, key=lambda each: each not in asked):
             spec = likely_home(each, room, self.storage, context)
             if each in self.evicted or not self._settle(each, spec, room, context):
@@ -131,7 +133,7 @@ class _Placer:
 
     def _victim(self, name: str, context: Context, *waiting: Expr) -> Expr:
         """The largest tensor in L1 that the user has not put there."""
-        if movable := [each for each in self.live if each not in self.storage.placed]:
+        if movable := [each for each in self.live if each not in self.asked]:
             return max(movable, key=lambda each: (len(self.live[each]), self.last_use[each]))
         sizes = {x.name: l1_bytes_of(self.homes[x], context.device) for x in (*self.live, *waiting)}
         raise ScheduleError(
@@ -166,7 +168,7 @@ class _Placer:
         interleaved, split = self.homes[tensor], choice.split
         transfers = (each for stream in choice.streams for each in stream.step.transfers)
         write = next((x for x in transfers if x.is_write and x.access.buffer is tensor), None)
-        if write is None or tensor not in self.live or tensor in self.storage.placed:
+        if write is None or tensor not in self.live or tensor in self.asked:
             return False
         address = self.live[tensor]
         for kind in itertools.product(("height", "width", "block"), ("row_major", "column_major")):

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from tdsl.ir.device import Device
 from tdsl.ir.errors import ScheduleError
+from tdsl.ir.graph.nodes import Graph
 from tdsl.ir.specs import TILE, tiles_in
 from tdsl.ir.stages.storage import Storage
+from tdsl.passes.formats import round_when_stored
 from tdsl.schedule.context import Context
 from tdsl.schedule.costs import Cost, stage_flops
 from tdsl.schedule.options import Schedule
@@ -48,6 +50,9 @@ class TiledTarget(Target):
     plan = staticmethod(planning.plan_kernels)
     format_plan = staticmethod(text.format_plan)
     residents = staticmethod(placement.residents)
+
+    def expand(self, graph: Graph, context: Context) -> Graph:
+        return round_when_stored(super().expand(graph, context), context.result_formats)
 
     def check_schedule(self, schedule: Schedule, device: Device) -> None:
         for _, own in schedule.kernels:
