@@ -1,4 +1,4 @@
-"""Calls of users' scalar functions, whose modules are linked in and inlined."""
+"""Calls of users' scalar functions, which are linked in and inlined, and of libraries' loops."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ def emit_call(emitter: ExpressionEmitter, expr: Expr) -> Parts:
     result = Access(emitter, expr.dtype, expr.width)
     results = result.slot()
     if expr.value.is_foreign:
-        callee, pointers = f"void @{expr.value.symbol}", [*slots, results]
-        builder.module.declare(f"declare {callee}(i64{', ptr' * len(pointers)})")
-        builder.module.link(expr.value.llvm)
-        builder.line(f"call {callee}(i64 {expr.width}, {', '.join(map(str, pointers))})")
+        function, data = map(emitter.scalar, expr.args[:2])
+        steps = [Value("i64", str(each.dtype.bytes)) for each in (*expr.args[2:], expr)]
+        lists = [*slots[2:], results], [Value("i64", str(expr.width))], steps
+        call_address(builder, function, [*(word_array(builder, each) for each in lists), data])
         return result.from_memory(result.load(results, 0, TRUE))
     with builder.loop("lane", Value("i64", "0"), Value("i64", str(expr.width))) as loop:
         args = []
@@ -39,6 +39,25 @@ def emit_call(emitter: ExpressionEmitter, expr: Expr) -> Parts:
         value = conversion(builder, "zext", _call(builder, expr.value, args), result.element)
         builder.line(f"store {value}, {advance(builder, results, result.element, loop.position)}")
     return result.from_memory(result.load(results, 0, TRUE))
+
+
+def word_array(builder: Builder, words: list[Value]) -> Value:
+    array = builder.stack_slot(8 * len(words))
+    for slot, word in enumerate(words):
+        builder.line(f"store {word}, {advance(builder, array, 'i64', slot)}")
+    return array
+
+
+def call_address(
+    builder: Builder, address: Value, words: list[Value], gives: bool = False
+) -> Value:
+    """Call a C function, which `gives` an int or nothing."""
+    function = conversion(builder, "inttoptr", address, "ptr")
+    text = f"{function.text}({', '.join(map(str, words))})"
+    if gives:
+        return builder.instruction("i32", 1, f"call i32 {text}")
+    builder.line(f"call void {text}")
+    return Value("i32", "0")
 
 
 def _call(builder: Builder, function: ScalarFunction, args: list[Value]) -> Value:

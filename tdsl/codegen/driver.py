@@ -204,10 +204,11 @@ class _DriverEmitter(StatementEmitter):
                 self._held[slot] = each
                 with builder.hoisted(0):
                     self.put(slot, self.word(each) if isinstance(each, Expr) else self._bound(each))
-        block, self._launches = _slot_address(builder, first), self._launches + 1
+        block, number = _slot_address(builder, first), self._launches if launch.is_kernel else -1
+        self._launches += launch.is_kernel
         is_in_loop = any(scope.is_loop for scope in builder.scopes)
         if self.is_remote or not is_in_loop or not self._is_fixed(launch.scratch_bytes):
-            self.service("launch", block, self._launches - 1)
+            self.service("launch", block, number)
             return
         units, work = self.scalar(launch.units), self.scalar(launch.work)
         is_small = binary(builder, "icmp ult", work, run_field(builder, _RUN, "direct_work"))
@@ -220,7 +221,7 @@ class _DriverEmitter(StatementEmitter):
             )
             builder.line(f"call void {function.text}({arguments}, i64 0, {units}, {scratch})")
         with builder.branch(binary(builder, "xor", is_direct, Value("i1", "true"))):
-            self.service("launch", block, self._launches - 1)
+            self.service("launch", block, number)
 
     def _transfer(self, way: str, source: Expr, offset: Expr, mask: Expr, word: Value) -> None:
         pointer, left = address(self, source, offset)

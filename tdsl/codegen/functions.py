@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from tdsl.codegen.builder import Builder, Loop, Module, Value, linker_name
+from tdsl.codegen.calls import call_address, word_array
 from tdsl.codegen.expressions import ExpressionEmitter
 from tdsl.codegen.instructions import binary
 from tdsl.codegen.memory import address, advance, emit_store
@@ -22,6 +23,7 @@ from tdsl.ir.loops.statements import (
     Comment,
     Fail,
     For,
+    Foreign,
     Function,
     If,
     Poll,
@@ -183,8 +185,25 @@ class StatementEmitter(ExpressionEmitter):
                 self.builder.line(
                     f"call void @llvm.prefetch({pointer}, i32 0, i32 {locality}, i32 1)"
                 )
+            case Foreign():
+                self._call_foreign(statement)
             case Comment(text):
                 self.builder.line("; " + ascii(text)[1:-1])
+
+    def _call_foreign(self, call: Foreign) -> None:
+        def word(each: Expr | tuple[Expr, ...]) -> Value:
+            if isinstance(each, tuple):
+                return word_array(self.builder, list(map(word, each)))
+            if each.op != "load":
+                return self.scalar(each)
+            pointer, left = address(self, each.buffer, each.offset)
+            return advance(self.builder, pointer, memory_type(each.dtype), left)
+
+        function, words = self.scalar(call.function), list(map(word, call.arguments))
+        status = call_address(self.builder, function, words, call.status is not None)
+        self.forget(changed_by([call]))
+        if call.status is not None:
+            self.bind(call.status, status)
 
     def _with_values(self, names: Iterable[Expr]) -> list[Expr]:
         return [name for name in names if name.op == "variable" and name in self.builder.values]

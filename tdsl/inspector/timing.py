@@ -49,7 +49,7 @@ def timed_runs(variant: CpuVariant, leaves: Sequence[Any], launches: int) -> Ite
         numbers, ticks = np.array(clock.marks).T
         _, overhead, *spans = np.diff(ticks)
         seconds = np.maximum(np.array(spans) - overhead, 1) * 1e-9
-        yield np.bincount(numbers[3:], seconds, launches).tolist()
+        yield np.bincount(numbers[3:] + 1, seconds, launches + 1)[1:].tolist()  # -1 is a library's
 
 
 def _with_same_strides(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

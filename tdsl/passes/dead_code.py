@@ -17,9 +17,11 @@ def without_dead_code(graph: Graph) -> Graph:
     nodes = list(all_nodes(graph.nodes))
     raising = [x for x in nodes if isinstance(x, Assert) and not _is_false(x.inputs[0])]
     calls = [x for x in nodes if isinstance(x, Call) and x.callee.has_effects]
+    loops = {x for x in calls if x.callee.rows}  # which write all their values
+    written = [x for x in nodes if isinstance(x, Output) and x.inputs[0] in loops]
     same = _unchanged(nodes)
     live, positions = _find_live(
-        nodes, same, [*graph.arguments, *roots_of(graph), *raising, *calls]
+        nodes, same, [*graph.arguments, *roots_of(graph), *raising, *calls, *written]
     )
     if not positions:
         return replace(graph, nodes=tuple(node for node in graph.nodes if node in live))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import all_of, load, maximum
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, postorder
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import ENDLESS
-from tdsl.ir.loops.statements import Allocate, Fail, For, If, Launch, Statement, Temporary
+from tdsl.ir.loops.statements import Allocate, Fail, For, Function, If, Launch, Statement, Temporary
 from tdsl.ir.loops.walk import defined_by, operands
 from tdsl.ir.stages.steps import Invoke, Reserve, Step, transformed
 from tdsl.ir.stages.storage import Storage
@@ -20,7 +21,7 @@ from tdsl.schedule.vectors import Statements
 
 
 def lower_driver(plan: Plan, launch: Callable[[Kernel], Launch], sizes: Sizes) -> Statements:
-    storage = plan.storage
+    storage, functions = plan.storage, dict[Function, Function]()
 
     def allocations(buffers: Iterable[Expr]) -> Statements:
         """Buffers whose size the call does not know as it begins get memory when it does."""
@@ -33,7 +34,11 @@ def lower_driver(plan: Plan, launch: Callable[[Kernel], Launch], sizes: Sizes) -
             shape = (step.rows, *storage.layouts[step.buffer].shape[1:])
             return [Allocate(step.buffer, _bytes(step.buffer, shape, sizes), True)]
         if isinstance(step, Invoke):
-            return [*allocations(step.written), lower_call(step)]
+            call = lower_call(step, f"rows{len(functions)}")
+            if isinstance(call, Launch):
+                function = functions.setdefault(replace(call.function, name=""), call.function)
+                call = replace(call, function=function)
+            return [*allocations(step.written), call]
         kernel = plan.kernels[step]
         written = [each for stage in kernel.group.members for each in stage.written]
         launched = launch(kernel)

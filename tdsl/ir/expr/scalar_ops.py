@@ -39,7 +39,7 @@ class ScalarFunction:
     result: DType
     llvm: str = field(repr=False)
     reference: Callable[..., Any] = field(repr=False, compare=False)
-    # A library's loop in this process: `void symbol(i64 count, ptr operand, ..., ptr result)`.
+    # A ufunc's loop in this process. The first two operands are its address and that of its data.
     is_foreign: bool = False
 
 

@@ -216,6 +216,28 @@ class Branch(Node):
     if_false: Region
 
 
+@record
+class RowLoop:
+    """How compiled code makes a call without Python, by a library's loop over a batch of rows.
+
+    The call's first input holds addresses, and the arrays are the next `operands` and the values.
+    """
+
+    kind: str  # whose C signature the loop has: a generalized "ufunc", "sort" or "argsort"
+    operands: int
+    batch_rank: int  # the first axes of an array that are not in its core, if it has any
+    cores: tuple[tuple[int, ...], ...]  # of each array, the axes within one row
+    sizes: tuple[tuple[int, int], ...]  # the array and the axis of each size that the loop is told
+    at_once: int = 1  # rows that it does better to have together
+    failure: tuple[type[Exception], str] | None = None  # what its flag for "invalid" means
+
+    def needs_dense(self, position: int, rank: int) -> bool:
+        """Whether an input's last axis must be contiguous, as the parts of a complex one must."""
+        if not 0 < position <= self.operands:
+            return False
+        return self.kind != "ufunc" or rank > self.batch_rank + len(self.cores[position - 1])
+
+
 @record(eq=False)
 class Callee:
     """A Python function that takes an array for each input, and gives one for each value."""
@@ -226,6 +248,7 @@ class Callee:
     has_effects: bool = False  # it is called even if nothing uses its values, if only to raise
     is_trusted: bool = False  # it neither changes its inputs nor keeps them
     takes_out: bool = False  # it may be given `out=`, an array to put its one value in
+    rows: RowLoop | None = None
 
 
 @record(eq=False, kw_only=True)

@@ -110,6 +110,23 @@ class Prefetch:
 
 
 @record
+class Foreign:
+    """Call a C function of this process by its address, from a kernel.
+
+    An argument is a word, or a tuple of words that is passed as an array. A word is an index, or
+    a load, which stands for its element's address. The function may write those buffers.
+    """
+
+    function: Expr
+    arguments: tuple[Expr | tuple[Expr, ...], ...]
+    status: Expr | None = None  # a variable for the int32 that it returns
+
+    @property
+    def words(self) -> list[Expr]:
+        return [x for each in self.arguments for x in (each if isinstance(each, tuple) else [each])]
+
+
+@record
 class Comment:
     text: str
 
@@ -188,6 +205,7 @@ class Launch:
     units: Expr
     scratch_bytes: Expr  # for each thread, aligned to 64
     work: Expr  # an estimate in processor cycles, to tell whether threads would pay
+    is_kernel: bool = True  # one of the plan's, and not the rows of a library call
 
 
 @record
@@ -227,7 +245,7 @@ class Call:
 
 
 Statement: TypeAlias = (
-    (For | While | Break | If | Fail | Poll | Assign | Store | Prefetch | Comment)
+    (For | While | Break | If | Fail | Poll | Assign | Store | Prefetch | Foreign | Comment)
     | (Barrier | Exchange | MultiplyTiles)
     | (Launch | Allocate | Call)
 )

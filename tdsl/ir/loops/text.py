@@ -18,6 +18,7 @@ from tdsl.ir.loops.statements import (
     Exchange,
     Fail,
     For,
+    Foreign,
     Function,
     If,
     Launch,
@@ -122,6 +123,16 @@ def _view(view: View, texts: Iterator[str]) -> str:
     return f"view({source}, shape=[{shape}], strides=[{strides}])"
 
 
+def _foreign(call: Foreign, texts: Iterator[str]) -> str:
+    def text(each: Expr | tuple[Expr, ...]) -> str:
+        if isinstance(each, tuple):
+            return f"[{', '.join(map(text, each))}]"
+        return f"address({next(texts)}[{next(texts)}])" if each.op == "load" else next(texts)
+
+    target = "" if call.status is None else f"{call.status.name} = "
+    return f"{target}foreign({next(texts)})({', '.join(map(text, call.arguments))})"
+
+
 def _is_leaf(expr: Expr) -> bool:
     return expr.op in NAMES or expr.is_constant
 
@@ -197,6 +208,8 @@ class _Printer:
                 given = [_view(a, rest) if isinstance(a, View) else next(rest) for a in arguments]
                 targets = "".join(f"{_view(each, rest)}, " for each in results)
                 return [f"{targets}{'= ' if results else ''}call({name})({', '.join(given)})"]
+            case Foreign():
+                return [_foreign(statement, iter(texts))]
             case Assign():
                 return self._assignments(statement, texts)
             case Store(buffer, mask=mask):

@@ -16,6 +16,7 @@ from tdsl.ir.loops.statements import (
     Exchange,
     Fail,
     For,
+    Foreign,
     Function,
     If,
     Launch,
@@ -93,7 +94,7 @@ class _Verifier:
         kind, require = type(statement).__name__, self.require
         if isinstance(statement, Launch | Allocate | Call):
             require(self.is_driver, f"only the driver may have a {kind}")
-        if isinstance(statement, Barrier | Exchange | MultiplyTiles | Prefetch):
+        if isinstance(statement, Barrier | Exchange | MultiplyTiles | Prefetch | Foreign):
             require(not self.is_driver, f"only a kernel may have a {kind}")
         match statement:
             case For(position, stop, body, start, step):
@@ -118,6 +119,8 @@ class _Verifier:
                     fits, f"{target}, of {target.dtype}, is given {value.dtype}[{offset.dtype}]"
                 )
                 require(target not in self.constants, f"the constant {target} is written")
+            case Foreign(status=status) if status is not None:
+                known.add(status)
             case Launch(function, arguments):
                 wanted, given = (map(_type, each) for each in (function.parameters, arguments))
                 require(list(wanted) == list(given), f"{function.name} gets the wrong arguments")

@@ -13,6 +13,7 @@ from tdsl.ir.loops.statements import (
     Exchange,
     Fail,
     For,
+    Foreign,
     If,
     Launch,
     MultiplyTiles,
@@ -38,6 +39,9 @@ def operands(statement: Statement) -> list[Expr]:
             return [statement.buffer, statement.offset, statement.value, statement.mask]
         case Prefetch():
             return [statement.buffer, statement.offset]
+        case Foreign(function):
+            parts = ([x.buffer, x.offset] if x.op == "load" else [x] for x in statement.words)
+            return [function, *(each for part in parts for each in part)]
         case Exchange():
             return [*statement.values, statement.source]
         case MultiplyTiles(variables, left, right):
@@ -47,8 +51,8 @@ def operands(statement: Statement) -> list[Expr]:
         case Allocate():
             return [statement.bytes]
         case Call():
-            parts = (*statement.arguments, *statement.results)
-            return [e for part in parts for e in (part.words if isinstance(part, View) else [part])]
+            given = (*statement.arguments, *statement.results)
+            return [e for part in given for e in (part.words if isinstance(part, View) else [part])]
     return []
 
 
@@ -60,7 +64,7 @@ def changed_by(body: Iterable[Statement]) -> dict[Expr, None]:
             changed |= dict.fromkeys(statement.variables)
         elif isinstance(statement, Store | Allocate):
             changed[statement.buffer] = None
-        elif isinstance(statement, Launch | Call):
+        elif isinstance(statement, Launch | Call | Foreign):
             changed |= dict.fromkeys(e for e in operands(statement) if e.op == "buffer")
     return changed
 
@@ -75,6 +79,8 @@ def defined_by(body: Iterable[Statement]) -> set[Expr]:
     for statement in walk(body):
         if isinstance(statement, Assign | Exchange):
             names.update(statement.variables)
+        elif isinstance(statement, Foreign) and statement.status is not None:
+            names.add(statement.status)
         elif isinstance(statement, For | Allocate):
             names.add(statement.position if isinstance(statement, For) else statement.buffer)
     return names

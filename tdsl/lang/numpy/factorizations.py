@@ -18,17 +18,24 @@ from tdsl.ir.graph.nodes import Node, Shape
 from tdsl.lang.numpy import elementwise, linalg, small_matrices
 from tdsl.lang.numpy.creation import eye
 from tdsl.lang.numpy.elementwise import where
-from tdsl.lang.numpy.library_calls import Outline, call_library
+from tdsl.lang.numpy.library_calls import Outline, call_library, call_ufunc_loop
 from tdsl.lang.numpy.promotion import result_type
 from tdsl.lang.numpy.small_matrices import LinAlgError, is_small
 from tdsl.lang.numpy.views import moveaxis
-from tdsl.lang.tracer.context import DomainError, current, located
+from tdsl.lang.tracer.context import DomainError, current, decide, located
 from tdsl.lang.tracer.library import library
 from tdsl.lang.tracer.primitives import ArrayLike, as_tensor, broadcast, cast, fresh
 from tdsl.lang.tracer.shapes import broadcast_shapes, count, describe, equate, extent
 from tdsl.lang.tracer.symbolic import number
 from tdsl.lang.tracer.tensor import Tensor
 
+_LARGEST_POOLED = 64  # side of a matrix
+_FAILURES = {
+    **dict.fromkeys(("solve", "inv"), "Singular matrix"),
+    **dict.fromkeys(("eigh", "eigvalsh"), "Eigenvalues did not converge"),
+    "cholesky": "Matrix is not positive definite",
+    "svd": "SVD did not converge",
+}
 # What gives the same for a real number and for the complex one that equals it.
 _INDIFFERENT = (
     "abs",
@@ -110,9 +117,31 @@ def _double(x: Tensor, dtype: DType) -> Tensor:
     return cast(x, COMPLEX128 if dtype.is_complex else FLOAT64)
 
 
-def _lapack(name: str, inputs: Sequence[Tensor], *results: Outline, **options: Any) -> list[Tensor]:
+def _lapack(
+    name: str, inputs: Sequence[Tensor], *results: Outline, loop: str = "", **options: Any
+) -> list[Tensor]:
+    """`loop` is NumPy's ufunc for it, which can run on the pool if LAPACK's threads would not."""
+
+    def natively(*given: Tensor) -> list[Tensor] | None:
+        sides = [n for each in given for n in each.extents[-2:]]
+        if not loop or not all(not n.is_dynamic and decide(n <= _LARGEST_POOLED) for n in sides):
+            return None
+        kind, batch = result_type(*given), broadcast_shapes(*[x.extents[:-2] for x in given])
+        wide = [broadcast(_double(x, kind), (*batch, *x.extents[-2:])) for x in given]
+        outlines = [(shape, COMPLEX128 if each.is_complex else FLOAT64) for shape, each in results]
+        ufunc = getattr(getattr(np.linalg, "_umath_linalg", None), loop, None)
+        failure = (LinAlgError, _FAILURES[name]) if name in _FAILURES else None
+        found = call_ufunc_loop(f"numpy.linalg.{name}", ufunc, wide, outlines, failure=failure)
+        return found and [cast(x, each) for x, (_, each) in zip(found, results, strict=True)]
+
     function = getattr(np.linalg, name)
-    return call_library(f"numpy.linalg.{name}", function, inputs, results, **options)
+    return call_library(f"numpy.linalg.{name}", function, inputs, results, natively, **options)
+
+
+def _triangle(UPLO: str) -> str:
+    if UPLO.upper() not in ("L", "U"):
+        raise DomainError(f"UPLO must be 'L' or 'U', not {UPLO!r}")
+    return "lo" if UPLO.upper() == "L" else "up"
 
 
 def _shorter(x: Tensor) -> Expr:
@@ -129,7 +158,7 @@ def solve(a: ArrayLike, b: ArrayLike) -> Tensor:
         raise LinAlgError(f"shapes {describe(a.extents)} and {describe(b.extents)} do not agree")
     batch, dtype = broadcast_shapes(a.extents[:-2], b.extents[:-2]), result_type(a, b)
     if not is_small(a.extents[-1]):
-        return _lapack("solve", [a, b], ((*batch, *b.extents[-2:]), dtype))[0]
+        return _lapack("solve", [a, b], ((*batch, *b.extents[-2:]), dtype), loop="solve")[0]
     a, b = (broadcast(_double(x, dtype), (*batch, *x.extents[-2:])) for x in (a, b))
     return cast(small_matrices.solve(a, b), dtype)
 
@@ -140,7 +169,7 @@ def inv(a: ArrayLike) -> Tensor:
     x = _matrices(a, square=True)
     if is_small(x.extents[-1]):
         return solve(x, eye(operator.index(x.shape[-1]), dtype=x.dtype))
-    return _lapack("inv", [x], (x.extents, x.element))[0]
+    return _lapack("inv", [x], (x.extents, x.element), loop="inv")[0]
 
 
 @library("linalg.matrix_power")
@@ -162,7 +191,7 @@ def det(a: ArrayLike) -> Tensor:
     """The determinant of each matrix."""
     x = _matrices(a, square=True)
     if not is_small(x.extents[-1]):
-        return _lapack("det", [x], (x.extents[:-2], x.element))[0]
+        return _lapack("det", [x], (x.extents[:-2], x.element), loop="det")[0]
     pivots = small_matrices.pivots(_double(x, x.element))
     return fresh(cast(functools.reduce(operator.mul, pivots), x.element))
 
@@ -173,7 +202,9 @@ def slogdet(a: ArrayLike) -> SlogdetResult:
     x = _matrices(a, square=True)
     batch, dtype = x.extents[:-2], x.element
     if not is_small(x.extents[-1]):
-        return SlogdetResult(*_lapack("slogdet", [x], (batch, dtype), (batch, dtype.part)))
+        return SlogdetResult(
+            *_lapack("slogdet", [x], (batch, dtype), (batch, dtype.part), loop="slogdet")
+        )
     pivots = small_matrices.pivots(_double(x, dtype))
     sign = functools.reduce(operator.mul, map(elementwise.sign, pivots))
     size = functools.reduce(operator.add, [elementwise.log(abs(each)) for each in pivots])
@@ -185,7 +216,8 @@ def cholesky(a: ArrayLike, *, upper: bool = False) -> Tensor:
     """The triangular factor of each matrix. Raises LinAlgError unless it is positive definite."""
     x = _matrices(a, square=True)
     if not is_small(x.extents[-1]):
-        return _lapack("cholesky", [x], (x.extents, x.element), upper=upper)[0]
+        loop = "cholesky_up" if upper else "cholesky_lo"
+        return _lapack("cholesky", [x], (x.extents, x.element), loop=loop, upper=upper)[0]
     lower = cast(small_matrices.cholesky(_double(x.mT if upper else x, x.element)), x.element)
     return fresh(lower.mT if upper else lower)
 
@@ -195,14 +227,15 @@ def eigh(a: ArrayLike, UPLO: str = "L") -> EigResult:
     """The eigenvalues, ascending, and the eigenvectors of symmetric or Hermitian matrices."""
     x = _matrices(a, square=True)
     results = (x.extents[:-1], x.element.part), (x.extents, x.element)
-    return EigResult(*_lapack("eigh", [x], *results, UPLO=UPLO))
+    return EigResult(*_lapack("eigh", [x], *results, loop=f"eigh_{_triangle(UPLO)}", UPLO=UPLO))
 
 
 @library("linalg.eigvalsh")
 def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Tensor:
     """The eigenvalues of `eigh`."""
     x = _matrices(a, square=True)
-    return _lapack("eigvalsh", [x], (x.extents[:-1], x.element.part), UPLO=UPLO)[0]
+    loop = f"eigvalsh_{_triangle(UPLO)}"
+    return _lapack("eigvalsh", [x], (x.extents[:-1], x.element.part), loop=loop, UPLO=UPLO)[0]
 
 
 def _general(name: str, x: Tensor, *shapes: Shape) -> list[Tensor]:
@@ -248,12 +281,13 @@ def svd(
     x = _matrices(a)
     (*batch, rows, columns), inner = x.extents, _shorter(x)
     values = (*batch, inner), x.element.part
+    loop = "" if hermitian else "svd" if not compute_uv else "svd_f" if full_matrices else "svd_s"
     if not compute_uv:
-        return _lapack("svd", [x], values, compute_uv=False, hermitian=hermitian)[0]
+        return _lapack("svd", [x], values, loop=loop, compute_uv=False, hermitian=hermitian)[0]
     left = (*batch, rows, rows if full_matrices else inner), x.element
     right = (*batch, columns if full_matrices else inner, columns), x.element
     options = {"full_matrices": full_matrices, "hermitian": hermitian}
-    return SVDResult(*_lapack("svd", [x], left, values, right, **options))
+    return SVDResult(*_lapack("svd", [x], left, values, right, loop=loop, **options))
 
 
 @library("linalg.svdvals")

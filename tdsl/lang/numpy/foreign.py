@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 import sys
@@ -11,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir.dtypes import FROM_NUMPY, INT64, DType
+from tdsl.ir.dtypes import INT64, DType
 from tdsl.ir.errors import DTypeError
 from tdsl.ir.expr.scalar_ops import ScalarFunction
 from tdsl.lang.numpy import elementwise, reductions, views
+from tdsl.lang.numpy.addresses import ufunc_loop
 from tdsl.lang.numpy.elementwise import where
 from tdsl.lang.numpy.library_calls import call_library
 from tdsl.lang.numpy.promotion import Operand, operand
@@ -24,57 +24,6 @@ from tdsl.lang.tracer.library import FUNCTIONS, library
 from tdsl.lang.tracer.primitives import ArrayLike, apply, as_dtype, as_tensor, cast, fresh
 from tdsl.lang.tracer.shapes import broadcast_shapes
 from tdsl.lang.tracer.tensor import Tensor
-
-
-class _Ufunc(ctypes.Structure):
-    """The start of NumPy's PyUFuncObject."""
-
-    _fields_ = (
-        ("head", ctypes.c_char * object.__basicsize__),
-        *((name, ctypes.c_int) for name in ("nin", "nout", "nargs", "identity")),
-        *((name, ctypes.POINTER(ctypes.c_int64)) for name in ("functions", "data")),
-        ("ntypes", ctypes.c_int),
-    )
-
-
-def _find_loop(ufunc: np.ufunc, dtypes: tuple[DType, ...]) -> list[int] | None:
-    """The addresses of the inner loop and of its data, if a kernel can call it."""
-    fields = _Ufunc.from_address(id(ufunc))
-    is_plain = all(each.kind in "biu" or (each.is_float and each.bytes > 2) for each in dtypes)
-    if not is_plain or (fields.nin, fields.nout, fields.ntypes) != (ufunc.nin, 1, ufunc.ntypes):
-        return None
-    for number, codes in enumerate(ufunc.types):
-        if tuple(FROM_NUMPY.get(np.dtype(c)) for c in codes.replace("->", "")) == dtypes:
-            address = fields.functions[number] if fields.functions else 0
-            return [address, fields.data[number] if fields.data else 0] if address else None
-    return None
-
-
-def _caller(dtypes: tuple[DType, ...]) -> tuple[str, str]:
-    """The name and the text of a function that passes arrays of these dtypes to an inner loop."""
-    symbol, count = f"ufunc_loop_{'_'.join(map(str, dtypes))}", len(dtypes)
-    parameters = ", ".join(f"ptr %array{k}" for k in range(count))
-    lines = [
-        f"define void @{symbol}(i64 %count, ptr %loop.slot, ptr %data.slot, {parameters}) {{",
-        f"%arrays = alloca [{count} x ptr]",
-        f"%steps = alloca [{count} x i64]",
-        "%counts = alloca i64",
-        "store i64 %count, ptr %counts",
-    ]
-    for k, dtype in enumerate(dtypes):
-        lines += [
-            f"%array{k}.slot = getelementptr ptr, ptr %arrays, i64 {k}",
-            f"store ptr %array{k}, ptr %array{k}.slot",
-            f"%step{k}.slot = getelementptr i64, ptr %steps, i64 {k}",
-            f"store i64 {dtype.bytes}, ptr %step{k}.slot",
-        ]
-    lines += [
-        "%loop = load ptr, ptr %loop.slot",
-        "%data = load ptr, ptr %data.slot",
-        "call void %loop(ptr %arrays, ptr %counts, ptr %steps, ptr %data)",
-        "ret void",
-    ]
-    return symbol, "\n  ".join(lines) + "\n}\n"
 
 
 def _resolved(ufunc: np.ufunc, operands: list[Operand], dtype: Any) -> tuple[DType, ...]:
@@ -96,15 +45,16 @@ def traced_ufunc(ufunc: np.ufunc, name: str) -> Callable[..., Any]:
         operands, out = [operand(each) for each in args[: ufunc.nin]], args[ufunc.nin :] or out
         dtypes = _resolved(ufunc, operands, dtype)
         inputs = list(map(as_tensor, operands, dtypes))
-        if current().is_on_host() and (addresses := _find_loop(ufunc, dtypes)):
-            # As data, since the code outlives this process in the disk cache.
-            table, (symbol, text) = as_tensor(addresses), _caller(dtypes)
+        is_plain = all(x.kind in "biu" or (x.is_float and x.bytes > 2) for x in dtypes)
+        is_fused = is_plain and ufunc.nout == 1 and current().is_on_host()
+        if is_fused and (addresses := ufunc_loop(ufunc, dtypes)):
+            table = as_tensor(addresses)
             types = (INT64, INT64, *dtypes[:-1])
 
             def reference(loop: int, data: int, *values: Any) -> Any:
                 return ufunc(*values, signature=tuple(each.numpy for each in dtypes))
 
-            loop = ScalarFunction(name, symbol, types, dtypes[-1], text, reference, is_foreign=True)
+            loop = ScalarFunction(name, "", types, dtypes[-1], "", reference, is_foreign=True)
             results = [apply(loop, [table[0], table[1], *inputs], types, dtypes[-1])]
         else:
             shape = broadcast_shapes(*[each.extents for each in inputs])

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir.dtypes import FLOAT64, DType
+from tdsl.ir.dtypes import FLOAT64, DType, complex_of
 from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.expr.expression import ZERO, Expr
 from tdsl.lang.numpy.creation import arange, zeros
-from tdsl.lang.numpy.elementwise import where
-from tdsl.lang.numpy.library_calls import call_library
+from tdsl.lang.numpy.elementwise import sqrt, where
+from tdsl.lang.numpy.joining import with_item
+from tdsl.lang.numpy.library_calls import call_library, call_ufunc_loop
 from tdsl.lang.numpy.movement import roll
 from tdsl.lang.numpy.views import moveaxis
 from tdsl.lang.tracer.context import DomainError, decide
@@ -24,6 +25,7 @@ from tdsl.lang.tracer.symbolic import number
 from tdsl.lang.tracer.tensor import Tensor
 
 _LONGEST_PRODUCT = 32  # up to here, n * n fused terms cost less than a call and its copies
+_ROWS_AT_ONCE = 8  # pocketfft works out its twiddle factors in each call, and has rows in lanes
 _OF_REALS, _TO_REALS = ("rfft", "ihfft"), ("irfft", "hfft")
 
 
@@ -72,6 +74,30 @@ def _by_numpy(
     )
 
 
+def _by_loop(x: Tensor, name: str, axis: int, points: Expr, norm: Any, part: DType) -> Any:
+    """One axis, by the loop of pocketfft that NumPy would call; or None."""
+    if points.is_dynamic:
+        return None
+    loop = {"ihfft": "rfft", "hfft": "irfft"}.get(name, name)
+    if loop == "rfft":
+        loop += "_n_even" if decide((points % 2).equals(0)) else "_n_odd"
+    n, is_inverse = as_tensor(number(points), part), name[0] == "i"
+    is_scaled = (norm == "forward") != is_inverse
+    factor = 1 / sqrt(n) if norm == "ortho" else 1 / n if is_scaled else as_tensor(1, part)
+    x = cast(x.conj() if name == "hfft" else x, part if name in _OF_REALS else complex_of(part))
+    length = _result_length(name, points)
+    outline = with_item(x.extents, axis, length), part if name in _TO_REALS else complex_of(part)
+    found = call_ufunc_loop(
+        f"numpy.fft.{name}",
+        getattr(getattr(np.fft, "_pocketfft_umath", None), loop, None),
+        [x, factor, as_tensor(number(length))],
+        [outline],
+        [(axis,), (), (axis,)],
+        at_once=_ROWS_AT_ONCE,
+    )
+    return found and (found[0].conj() if name == "ihfft" else found[0])
+
+
 def _transform(
     name: str, x: Tensor, sizes: Sequence[Any], axes: Sequence[int], norm: Any
 ) -> Tensor:
@@ -99,8 +125,15 @@ def _transform(
     inputs = [x, *(counts if name in _TO_REALS else counts[::-1])]
     name += "n" * (len(axes) > 1)
     options = {"name": name, "axes": tuple(axes), "norm": norm}
+
+    def natively(x: Any, *_: Tensor) -> list[Tensor] | None:
+        for step in steps:
+            if (x := _by_loop(x, *step, norm, dtype.part)) is None:
+                return None
+        return [x]
+
     outline = [(tuple(shape), dtype)]
-    return call_library(f"numpy.fft.{name}", _by_numpy, inputs, outline, **options)[0]
+    return call_library(f"numpy.fft.{name}", _by_numpy, inputs, outline, natively, **options)[0]
 
 
 def _published(function: Any, name: str, doc: str) -> Any:

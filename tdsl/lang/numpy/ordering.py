@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from tdsl.ir.graph.nodes import axes_of, operand
 from tdsl.lang.numpy.creation import zeros
 from tdsl.lang.numpy.elementwise import isnan, maximum, minimum, where
 from tdsl.lang.numpy.joining import stack, with_item
-from tdsl.lang.numpy.library_calls import call_library
+from tdsl.lang.numpy.library_calls import call_library, call_sort_loop
 from tdsl.lang.numpy.views import moveaxis, ravel
 from tdsl.lang.numpy.writing import write
 from tdsl.lang.tracer.context import DomainError, current, decide
@@ -134,7 +135,8 @@ def _ordered(name: str, a: ArrayLike, axis: int | None, kind: str, descending: b
     last = last[..., ::-1] if descending else last
     outline = [(last.extents, values.element)]
     function: Any = _sort if name == "sort" else np.argsort
-    (result,) = call_library(f"numpy.{name}", function, [last], outline, kind=kind)
+    natively = functools.partial(call_sort_loop, name, outline[0], kind)
+    (result,) = call_library(f"numpy.{name}", function, [last], outline, natively, kind=kind)
     if descending:
         result = result[..., ::-1] if name == "sort" else last.shape[-1] - 1 - result[..., ::-1]
     return fresh(moveaxis(result, -1, axis))

@@ -150,6 +150,7 @@ def run_driver(description: Word, frame: Word, record: Word) -> Word:
         c.acquire_gil(run.thread_state)
     return_if(run.is_stopped == 0, 1)
     with when(run.last_unit != RAISED):
+        c.clear_error()  # a library's loop may have set its own
         ask_python(record, REQUESTS.index("fail"), run.address_of("failure"))
     return Word("0")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import starmap
 
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr.algebra import cast, where
@@ -93,19 +94,18 @@ class _RegionBuilder(Builder):
             axes = [] if ZERO in like.shape else list(live_axes(like.shape))
             return self.storage.new_target(like.dtype, axes)
 
-        def in_memory(given: Node) -> Expr:
+        def in_memory(number: int, given: Node) -> Expr:
             if ZERO in given.shape:
                 return declared(given)
             (flat,) = self.storage.flatten([value := self.values[given]])
             is_direct = flat.op == "load" and flat.mask is TRUE and not accesses([flat.offset])
-            return (
-                value
-                if is_direct and strides_of(flat, given.shape) is not None
-                else self.copy_of(given)
-            )
+            strides, rows = strides_of(flat, given.shape) if is_direct else None, node.callee.rows
+            if strides and rows and rows.needs_dense(number, len(strides)):
+                strides = strides if strides[-1] is ONE else None
+            return self.copy_of(given) if strides is None else value
 
         wanted = {k: x for (owner, k), x in self.output_nodes.items() if owner is node}
-        arrays = (*map(in_memory, node.inputs), *map(declared, wanted.values()))
+        arrays = (*starmap(in_memory, enumerate(node.inputs)), *map(declared, wanted.values()))
         shapes = tuple(each.shape for each in (*node.inputs, *wanted.values()))
         self.stages.append(Invoke(node.callee, arrays, shapes, tuple(wanted), node.source))
         self.outputs[node] = [(ZERO, False)] * (max(wanted, default=0) + 1)

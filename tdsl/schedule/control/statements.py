@@ -9,7 +9,7 @@ from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import substitute
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, constant
 from tdsl.ir.graph.nodes import Shape
-from tdsl.ir.loops.statements import Assign, Break, Call, Fail, For, If, View
+from tdsl.ir.loops.statements import Assign, Break, Call, Fail, For, If, Launch, View
 from tdsl.ir.stages.steps import Invoke, Let, Raise, Repeat, Step, When
 from tdsl.schedule.vectors import Statements
 
@@ -28,19 +28,24 @@ def strides_of(element: Expr, shape: Shape) -> list[Expr] | None:
     return strides
 
 
-def lower_call(step: Invoke) -> Call:
+def lower_call(step: Invoke, name: str) -> Call | Launch:
+    """`name` is for the function, if the call needs one."""
     views = []
     for element, shape in zip(step.arrays, step.shapes, strict=True):
         strides, axes = strides_of(element, shape), [x for x in element.free if x.op == "axis"]
         assert strides is not None
         start = substitute(element.offset, dict.fromkeys(axes, ZERO))
         views.append(View(element.buffer, shape, tuple(strides), start))
+    inputs, callee = len(views) - len(step.positions), step.callee
+    if (rows := callee.rows) and rows.operands + len(step.positions) == len(rows.cores):
+        from tdsl.schedule.control.library import launch_rows
+
+        return launch_rows(rows, views[: 1 + rows.operands] + views[inputs:], name)
 
     def function(*arrays: Any, **out: Any) -> list[Any]:
         values = step.callee.function(*arrays, **out)
         return [values[position] for position in step.positions]
 
-    inputs, callee = len(views) - len(step.positions), step.callee
     function.__name__ = callee.name
     return Call(
         function,
