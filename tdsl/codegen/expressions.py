@@ -100,7 +100,7 @@ class ExpressionEmitter:
         if op == "rarely":
             return expr.args[0], expr.args[2]
         if op == "mask_of_bits":
-            return expr.args[:1]
+            return expr.args[:-1]
         if op == "load":
             # A load asks for just the pieces it wants of its offset and mask. Emitting the loads
             # among them beforehand keeps that from recursing.
@@ -133,7 +133,7 @@ class ExpressionEmitter:
         if op == "shuffle":
             return self._shuffle(expr)
         if op == "mask_of_bits":
-            return self._mask_of_bits(builder.values[expr.args[0]][0], expr.width)
+            return self._mask_of_bits([builder.values[a][0] for a in expr.args[:-1]], expr.width)
         if op == "any":
             return self._any(builder.values[expr.args[0]])
         if op in NAMES:
@@ -201,12 +201,10 @@ class ExpressionEmitter:
         wanted = [sources[number // width][number % width] for number in expr.value]
         return assemble(builder, wanted, self._natural_lanes(expr.dtype, expr.width))
 
-    def _mask_of_bits(self, bits: Value, width: int) -> Parts:
-        builder, lanes, parts = self.builder, self._natural_lanes(BOOL, width), []
-        for start in range(0, width, lanes):
-            shifted = binary(builder, "lshr", bits, Value("i64", str(start))) if start else bits
-            low = conversion(builder, "trunc", shifted, f"i{lanes}")
-            parts.append(builder.compute("i1", lanes, f"bitcast {low} to <{lanes} x i1>", low))
+    def _mask_of_bits(self, words: Parts, width: int) -> Parts:
+        builder, lanes = self.builder, part_lanes(self.builder, width, 1)
+        lows = [conversion(builder, "trunc", word, f"i{lanes}") for word in words]
+        parts = [builder.compute("i1", lanes, f"bitcast {x} to <{lanes} x i1>", x) for x in lows]
         return assemble(builder, lanes_of(parts)[:width], lanes) if width % lanes else parts
 
     def _any(self, parts: Parts) -> Parts:

@@ -21,9 +21,10 @@ def expand_comparison(expr: Expr, processor: Processor) -> Expr | None:
         keys, limit, least = known
         if least < min(keys):
             limit = _unproved("maximum", limit, constant(min(keys)))
-        if processor.has("avx512bw") and expr.width <= 64 and keys == tuple(range(expr.width)):
-            # Mask registers are set from an integer, which ties up no vector register.
-            return mask_of_bits((1 << cast(limit, INT64)) - 1, expr.width)
+        if processor.has("avx512bw") and keys == tuple(range(expr.width)):
+            # Mask registers are set from integers, which ties up no vector register.
+            later = [_unproved("maximum", limit - k, ZERO) for k in range(64, expr.width, 64)]
+            return mask_of_bits([(1 << cast(n, INT64)) - 1 for n in (limit, *later)], expr.width)
         limit = _unproved("minimum", limit, constant(max(keys) + 1))
         return pattern(keys, INT32) < cast(limit, INT32)
     if all(map(fits_32_bits, expr.args)):

@@ -32,9 +32,9 @@ def pattern(numbers: Iterable[int], dtype: DType = INDEX) -> Expr:
     return vector
 
 
-def mask_of_bits(bits: Expr, width: int) -> Expr:
-    """A mask whose lanes are the low bits of a scalar."""
-    return make("mask_of_bits", BOOL, (bits, lane(width)))
+def mask_of_bits(words: Iterable[Expr], width: int) -> Expr:
+    """A mask whose lanes are the bits of 64-bit scalars, from the lowest."""
+    return make("mask_of_bits", BOOL, (*words, lane(width)))
 
 
 def instruction(opcode: str, left: Expr, right: Expr) -> Expr:

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import cast, ceil_divide, load, rewrite, substitute_all
-from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, buffer, symbol
+from tdsl.ir.expr.algebra import cast, ceil_divide, load, rewrite, substitute, substitute_all
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, buffer, constant, symbol
 from tdsl.ir.stages.program import Fused, Group
 from tdsl.ir.stages.stage import Kind, Part, Stage, extent
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import Contraction, find_contraction
-from tdsl.schedule.grid import GridAxis
+from tdsl.schedule.grid import GridAxis, halo_of
 from tdsl.schedule.liveness import share_memory
 from tdsl.schedule.nest import Nest, Site, have_points
-from tdsl.schedule.plan import Kernel, Plan
+from tdsl.schedule.plan import ALIGNMENT, Kernel, Plan
 from tdsl.schedule.target import Target
 
 
@@ -73,8 +73,10 @@ class DirectTarget(Target):
         stages, offsets = _lift_offsets(stages)
         grid_axes = self.lay_grid(shared, stages, group, context)
         grid = tuple(grid_axes.values())
+        sliding = [(along, each.halo) for along, each in grid_axes.items() if each.slides]
+        lags = tuple(most - halo_of(stage, along) for along, most in sliding for stage in stages)
         stages, local = _into_tile(stages, grid_axes)
-        local, heirs = _share_scratch(stages, local)
+        local, heirs = (local, {}) if sliding else _share_scratch(stages, local)
         untiled: dict[Expr, Expr] = {}
         for each in grid:
             untiled |= each.named(each.extent) | {each.start: ZERO}
@@ -91,9 +93,8 @@ class DirectTarget(Target):
         cycles = sixteenths // 16
         tiles = tuple(self.choose_tiles(grid, nests, local, cycles, context))
         counts = tuple(map(ceil_divide, (each.extent for each in grid), tiles))
-        return Kernel(
-            name, group, grid, tiles, counts, nests, local, cycles, offsets=offsets, heirs=heirs
-        )
+        kernel = Kernel(name, group, grid, tiles, counts, nests, local, cycles)
+        return replace(kernel, offsets=offsets, heirs=heirs, lags=lags)
 
     def _plan_nest(self, stage: Stage, site: Site) -> Nest:
         nest = self._choose_nest(stage, site)
@@ -123,8 +124,9 @@ class DirectTarget(Target):
 
 def _namesakes(along: Expr, stages: list[Stage]) -> dict[Expr, int]:
     """The stages' own forms of an axis of the grid, each with its halo."""
-    own = {each: None for stage in stages for each in stage.axes if each.name == along.name}
-    return {each: (extent(each) - extent(along)).value for each in own}
+    return {
+        a: halo_of(stage, along) for stage in stages for a in stage.axes if a.name == along.name
+    }
 
 
 def _halo(along: Expr, stages: list[Stage]) -> int:
@@ -178,39 +180,52 @@ def _into_tile(
     stages: list[Stage], grid: dict[Expr, GridAxis]
 ) -> tuple[list[Stage], dict[Expr, Expr]]:
     """The stages over one tile, and the size of each local buffer."""
-    grid = {
-        each: replace(tiled, tile=tiled.tile + halo, count=tiled.count + halo)
-        for along, tiled in grid.items()
-        for each, halo in _namesakes(along, stages).items()
-    }
-    inside = {
-        each: ZERO if tiled.count is ONE else axis(each.name, tiled.count)
-        for each, tiled in grid.items()
-    }
-    positions = {each: tiled.start + inside[each] for each, tiled in grid.items()}
-    layouts, corners = {}, {}
-    for target in (each for stage in stages for each in stage.targets if each.op == "read"):
-        source, indices = target.buffer, target.indices
-        layouts[source] = Layout.dense([grid[a].tile if a in grid else extent(a) for a in indices])
-        corners[source] = [grid[each].start if each in grid else ZERO for each in indices]
+    lengths, starts, inside, turns, uneven = {}, {}, {}, {}, set()
+    for along, tiled in grid.items():
+        for each, halo in _namesakes(along, stages).items():
+            lengths[each], starts[each] = tiled.tile + halo, tiled.start
+            inside[each] = ZERO if tiled.count is ONE else axis(each.name, tiled.count + halo)
+            if tiled.slides:
+                inside[each], turns[each] = tiled.turn - (tiled.halo - halo), tiled.halo
+            elif tiled.halo:
+                uneven.add(each)
+    positions = {each: starts[each] + inside[each] for each in inside}
+    indices = {t.buffer: t.indices for stage in stages for t in stage.targets if t.op == "read"}
+    # Along an axis that slides, a buffer is a ring of the rows that its readers have yet to pass.
+    rings = dict.fromkeys(indices, 1)
+    for access in (each for stage in stages for each in stage.reads if each.op == "read"):
+        for own, at in zip(indices[access.buffer], access.indices, strict=True):
+            if own in turns:
+                behind = positions[own] - substitute(at, positions)
+                rings[access.buffer] = max(rings[access.buffer], behind.value + 1)
+    layouts = {}
+    for source, axes in indices.items():
+        shape = [constant(rings[source]) if a in turns else lengths.get(a, extent(a)) for a in axes]
+        if turns and axes[-1] in uneven:  # rows that start on cache lines
+            line = ALIGNMENT // source.dtype.bytes
+            shape[-1] = ceil_divide(shape[-1], line) * line
+        layouts[source] = Layout.dense(shape)
 
     def rule(expr: Expr) -> Expr:
         if expr.op != "read":
             return positions.get(expr, expr)
-        relative = [
-            at - start for at, start in zip(expr.indices, corners[expr.buffer], strict=True)
-        ]
+        relative = []
+        for own, at in zip(indices[expr.buffer], expr.indices, strict=True):
+            at -= starts.get(own, ZERO)
+            relative.append((at + turns[own]) % rings[expr.buffer] if own in turns else at)
         return load(expr.buffer, layouts[expr.buffer].offset(relative), expr.mask)
 
-    tiled = [
+    tiled_stages = [
         replace(
             stage.transform(lambda roots: rewrite(roots, rule, lambda expr: not expr.args)),
-            axes=tuple(inside.get(a, a) for a in stage.axes if inside.get(a) is not ZERO),
+            axes=tuple(
+                inside.get(a, a) for a in stage.axes if inside.get(a) is not ZERO and a not in turns
+            ),
             serial=tuple(substitute_all(stage.serial, positions)),
         )
         for stage in stages
     ]
-    return tiled, {source: layout.size for source, layout in layouts.items()}
+    return tiled_stages, {source: layout.size for source, layout in layouts.items()}
 
 
 def _share_scratch(

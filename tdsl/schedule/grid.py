@@ -9,9 +9,9 @@ from operator import mul
 from tdsl.ir.device import as_grid, whole_number
 from tdsl.ir.dtypes import INDEX, UINT64
 from tdsl.ir.expr.algebra import cast, maximum, minimum
-from tdsl.ir.expr.expression import ONE, Expr, constant, symbol, variable
+from tdsl.ir.expr.expression import ONE, Expr, axis, constant, symbol, variable
 from tdsl.ir.records import record
-from tdsl.ir.stages.stage import extent
+from tdsl.ir.stages.stage import Stage, extent
 
 
 @record
@@ -23,6 +23,7 @@ class GridAxis:
     start: Expr  # where this tile begins
     count: Expr  # and its length, which is less at the far edge
     halo: int = 0  # the furthest that any stage runs beyond it
+    slides: bool = False  # whether the stages take turns along it, one position at a time
 
     @staticmethod
     def over(along: Expr, slot: int, is_tiled: bool = True, halo: int = 0) -> GridAxis:
@@ -33,9 +34,20 @@ class GridAxis:
         tile, count = symbol(f"tile{slot}", lowest=1), variable(f"count{slot}", INDEX)
         return GridAxis(extent(along), tile, start, count, halo)
 
+    @property
+    def turn(self) -> Expr:
+        """If it slides, the position of the stages with the widest halo. The others lag behind."""
+        return axis("row", self.count + self.halo)
+
     def named(self, length: Expr) -> dict[Expr, Expr]:
         """The substitution that makes the tile this long. One that is always 1 has no names."""
         return {} if self.tile is ONE else {self.tile: length, self.count: length}
+
+
+def halo_of(stage: Stage, along: Expr) -> int:
+    """How far a stage runs beyond an axis of the grid, which it knows by the same name."""
+    own = next((each for each in stage.axes if each.name == along.name), along)
+    return int((extent(own) - extent(along)).value)
 
 
 def split_work(

@@ -7,7 +7,7 @@ from dataclasses import field
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import ceil_divide, minimum, substitute
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, symbol
-from tdsl.ir.loops.statements import Assign, Comment, Statement
+from tdsl.ir.loops.statements import Assign, Comment, If, Statement
 from tdsl.ir.records import record
 from tdsl.ir.stages.program import Group
 from tdsl.ir.stages.steps import Step, Verdict
@@ -15,7 +15,7 @@ from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
 from tdsl.schedule.grid import GridAxis, split_work
 from tdsl.schedule.nest import Nest
-from tdsl.schedule.vectors import Statements
+from tdsl.schedule.vectors import Statements, loop
 
 ALIGNMENT = 64
 
@@ -35,6 +35,7 @@ class Kernel:
     offsets: dict[Expr, Expr] = field(default_factory=dict, kw_only=True)  # by their symbols
     # Further local buffers, each with the one in `local` that is dead by then and leaves it room.
     heirs: dict[Expr, Expr] = field(default_factory=dict, kw_only=True)
+    lags: tuple[int, ...] = field(default=(), kw_only=True)  # of each nest, if an axis slides
 
     @property
     def units(self) -> Expr:
@@ -62,7 +63,7 @@ class Kernel:
 
     def particulars(self, buffers: list[Expr]) -> object:
         """Whatever shapes its code, besides its grid and its stages."""
-        return type(self)
+        return type(self), self.lags
 
     def lower_nest(self, nest: Nest) -> Statements:
         return nest.statements()
@@ -71,7 +72,12 @@ class Kernel:
         return [Comment(f"{nest.stage.name}: {nest.describe()}"), *self.lower_nest(nest)]
 
     def lower_body(self) -> Statements:
-        return [statement for nest in self.nests for statement in self.lower_described(nest)]
+        bodies = list(map(self.lower_described, self.nests))
+        if not self.lags:
+            return [statement for body in bodies for statement in body]
+        (turn,) = (each.turn for each in self.grid if each.slides)
+        pairs = zip(self.lags, bodies, strict=True)
+        return loop(turn, [If(turn >= lag, tuple(body)) for lag, body in pairs])
 
     def scratch_offsets(self) -> tuple[dict[Expr, Expr], list[Expr]]:
         """Where each local buffer starts, and where each nest's scratch ends.

@@ -55,7 +55,8 @@ def format_plan(plan: Plan, context: Context) -> str:
         lines += [
             "",
             f"{kernel.name}:",
-            f"  tiles    {by(info.shape)} in tiles of {by(info.tile)}",
+            f"  tiles    {by(info.shape)} in tiles of {by(info.tile)}"
+            + (", a row of each stage in turn" if kernel.lags else ""),
             f"  cores    {format_work(info.work)}",
             f"  scratch  {info.local_bytes:,} bytes a core" + (buffers and f" ({buffers})"),
         ]

@@ -1,4 +1,4 @@
-"""Which arrays a large kernel asks for ahead of time, and into which cache."""
+"""Which arrays a large kernel asks for ahead of time."""
 
 import re
 
@@ -13,11 +13,11 @@ def requests(function, *shapes):
 
 
 def test_a_vector_that_every_row_reuses_is_not_prefetched():
-    assert requests(lambda a, v: a @ v, (3000, 2000), 2000) == {("l1", "a")}
+    assert requests(lambda a, v: a @ v, (3000, 2000), 2000) == {("l2", "a")}
 
 
-def test_many_rows_at_once_stop_at_the_second_level():
-    found = requests(lambda x: x.sum(axis=0), (3000, 2000))
+def test_many_rows_at_once_are_asked_for_even_from_the_cache():
+    found = requests(lambda x: x.sum(axis=0), (1000, 2000))
     assert {level for level, name in found if name == "x"} == {"l2"}
 
 

@@ -14,9 +14,9 @@ from tdsl.schedule.axes import is_contiguous, positions_in, stride
 from tdsl.schedule.cpu.lanes import (
     VectorLoop,
     best_axis,
+    has_masks,
     masked_loop,
     overlapping_loop,
-    split_loop,
     unrolled_width,
     usual_loop,
 )
@@ -46,16 +46,13 @@ def plan_elementwise(stage: Stage, site: Site) -> Nest:
 def _vector_loop(stage: Stage, along: Expr, site: Site) -> VectorLoop:
     if cost(stage.values, along) >= CpuTuning.of(site.context).heavy_cost:
         return masked_loop
-    # Spreading a mask over the gaps of a strided load costs more than the load.
-    steps = [stride(each, along) for each in stage.reads]
-    has_gaps = any(step is not None and step.is_constant and step.value > 1 for step in steps)
-    chosen = split_loop if has_gaps and site.matters(TRUE) else usual_loop(site)
     # Without mask registers, no instruction moves just some of a vector's bytes.
     is_narrow = min(each.dtype.bytes for each in stage.accesses) < 4
-    if is_narrow and usual_loop(site) is split_loop and not extent(along).is_constant:
-        (target, value), is_large = _written(stage), site.matters(TRUE)
-        return overlapping_loop if is_large and target.buffer not in value.free else chosen
-    return chosen
+    if is_narrow and not has_masks(site) and not extent(along).is_constant:
+        target, value = _written(stage)
+        if site.matters(TRUE) and target.buffer not in value.free:
+            return overlapping_loop
+    return usual_loop(site)
 
 
 def _written(stage: Stage) -> list[Expr]:

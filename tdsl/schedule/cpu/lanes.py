@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from tdsl.ir.expr.expression import ZERO, Expr
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr
 from tdsl.ir.expr.index import bounds
 from tdsl.ir.loops.statements import For, If
 from tdsl.ir.stages.stage import Stage, cost, extent
@@ -51,8 +51,12 @@ def overlapping_loop(along: Expr, width: int, body: Body) -> Statements:
 
 
 def usual_loop(site: Site) -> VectorLoop:
-    """With mask registers a mask is nearly free, and saves compiling the body twice."""
-    return masked_loop if site.context.processor.vector_bytes > 32 else split_loop
+    """With mask registers a mask is cheap, so only a large stage has its body compiled twice."""
+    return masked_loop if has_masks(site) and not site.matters(TRUE) else split_loop
+
+
+def has_masks(site: Site) -> bool:
+    return site.context.processor.vector_bytes > 32
 
 
 def unrolled_width(site: Site, stage: Stage, along: Expr, vectors: int) -> int:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tdsl.ir.expr.expression import ONE, postorder
+from tdsl.ir.expr import index
+from tdsl.ir.expr.expression import ONE, Expr, postorder
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import cost
 from tdsl.ir.stages.steps import trips_around
+from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
-from tdsl.schedule.cpu.prefetch import with_prefetches
+from tdsl.schedule.cpu.prefetch import Prefetching
 from tdsl.schedule.cpu.skipping import Skipping
 from tdsl.schedule.cpu.tuning import CpuTuning
 from tdsl.schedule.nest import Nest
@@ -23,19 +25,32 @@ def refine_large_kernels(plan: Plan, context: Context) -> Plan:
         least = tuning.small_work if trips[number] is ONE else tuning.cached_points
         stages = () if kernel.group.routine else kernel.group.members
         if any(context.sizes.prefer(each.points >= least) for each in stages):
-            kernels[number] = _LargeKernel(**vars(kernel), tuning=tuning)
+            turn = next((each.turn for each in kernel.grid if each.slides), None)
+            prefetching = Prefetching(tuning, _is_cached(kernel, plan.storage, context), turn)
+            kernels[number] = _LargeKernel(**vars(kernel), prefetching=prefetching)
     return replace(plan, kernels=kernels)
+
+
+def _is_cached(kernel: Kernel, storage: Storage, context: Context) -> bool:
+    if not context.processor.name.startswith("znver"):
+        return False
+    touched = {each.buffer: None for stage in kernel.group.members for each in stage.accesses}
+    sizes = (
+        (a.dtype.bytes, storage.layouts[a].size) for a in touched if a not in kernel.group.local
+    )
+    return context.sizes.prefer(index.linear(sizes) < CpuTuning.of(context).followed_bytes)
 
 
 @record(eq=False)
 class _LargeKernel(Kernel):
-    tuning: CpuTuning
+    prefetching: Prefetching
+
+    def particulars(self, buffers: list[Expr]) -> object:
+        return super().particulars(buffers), self.prefetching.is_cached
 
     def lower_nest(self, nest: Nest) -> Statements:
-        body = with_prefetches(nest.statements(), (), self.tuning)
+        body, tuning = self.prefetching.block(nest.statements()), self.prefetching.tuning
         values = nest.stage.values
-        if cost(values) > self.tuning.heavy_cost and any(
-            e.op == "where" for e in postorder(values)
-        ):
-            return list(Skipping(self.tuning).block(body))
-        return body
+        if cost(values) > tuning.heavy_cost and any(e.op == "where" for e in postorder(values)):
+            body = Skipping(tuning).block(body)
+        return list(body)

@@ -9,6 +9,7 @@ from tdsl.ir.expr.algebra import substitute, where
 from tdsl.ir.expr.expression import ZERO, Expr, lane
 from tdsl.ir.expr.index import coefficient, polynomial
 from tdsl.ir.loops.statements import Assign, For, If, Prefetch, Statement, Store
+from tdsl.ir.records import record
 from tdsl.ir.stages.stage import accesses
 from tdsl.schedule.cpu.tuning import CpuTuning
 from tdsl.schedule.vectors import Statements
@@ -22,42 +23,62 @@ def prefetch(source: Expr, offset: Expr, elements: int = 1, level: int = 1) -> S
     return [] if accesses([offset]) else [Prefetch(source, offset + k, level) for k in lines]
 
 
-def with_prefetches(
-    body: Sequence[Statement], around: Sequence[For], tuning: CpuTuning
-) -> Statements:
-    """Stores are included, because a cache reads a line before it writes to it."""
-    result: Statements = []
-    for each in body:
-        if isinstance(each, For):
-            inner = with_prefetches(each.body, (*around, each), tuning)
-            each = replace(each, body=(*_requests(each, around, tuning), *inner))
-        elif isinstance(each, If):
-            each = replace(each, body=tuple(with_prefetches(each.body, around, tuning)))
-        result.append(each)
-    return result
+@record
+class Prefetching:
+    """Stores are included, because a cache reads a line before it writes to it.
+
+    Lines are fetched only as far as L2, where many requests can be under way at once.
+    """
+
+    tuning: CpuTuning
+    is_cached: bool  # whether the hardware keeps up with a few streams by itself
+    turn: Expr | None = None  # of a sliding window
+
+    def block(self, body: Sequence[Statement], around: Sequence[For] = ()) -> tuple[Statement, ...]:
+        result = []
+        for each in body:
+            if isinstance(each, For):
+                requests = self._requests(each, around)[: self.tuning.most_prefetches]
+                each = replace(each, body=(*requests, *self.block(each.body, (*around, each))))
+            elif isinstance(each, If):
+                each = replace(each, body=self.block(each.body, around))
+            result.append(each)
+        return tuple(result)
+
+    def _requests(self, loop: For, around: Sequence[For]) -> Statements:
+        if loop.step == 1 or any(isinstance(each, Prefetch) for each in loop.body):
+            return []
+        streams, requests = _streams(loop, around, self.tuning), []
+        if self.is_cached and len(streams) < self.tuning.rows_at_once:
+            return []
+        touched = {_line(source, offset) for source, offset, _ in streams}
+        for source, offset, stride in streams:
+            if self.turn is None:
+                later = offset + self._ahead(loop, around, source, offset, stride, len(streams))
+            else:  # the next turn's row arrives while the other stages work
+                later = substitute(offset, {self.turn: self.turn + 1})
+            if self.turn is None or _line(source, later) not in touched:
+                requests += prefetch(source, later, loop.step * abs(stride), level=2)
+        return requests
+
+    def _ahead(
+        self, loop: For, around: Sequence[For], source: Expr, offset: Expr, stride: int, count: int
+    ) -> Expr | int:
+        size, distance = source.dtype.bytes, self.tuning.prefetch_distance
+        ahead = min(distance, 2 * distance // count) // size * (1 if stride > 0 else -1)
+        across = coefficient(offset, around[-1].position) if around else None
+        if across is None or across is ZERO:
+            return ahead
+        # What follows a short run is the next run, wherever that lies.
+        run = loop.stop * abs(stride) * size
+        runs = where(run * count <= distance, 4, 1) * around[-1].step
+        return where(run <= self.tuning.page_bytes, across * runs, ahead)
 
 
-def _requests(loop: For, around: Sequence[For], tuning: CpuTuning) -> Statements:
-    if loop.step == 1 or any(isinstance(each, Prefetch) for each in loop.body):
-        return []
-    outer = around[-1] if around else None
-    streams, requests, distance = _streams(loop, around, tuning), [], tuning.prefetch_distance
-    for source, offset, stride in streams:
-        size = source.dtype.bytes
-        ahead: Expr | int = min(distance, 2 * distance // len(streams)) // size
-        ahead *= 1 if stride > 0 else -1
-        across = None if outer is None else coefficient(offset, outer.position)
-        if outer is not None and across is not None and across is not ZERO:
-            # What follows a short run is the next run, wherever that lies.
-            run = loop.stop * abs(stride) * size * len(streams)
-            runs = where(run <= distance, 4, 1) * outer.step
-            ahead = where(
-                loop.stop <= tuning.page_bytes // size // abs(stride), across * runs, ahead
-            )
-        # Rows of one array can share a set of the L1 cache, and evict one another before use.
-        level = 1 if sum(other is source for other, _, _ in streams) < tuning.l1_ways else 2
-        requests += prefetch(source, offset + ahead, loop.step * abs(stride), level)
-    return requests[: tuning.most_prefetches]
+def _line(source: Expr, offset: Expr) -> tuple[Expr, Expr]:
+    """The same for accesses that are a few elements apart."""
+    near = polynomial(offset).get((), 0) + CACHE_LINE // 2
+    return source, offset - near % CACHE_LINE
 
 
 def _streams(loop: For, around: Sequence[For], tuning: CpuTuning) -> list[tuple[Expr, Expr, int]]:
@@ -72,8 +93,7 @@ def _streams(loop: For, around: Sequence[For], tuning: CpuTuning) -> list[tuple[
         first = substitute(offset, {lane(offset.width): ZERO})
         is_reused = bool(repeating) and repeating[-1] not in first.free
         if first.width == 1 and 0 < abs(stride.value) <= tuning.short_axis and not is_reused:
-            key = source, first - polynomial(first).get((), 0) % CACHE_LINE  # neighbours share
-            streams.setdefault(key, (source, first, stride.value))
+            streams.setdefault(_line(source, first), (source, first, stride.value))
     return list(streams.values())
 
 

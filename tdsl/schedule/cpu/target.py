@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tdsl.ir.device import Device
 from tdsl.ir.expr.expression import Expr
 from tdsl.ir.stages.program import Fused, Group
@@ -19,6 +21,7 @@ from tdsl.schedule.cpu.foreign import plan_foreign
 from tdsl.schedule.cpu.large import refine_large_kernels
 from tdsl.schedule.cpu.pieces import cuts_along, plan_pieces
 from tdsl.schedule.cpu.routines import plan_routine
+from tdsl.schedule.cpu.sliding import sliding_axis
 from tdsl.schedule.cpu.symmetric import mirror_symmetric
 from tdsl.schedule.cpu.tuning import CpuTuning
 from tdsl.schedule.cpu.weights import pack_constants
@@ -68,6 +71,11 @@ class CpuTarget(DirectTarget):
             whole = {a for each in map(find_contraction, stages) if each for a in each.columns[1:]}
             shared = [each for each in shared if each not in whole]
         tuning = CpuTuning.of(context)
+        if (sliding := sliding_axis(shared, stages, context)) is not None:
+            grid = super().lay_grid(shared, stages, group, context)
+            for slot, each in enumerate(shared[: shared.index(sliding)]):
+                grid[each] = GridAxis.over(each, slot, is_tiled=False)
+            return grid | {sliding: replace(grid[sliding], slides=True)}
         is_cut = [any(cuts_along(each, along, ()) for each in stages) for along in shared[-2:]]
         if is_cut == [True, False]:  # a piece's rows can run on as one, if no tile cuts them
             rows, length = (extent(each) for each in shared[-2:])

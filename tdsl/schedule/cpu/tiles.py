@@ -48,6 +48,7 @@ class _Tiles:
     ) -> None:
         self.flat = [each for each in grid if each.tile is ONE]  # these come first
         self.grid = grid = grid[len(self.flat) :]
+        self.slides = any(each.slides for each in grid)  # along the first of the others
         self.local, self.cache_bytes = local, context.device.local_memory_bytes
         self.tuning = CpuTuning.of(context)
         self.repeats = unsigned_product([unsigned(each.extent) for each in self.flat])
@@ -83,6 +84,8 @@ class _Tiles:
 
     def choose(self) -> list[Expr]:
         tiles = [self._wished(slot) for slot in range(len(self.grid))]
+        if self.slides:
+            tiles[1:] = self.extents[1:]
         self._grow(tiles)
         self._fit_cache(tiles)
         return [ONE] * len(self.flat) + self._balance(tiles)
@@ -100,11 +103,15 @@ class _Tiles:
         if not self.local:
             return
         # The bytes for each point, as in the smallest tile that is worth its halos.
-        small = {each.tile: max(each.halo * self.tuning.halo_tile[1], 1) for each in self.grid}
+        first = int(self.slides)  # a ring's size does not depend on the tile
+        grid, least = self.grid[first:], self.tuning.halo_tile[1]
+        small = {each.tile: max(each.halo * least, 1) for each in grid}
         lengths = {name: constant(length) for name, length in small.items()}
         sizes = [(each.dtype.bytes, substitute(n, lengths)) for each, n in self.local.items()]
         points = self.cache_bytes // 2 * math.prod(small.values()) // unsigned(index.linear(sizes))
-        shrink_tiles(tiles, points, [self._wished(k, least=True) for k in range(len(tiles))])
+        rest = tiles[first:]
+        shrink_tiles(rest, points, [self._wished(k, least=True) for k in range(first, len(tiles))])
+        tiles[first:] = rest
 
     def _balance(self, tiles: list[Expr]) -> list[Expr]:
         """Make the tiles equal, and when there are few, a multiple of the threads."""

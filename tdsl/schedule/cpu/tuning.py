@@ -29,6 +29,7 @@ class CpuTuning(Tuning):
     column_tile: tuple[int, int] = (8192, 256)
     scan_tile: tuple[int, int] = (2048, 256)
     halo_tile: tuple[int, int] = (16, 4)  # in halos
+    shortest_sliding_row: int = 256  # points; shorter rows do not repay starting a loop for each
     reused_rows: int = 8  # of a reduction, that stay in the cache while they meet the others
     columns_across: int = 512  # of a tile that a whole loop runs in
     rows_across: int = 8  # the same, if each element has a cache line to itself
@@ -69,12 +70,12 @@ class CpuTuning(Tuning):
     most_idle_share: int = 16  # more than one idle lane in this many is worth a narrow kernel
 
     # Prefetches
-    prefetch_distance: int = 2048  # bytes: about what memory delivers during one request
+    prefetch_distance: int = 8192  # bytes: what memory delivers during a few requests
+    followed_bytes: int = 20 << 20  # of arrays, up to which AMD's own prefetchers do better
     cached_points: int = 1 << 19  # with fewer, a loop's arrays stay in the cache between trips
     packing_distance: int = 4  # rows
     page_bytes: int = 4096
     most_prefetches: int = 32  # in one turn of a loop
-    l1_ways: int = 8
 
 
 @record
