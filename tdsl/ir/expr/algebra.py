@@ -42,14 +42,32 @@ _INDEX_RULES: dict[str, Callable[..., Expr]] = {
 }
 
 
+# Sizes are evaluated all the time, and NumPy takes far longer over one number than Python does.
+_WHOLE = frozenset({int, bool})
+_ON_WHOLE_NUMBERS: dict[str, Callable[..., Any]] = {
+    "less": operator.lt,
+    "equal": operator.eq,
+    "minimum": min,
+    "maximum": max,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "floor_divide": lambda a, b: a // b if b else 0,
+    "remainder": lambda a, b: a % b if b else 0,
+}
+
+
 def apply(op: str, *operands: Operand) -> Expr:
     """A scalar operation. Python numbers take the dtype of the other operands."""
     if op == "where":
         return where(*operands)
-    dtype = INDEX
+    dtype, has_numbers = INDEX, False
     for each in operands:
         if type(each) is Expr:
             dtype = each.dtype
+        else:
+            has_numbers = True
+    if not has_numbers:
+        return _apply(op, *operands)
     return _apply(op, *[e if type(e) is Expr else constant(e, dtype) for e in operands])
 
 
@@ -176,7 +194,7 @@ def rewrite(
     """Apply `rule` to every expression from the leaves up, leaving those that `skip` accepts."""
     done: dict[Expr, Expr] = {}
     for expr in postorder(roots, skip):
-        done[expr] = rule(rebuild(expr, [done.get(arg, arg) for arg in expr.args]))
+        done[expr] = rule(rebuild(expr, tuple(map(done.get, expr.args, expr.args))))
     return [done.get(root, root) for root in roots]
 
 
@@ -185,7 +203,7 @@ def substitute_all(roots: Sequence[Expr], values: Mapping[Expr, Expr]) -> list[E
     done = dict(values)
     names = frozenset(values)
     for expr in postorder(roots, lambda expr: expr in names or names.isdisjoint(expr.free)):
-        done[expr] = rebuild(expr, [done.get(arg, arg) for arg in expr.args])
+        done[expr] = rebuild(expr, tuple(map(done.get, expr.args, expr.args)))
     return [done.get(root, root) for root in roots]
 
 
@@ -228,7 +246,7 @@ def evaluate(root: Expr, values: Mapping[Expr, Any]) -> Any:
             args = [done[arg] if arg in done else values[arg] for arg in expr.args]
             done[expr] = _evaluate_one(expr, args)
     result = done[root] if root in done else values[root]
-    return np.asarray(result).item() if np.ndim(result) == 0 else result
+    return result if type(result) in _WHOLE or np.ndim(result) else np.asarray(result).item()
 
 
 def _evaluate_one(expr: Expr, args: list[Any]) -> Any:
@@ -245,6 +263,12 @@ def _evaluate_one(expr: Expr, args: list[Any]) -> Any:
         return np.vectorize(expr.value.reference, otypes=[expr.dtype.numpy])(*args)
     if not args:
         raise KeyError(f"no value for {expr}")
+    if (
+        op in _ON_WHOLE_NUMBERS
+        and expr.args[0].dtype in (INDEX, BOOL)
+        and _WHOLE.issuperset(map(type, args))
+    ):
+        return _ON_WHOLE_NUMBERS[op](*args)
     typed = [np.asarray(value, arg.dtype.numpy) for value, arg in zip(args, expr.args, strict=True)]
     if op == "cast":
         return typed[0].astype(scalar_type)

@@ -26,7 +26,7 @@ import struct
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -155,7 +155,7 @@ def make(op: str, dtype: DType, args: tuple[Expr, ...] = (), value: Any = None) 
     if len(_recent) >= 4 * REMEMBERED:
         _older.update(_recent)
         _recent.clear()
-    found = _older.get(key)
+    found = _older.get(key) if _older else None
     return _recent.setdefault(key, _new(op, dtype, args, value) if found is None else found)
 
 
@@ -163,7 +163,7 @@ def _new(op: str, dtype: DType, args: tuple[Expr, ...], value: Any) -> Expr:
     expr = Expr()
     expr.op, expr.dtype, expr.args, expr.value, expr.bounds = op, dtype, args, value, None
     width, free = 1, frozenset((expr,)) if op in NAMES else _NO_NAMES
-    digests = [zlib.crc32(f"{op}{dtype.name}{value}".encode())]
+    digests = [_plain_digest(op, dtype) if value is None else _digest(op, dtype, value)]
     for arg in args:
         digests.append(arg.digest)
         if arg.width > width:
@@ -178,6 +178,13 @@ def _new(op: str, dtype: DType, args: tuple[Expr, ...], value: Any) -> Expr:
         width = len(value)
     expr.width, expr.free, expr.digest = width, free, hash(tuple(digests))
     return expr
+
+
+def _digest(op: str, dtype: DType, value: Any = None) -> int:
+    return zlib.crc32(f"{op}{dtype.name}{value}".encode())
+
+
+_plain_digest = cache(_digest)
 
 
 def constant(value: Any, dtype: DType = INDEX) -> Expr:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import TypeAlias
 
 from tdsl.ir.dtypes import BOOL, INDEX
@@ -39,7 +39,8 @@ def from_polynomial(terms: Polynomial) -> Expr:
     offset = terms.get((), 0)
     if not ordered:
         return constant(offset)
-    ordered.sort(key=_rank)
+    if len(ordered) > 1:
+        ordered.sort(key=_rank)
     args = tuple([f[0] if len(f) == 1 else make("product", INDEX, f) for f in ordered])
     coefficients = tuple([terms[factors] for factors in ordered])
     if coefficients == (1,) and not offset:
@@ -91,12 +92,11 @@ def linear(terms: Iterable[tuple[int, Expr]], offset: int = 0) -> Expr:
 
 
 def product(factors: Iterable[Expr]) -> Expr:
-    total: Polynomial = {(): 1}
-    for factor in factors:
-        total = _times(total, polynomial(factor))
-    return from_polynomial(total)
+    terms = [polynomial(factor) for factor in factors if factor is not ONE]
+    return from_polynomial(reduce(_times, terms)) if terms else ONE
 
 
+@lru_cache(REMEMBERED)
 def coefficient(expr: Expr, name: Expr) -> Expr | None:
     """How far `expr` moves when `name` grows by one; None if that is not always the same."""
     if name not in expr.free:
