@@ -12,6 +12,7 @@ import numpy as np
 from tdsl.ir.device import Device
 from tdsl.ir.expr.algebra import evaluate, substitute
 from tdsl.ir.expr.expression import constant, symbol
+from tdsl.ir.expr.sizes import typical
 from tdsl.ir.graph.nodes import Source
 from tdsl.ir.loops.statements import Assign
 from tdsl.ir.mesh import chips_in
@@ -165,7 +166,7 @@ def _owners(kernel: Kernel, info: KernelInfo, context: Context) -> np.ndarray[An
     for statement in kernel.locate(unit):
         assert isinstance(statement, Assign)
         for name, value in zip(statement.variables, statement.values, strict=True):
-            values[name] = evaluate(sizes.resolve(substitute(value, known)), values)
+            values[name] = evaluate(typical(sizes.resolve(substitute(value, known))), values)
     place = np.zeros_like(units)
     for each, tile, count in zip(kernel.grid, info.tile, counts, strict=True):
         place = place * count + evaluate(each.start, values) // tile

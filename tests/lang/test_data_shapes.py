@@ -165,3 +165,21 @@ def test_histograms(dtype):
 def test_bad_data_is_an_error(function, error):
     with pytest.raises(error):
         tdsl.op(function)(np.arange(5))
+
+
+def test_long_counts_are_shared_out_in_chunks():
+    def f(x, w):
+        places = (np.hypot(x, w) * 9).astype(int)
+        return np.bincount(places), np.bincount(places, np.cos(w)), np.histogram(x, 7, weights=w)
+
+    op = tdsl.op(f)
+    for size in (70_001, 66_000):
+        check(f, sample(size), sample(size)[::-1].copy(), rtol=1e-11, runner=op)
+
+
+def test_positions_of_masks_of_every_length_and_density():
+    op, rng = tdsl.op(lambda x, low: np.nonzero(x > low)), np.random.default_rng(0)
+    for columns in (*range(2, 12), 1001):
+        x = rng.random((3, columns))
+        for low in (-1.0, 0.5, 0.97, 2.0):
+            assert all(map(np.array_equal, op(x, low), np.nonzero(x > low)))

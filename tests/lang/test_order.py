@@ -134,3 +134,34 @@ def test_searches(dtype):
         return *found, np.isin(x, table), np.isin(x, table[:5], invert=True)
 
     check(f, awkward(3, 30, dtype=dtype) * 2, awkward(100, dtype=dtype))
+
+
+def long_rows():
+    rng, size = np.random.default_rng(0), 40_000
+    spread, at = rng.normal(size=size), np.arange(1 << 13)
+    # Every element of the sample is an outlier, so the pivots miss.
+    fooling, step = spread.copy(), size // len(at)
+    fooling[at * step + (at * at * 0x9E3779B1 >> 16) % step] += 100
+    with_nan = np.where(rng.random(size) < 0.3, np.nan, spread)
+    return [spread, np.sort(spread), spread.round(), np.zeros(size), fooling, with_nan]
+
+
+def test_quantiles_of_a_long_row_sort_only_a_part():
+    def f(x):
+        extremes = np.quantile(x, [0, 0.001, 0.5, 1], method="higher")
+        return extremes, np.nanmedian(x), np.percentile(x.reshape(1, -1).repeat(2, 0), 30, axis=1)
+
+    op = tdsl.op(f)
+    for x in long_rows():
+        check(f, x, runner=op)
+    check(lambda x: np.median(x), (long_rows()[0] * 40).astype(np.int8))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64", "uint64"])
+def test_many_integers_are_counted_or_sorted_as_their_span_says(dtype):
+    def f(x):
+        return np.unique(x, True, True, True)
+
+    op, limits, rng = tdsl.op(f), np.iinfo(dtype), np.random.default_rng(0)
+    for low, high in [(limits.min, limits.max), (limits.max - 90, limits.max), (3, 3)]:
+        check(f, rng.integers(low, high, (170, 101), dtype, endpoint=True), runner=op)

@@ -69,7 +69,9 @@ class Invoke:
     """Call out of the compiled code. Each array is an element of it, affine in `axes_of(shape)`."""
 
     callee: Callee
-    arrays: tuple[Expr, ...]  # its inputs, and then the new buffers that get its values
+    arrays: tuple[
+        Expr, ...
+    ]  # its inputs, which may be numbers, and then the new buffers that get its values
     shapes: tuple[Shape, ...]
     positions: tuple[int, ...]  # of the values that are wanted
     source: Source | None = None

@@ -22,14 +22,13 @@ from tdsl.lang.numpy.library_calls import Outline, call_library, call_ufunc_loop
 from tdsl.lang.numpy.promotion import result_type
 from tdsl.lang.numpy.small_matrices import LinAlgError, is_small
 from tdsl.lang.numpy.views import moveaxis
-from tdsl.lang.tracer.context import DomainError, current, decide, located
+from tdsl.lang.tracer.context import DomainError, current, located
 from tdsl.lang.tracer.library import library
 from tdsl.lang.tracer.primitives import ArrayLike, as_tensor, broadcast, cast, fresh
 from tdsl.lang.tracer.shapes import broadcast_shapes, count, describe, equate, extent
 from tdsl.lang.tracer.symbolic import number
 from tdsl.lang.tracer.tensor import Tensor
 
-_LARGEST_POOLED = 64  # side of a matrix
 _FAILURES = {
     **dict.fromkeys(("solve", "inv"), "Singular matrix"),
     **dict.fromkeys(("eigh", "eigvalsh"), "Eigenvalues did not converge"),
@@ -120,11 +119,10 @@ def _double(x: Tensor, dtype: DType) -> Tensor:
 def _lapack(
     name: str, inputs: Sequence[Tensor], *results: Outline, loop: str = "", **options: Any
 ) -> list[Tensor]:
-    """`loop` is NumPy's ufunc for it, which can run on the pool if LAPACK's threads would not."""
+    """`loop` is NumPy's ufunc for it, if one does it all."""
 
     def natively(*given: Tensor) -> list[Tensor] | None:
-        sides = [n for each in given for n in each.extents[-2:]]
-        if not loop or not all(not n.is_dynamic and decide(n <= _LARGEST_POOLED) for n in sides):
+        if not loop:
             return None
         kind, batch = result_type(*given), broadcast_shapes(*[x.extents[:-2] for x in given])
         wide = [broadcast(_double(x, kind), (*batch, *x.extents[-2:])) for x in given]

@@ -25,7 +25,7 @@ from tdsl.lang.tracer.symbolic import number
 from tdsl.lang.tracer.tensor import Tensor
 
 _LONGEST_PRODUCT = 32  # up to here, n * n fused terms cost less than a call and its copies
-_ROWS_AT_ONCE = 8  # pocketfft works out its twiddle factors in each call, and has rows in lanes
+_ROWS_AT_ONCE = 16  # pocketfft works out its twiddle factors in each call, and has rows in lanes
 _OF_REALS, _TO_REALS = ("rfft", "ihfft"), ("irfft", "hfft")
 
 

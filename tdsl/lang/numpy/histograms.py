@@ -10,28 +10,26 @@ from tdsl.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, UINT8
 from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.expr.expression import ZERO
 from tdsl.ir.graph.nodes import operand
-from tdsl.lang.numpy.creation import linspace, zeros
+from tdsl.lang.numpy.creation import linspace
 from tdsl.lang.numpy.elementwise import isfinite, where
 from tdsl.lang.numpy.library_calls import call_library
 from tdsl.lang.numpy.movement import diff
-from tdsl.lang.numpy.numerics import searchsorted
+from tdsl.lang.numpy.numerics import searchsorted, totals_by_bin
 from tdsl.lang.numpy.promotion import operand as as_operand
 from tdsl.lang.numpy.promotion import result_type
 from tdsl.lang.numpy.selection import data_extent
 from tdsl.lang.numpy.views import atleast_2d, ravel
-from tdsl.lang.numpy.writing import write
 from tdsl.lang.tracer.context import DomainError, add_check
 from tdsl.lang.tracer.library import library
 from tdsl.lang.tracer.primitives import (
     ArrayLike,
     as_number,
     as_tensor,
-    broadcast,
     cast,
     fresh,
     reindex,
 )
-from tdsl.lang.tracer.shapes import describe, equate
+from tdsl.lang.tracer.shapes import describe, equate, extent
 from tdsl.lang.tracer.symbolic import number
 from tdsl.lang.tracer.tensor import Tensor
 
@@ -113,9 +111,8 @@ def _bins_of(x: Tensor, edges: Tensor, is_even: bool) -> Tensor:
 def _totals(places: Tensor, bins: Any, weights: Tensor | None) -> Tensor:
     """With a spare bin, so that the loop has no branch."""
     dtype = INT64 if weights is None else COMPLEX128 if weights.element.is_complex else FLOAT64
-    totals, terms = zeros(bins + 1, dtype), as_tensor(1 if weights is None else weights, dtype)
-    write(totals, broadcast(terms, places.extents), [operand(0)], [places], "sum")
-    return fresh(totals[:bins])
+    terms = as_tensor(1 if weights is None else weights, dtype)
+    return fresh(totals_by_bin(places, terms, extent(bins + 1))[:bins])
 
 
 def _weights(weights: ArrayLike, shape: Any) -> Tensor | None:

@@ -9,7 +9,7 @@ from tdsl.ir.dtypes import COMPLEX128, FLOAT64, INT64, UINT64
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import ZERO, Expr, constant
-from tdsl.ir.graph.nodes import operand
+from tdsl.ir.graph.nodes import axes_of, operand
 from tdsl.lang.numpy import elementwise as ufuncs
 from tdsl.lang.numpy.creation import zeros
 from tdsl.lang.numpy.joining import concat
@@ -35,6 +35,7 @@ from tdsl.lang.tracer.symbolic import is_number, number
 from tdsl.lang.tracer.tensor import Tensor
 
 _DEEPEST = 48  # of a search; no address space holds a longer table
+_CHUNK, _MOST_CHUNKS = 1 << 14, 32  # of the elements that are counted into bins
 _MOST_COMPARED = 64  # by `isin`, before a sort and a search cost less
 
 
@@ -45,7 +46,7 @@ def _vector(value: ArrayLike, name: str) -> Tensor:
     return x
 
 
-def _nearest(table: Tensor, places: Tensor) -> Tensor:
+def nearest(table: Tensor, places: Tensor) -> Tensor:
     """`table[places]`, where a place beyond either end stands for that end."""
     place = algebra.maximum(algebra.minimum(operand(0), table.extents[0] - 1), 0)
     length, zero = table.extents[0], constant(0, table.element)
@@ -91,7 +92,7 @@ def searchsorted(
     place = zeros(values.shape, INT64)
     for bit in reversed(range(depth)):
         further = place + (1 << bit)
-        entry = _nearest(table, further - 1)
+        entry = nearest(table, further - 1)
         is_before = _precedes(entry, values) if side == "left" else ~_precedes(values, entry)
         place = ufuncs.where(is_before & (further <= table.shape[0]), further, place)
     return place
@@ -106,7 +107,7 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Tensor:
     # As in NumPy, the first edge that differs tells the direction, and a NaN there means down.
     values = cast(edges, FLOAT64)
     turn = ufuncs.maximum((values != values[0]).argmax(), 1)
-    descends = ~(values[0] <= _nearest(values, turn))
+    descends = ~(values[0] <= nearest(values, turn))
     edges, values = (ufuncs.where(descends, each[::-1], each) for each in (edges, values))
     # Past a NaN among the numbers, the answer would depend on the order of the search.
     is_gap = ufuncs.isnan(values[1:-1]) & ~ufuncs.isnan(values[2:])
@@ -129,7 +130,7 @@ def interp(
     if xp.extents[0] is ZERO or not equate(xp.extents[0], fp.extents[0]):
         raise ShapeError(f"xp {describe(xp.extents)} and fp {describe(fp.extents)} need one length")
     after = searchsorted(xp, x, "right")
-    x0, x1, y0, y1 = (_nearest(table, at) for table in (xp, fp) for at in (after - 1, after))
+    x0, x1, y0, y1 = (nearest(table, at) for table in (xp, fp) for at in (after - 1, after))
     result = ufuncs.where(
         (x == x0) | (y0 == y1) & (x == x), y0, (y1 - y0) / (x1 - x0) * (x - x0) + y0
     )
@@ -160,9 +161,38 @@ def bincount(x: ArrayLike, weights: ArrayLike = None, minlength: Any = 0) -> Ten
         dynamic.fail_if((largest >= 1 << 59).node, DomainError, "a value is negative, or too large")
         needed = cast(largest, INT64) + (as_tensor(x.size) > 0)
         length = data_extent(ufuncs.maximum(needed, minlength))
-    counts = zeros(number(length), terms.element)
-    write(counts, fitted(terms, x.extents), [operand(0)], [places], "sum")
-    return counts
+    return totals_by_bin(places, terms, length)
+
+
+def totals_by_bin(places: Tensor, terms: Tensor, bins: Expr) -> Tensor:
+    """The sums of `terms` at a vector of `places`, which are in range.
+
+    If there are many, threads take chunks of them, and each chunk has a table of its own.
+    """
+    (size,), terms = places.extents, fitted(terms, places.extents)
+    is_long = current().is_on_host() and not size.is_dynamic and decide(size >= 4 * _CHUNK)
+    if not is_long:
+        totals = zeros(number(bins), terms.element)
+        write(totals, terms, [operand(0)], [places], "sum")
+        return totals
+    most = algebra.minimum(size // algebra.maximum(8 * bins, _CHUNK), _MOST_CHUNKS)
+    chunks = extent(algebra.maximum(most, 1))
+    shape = chunks, extent(algebra.ceil_divide(size, chunks))
+    at, values = (
+        reindex(
+            each,
+            "reshape",
+            shape,
+            lambda k, i: [k * shape[1] + i],
+            mask=lambda k, i: k * shape[1] + i < size,
+            fill=constant(0, each.element),
+        )
+        for each in (places, terms)
+    )
+    # Tables start cache lines apart, so that threads share none.
+    tables = zeros((number(chunks), number(bins) + 8), terms.element)
+    write(tables, values, [axes_of(shape)[0], operand(0)], [at], "sum")
+    return reindex(tables.sum(0), "slice", (bins,), lambda i: [i])
 
 
 @library()
@@ -182,7 +212,7 @@ def isin(
     else:
         table = FUNCTIONS["sort"](table)
         places = searchsorted(table, x)
-        found = (_nearest(table, places) == x) & (places < table.size)
+        found = (nearest(table, places) == x) & (places < table.size)
     return ~found if invert else found
 
 

@@ -1,4 +1,4 @@
-"""Medians and quantiles, by a sorting network where the axis is short and by a sort elsewhere."""
+"""Medians and quantiles, by a sorting network where the axis is short and by ranks elsewhere."""
 
 from __future__ import annotations
 
@@ -11,19 +11,20 @@ import numpy as np
 from tdsl.ir.dtypes import FLOAT64, INT64
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.expr.expression import ZERO
-from tdsl.ir.graph.nodes import Constant, operand
+from tdsl.ir.graph.nodes import Constant
 from tdsl.lang.numpy.creation import full
 from tdsl.lang.numpy.elementwise import isnan, where
 from tdsl.lang.numpy.joining import stack
-from tdsl.lang.numpy.ordering import is_short, network, sort
+from tdsl.lang.numpy.order_statistics import order_statistics
+from tdsl.lang.numpy.ordering import is_short, network
 from tdsl.lang.numpy.promotion import reduction_types
 from tdsl.lang.numpy.views import moveaxis, reshaped, with_unit_axes
 from tdsl.lang.numpy.writing import store
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.context import DomainError, add_check
 from tdsl.lang.tracer.library import library
-from tdsl.lang.tracer.primitives import ArrayLike, arithmetic_dtype, as_tensor, cast, fresh, reindex
-from tdsl.lang.tracer.shapes import broadcast_shapes, count, extent, normalize_axes
+from tdsl.lang.tracer.primitives import ArrayLike, arithmetic_dtype, as_tensor, cast, fresh
+from tdsl.lang.tracer.shapes import count, extent, normalize_axes
 from tdsl.lang.tracer.symbolic import Symbolic, concrete, is_number, number
 from tdsl.lang.tracer.tensor import Tensor
 
@@ -60,32 +61,29 @@ class _Samples:
         flat = reshaped(x, (*self.rows, extent(length)))
         if length.is_dynamic:  # a NaN after the elements stands in for them if there are none
             add_check(as_tensor(self.size == 0).node, ShapeError, "there are no elements")
-        self._sorted = sort(flat)
+        self._flat = flat
         self.size = (~isnan(flat)).sum(-1) if self.skips_nan else as_tensor(self.size)
 
-    def at(self, places: Any) -> Tensor:
-        """The elements at whole numbers that broadcast against the rows, or at the nearest end."""
-        places = np.maximum(np.minimum(places, self.size - 1), 0)
+    def at(self, *places: Any) -> list[Tensor]:
+        """The elements at whole numbers that broadcast against the rows, or at the nearest end.
+
+        Each of `places` is equal to the one before, or one more.
+        """
+        places = tuple(np.maximum(np.minimum(each, self.size - 1), 0) for each in places)
         if self._wires:
-            picked = [self._wires[int(each)] for each in np.ravel(places)]
-            if not np.ndim(places):
-                return picked[0]
-            leading = np.shape(places)[: np.ndim(places) - len(self.rows)]
-            return as_tensor(stack(picked).reshape(*leading, *self.rows))
-        places = as_tensor(places, INT64)
-        shape = broadcast_shapes(places.extents, self.rows)
-        first = len(shape) - len(self.rows)
-        found = reindex(
-            self._sorted,
-            "gather",
-            shape,
-            lambda *at: (*at[first:], operand(0)),
-            index_tensors=[places],
-        )
+            return list(map(self._wires_at, places))
+        found = order_statistics(self._flat, [as_tensor(each, INT64) for each in places])
         if self.skips_nan or not self.dtype.is_inexact:
             return found
-        last = self._sorted[..., -1]
-        return where(isnan(last), last, found)
+        has_nan = isnan(self._flat).any(-1)
+        return [where(has_nan, math.nan, each) for each in found]
+
+    def _wires_at(self, places: Any) -> Tensor:
+        picked = [self._wires[int(each)] for each in np.ravel(places)]
+        if not np.ndim(places):
+            return picked[0]
+        leading = np.shape(places)[: np.ndim(places) - len(self.rows)]
+        return as_tensor(stack(picked).reshape(*leading, *self.rows))
 
     def finish(self, result: Tensor, keepdims: bool, out: Any) -> Tensor:
         added = result.ndim - len(self.rows)
@@ -99,7 +97,7 @@ def _median(a: ArrayLike, axis: Any, out: Any, keepdims: bool, skips_nan: bool) 
     if samples.is_empty:
         return samples.finish(full(samples.rows, math.nan, dtype), keepdims, out)
     size = samples.size
-    low, high = (cast(samples.at(k // 2), arithmetic_dtype(dtype)) for k in (size - 1, size))
+    low, high = (cast(x, arithmetic_dtype(dtype)) for x in samples.at((size - 1) // 2, size // 2))
     return samples.finish(cast(where(size % 2 == 1, low, (low + high) / 2), dtype), keepdims, out)
 
 
@@ -154,8 +152,8 @@ def _quantile(samples: _Samples, q: Any, method: str, weight_dtype: Any) -> Tens
     q = q[(..., *[None] * len(samples.rows))] if np.ndim(q) else q
     before, weight = _position(method, samples.size, q)
     if weight is None:
-        return samples.at(before)
-    low, high, weight = samples.at(before), samples.at(before + 1), as_tensor(weight)
+        return samples.at(before)[0]
+    (low, high), weight = samples.at(before, before + 1), as_tensor(weight)
     own, other = cast(weight, weight_dtype), cast(1 - weight, weight_dtype)
     return where(weight >= 0.5, high - (high - low) * other, low + (high - low) * own)
 

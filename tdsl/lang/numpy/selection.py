@@ -7,12 +7,16 @@ mask, and if nothing else uses the tensor then it is never gathered.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from tdsl.ir.dtypes import INT64
+import numpy as np
+
+from tdsl.ir.dtypes import INT64, UINT8
 from tdsl.ir.expr import index
-from tdsl.ir.expr.expression import ONE, ZERO, Expr
+from tdsl.ir.expr.algebra import ceil_divide
+from tdsl.ir.expr.expression import ONE, ZERO, Expr, constant
 from tdsl.ir.graph.nodes import (
     Argument,
     Carried,
@@ -22,15 +26,27 @@ from tdsl.ir.graph.nodes import (
     Scatter,
     Shape,
     Stack,
+    axes_of,
     operand,
 )
 from tdsl.ir.records import record
 from tdsl.lang.tracer import dynamic
 from tdsl.lang.tracer.context import current, emit
-from tdsl.lang.tracer.primitives import apply, cast, fresh, iota, reduce, reindex
-from tdsl.lang.tracer.shapes import count
+from tdsl.lang.tracer.primitives import (
+    broadcast,
+    capture,
+    cast,
+    fresh,
+    iota,
+    reduce,
+    reindex,
+    stored_copy,
+)
+from tdsl.lang.tracer.shapes import count, extent
 from tdsl.lang.tracer.symbolic import is_number
 from tdsl.lang.tracer.tensor import Tensor
+
+_GROUP = 8
 
 
 def unravelled(flat: Expr, shape: Shape) -> list[Expr]:
@@ -57,17 +73,51 @@ def true_positions(mask: Tensor) -> Tensor:
     shape = (count(mask.extents),)
     flags = cast(reindex(mask, "reshape", shape, lambda i: unravelled(i, mask.extents)), INT64)
     total = data_extent(reduce("sum", [flags], [0], INT64, INT64), shape[0])
-    common: dict[str, Any] = {"dtype": INT64, "inputs": (flags.node,)}
-    ranks = Tensor(emit(Scan, shape=shape, combiner="sum", axis=0, compute=INT64, **common))
-    # Every number goes to the count of true elements before it, and the last to arrive at a place
-    # is the true one. So the loop has no branch, and needs one spare place.
-    places = apply("subtract", [ranks, flags], [INT64] * 2, INT64)
-    inputs = iota((total + 1,), lambda _: ZERO), iota(shape, lambda i: i), places
-    common["inputs"] = tuple(each.node for each in inputs)
-    spread = Tensor(emit(Scatter, shape=(total + 1,), indices=(operand(0),), **common))
+    spread = _compacted(mask, total)
     positions = reindex(spread, "slice", (total,), lambda i: [i])
     scope.known[key] = positions.node
     return positions
+
+
+def _compacted(mask: Tensor, total: Expr) -> Tensor:
+    """The `total` positions, and a few spare places.
+
+    The bits of a group of elements pick a row of a table, which lists those that are set. Whole
+    rows are written in order, each over the unused end of the one before, so there is no branch.
+    """
+    size, width = count(mask.extents), constant(_GROUP)
+    shape = (extent(ceil_divide(size, width)), width)
+    flat = reindex(
+        cast(mask, UINT8),
+        "reshape",
+        (shape[0] * width,),
+        lambda i: unravelled(i, mask.extents),
+        mask=lambda i: i < size,
+        fill=constant(0, UINT8),
+    )
+    flat = stored_copy(flat, None)  # or the mask would be computed with a stride
+    flags = [
+        reindex(flat, "slice", shape[:1], lambda g, k=k: [g * width + k]) for k in range(_GROUP)
+    ]
+    bits = functools.reduce(lambda high, low: high + high + low, flags[::-1])
+    bits = cast(stored_copy(bits, None), INT64)
+    counts = bits - (bits >> 1 & 0x55)
+    counts = (counts & 0x33) + (counts >> 2 & 0x33)
+    counts = counts + (counts >> 4) & 0x0F
+    fields: dict[str, Any] = {"dtype": INT64, "inputs": (counts.node,)}
+    ends = Tensor(emit(Scan, shape=shape[:1], combiner="sum", axis=0, compute=INT64, **fields))
+    table, keys = capture(_set_bits()), [bits[:, None]]
+    rows = reindex(table, "gather", shape, lambda _, k: (operand(0), k), index_tensors=keys)
+    values, starts = rows + iota(shape, lambda g, _: g * width), (ends - counts)[:, None]
+    inputs = iota((total + width,), lambda _: ZERO), values, broadcast(starts, shape)
+    fields["inputs"], place = tuple(x.node for x in inputs), operand(0) + axes_of(shape)[1]
+    return Tensor(emit(Scatter, shape=inputs[0].extents, indices=(place,), **fields))
+
+
+@functools.cache
+def _set_bits() -> Any:
+    is_clear = ~np.arange(1 << _GROUP)[:, None] >> np.arange(_GROUP) & 1
+    return is_clear.argsort(kind="stable").astype(np.uint8)
 
 
 @record(eq=False)

@@ -259,7 +259,7 @@ def fresh(x: Tensor) -> Tensor:
     return Tensor(x.node)
 
 
-def stored_copy(x: Tensor, home: Home) -> Tensor:
+def stored_copy(x: Tensor, home: Home | None) -> Tensor:
     shape = x.node.shape
     fields: Any = {"name": "place", "indices": axes_of(shape), "home": home}
     return Tensor(emit(Cut, shape=shape, dtype=x.element, inputs=(x.node,), **fields))

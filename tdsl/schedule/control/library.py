@@ -3,44 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 from tdsl.ir.dtypes import INDEX, INT32, INT64
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import bitcast, cast, ceil_divide, load, maximum, minimum
+from tdsl.ir.expr.algebra import bitcast, cast, ceil_divide, load, maximum, minimum, where
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis, buffer, constant, symbol, variable
 from tdsl.ir.graph.nodes import RowLoop
-from tdsl.ir.loops.statements import Fail, Foreign, Function, If, Launch, View
+from tdsl.ir.loops.statements import Fail, Foreign, Function, If, Launch, Local, Store, View
 from tdsl.schedule.vectors import Lanes, Statements, loop, store
 
 _UNITS = 64  # are aimed at, whatever the threads, so that the bits do not depend on those
-_UNIT_CYCLES = 1 << 15, 1 << 24  # enough to hide a call, and few enough for Ctrl-C
+_UNIT_CYCLES = 1 << 17, 1 << 24  # enough to hide a call, and few enough for Ctrl-C
+_LARGEST_POOLED = 64  # side of a matrix; for larger ones LAPACK may use threads of its own
 _COPIED_LANES = 8
 _INVALID = 8  # among NumPy's floating-point flags
 _UNWRITTEN = {4: (INT32, 0x7F95_5A5A), 8: (INT64, 0x7FF5_5A5A_5A5A_5A5A)}  # signalling NaNs
 _NO_MEMORY = Fail(MemoryError, "a library could not allocate its work space")
 
 
-def launch_rows(rows: RowLoop, views: Sequence[View], name: str) -> Launch:
-    """`views` are the table of addresses, the operands and the results."""
+def launch_rows(rows: RowLoop, views: Sequence[View | Expr], name: str) -> Launch:
+    """Those are the table of addresses, the operands and the results."""
     given: dict[Expr, Expr] = {}
 
     def parameter(value: Expr, stem: str) -> Expr:
         if value.is_constant:
             return value
         label = f"{stem}{len(given)}"
-        own = buffer(label, value.dtype, value.value[1]) if value.op == "buffer" else symbol(label)
+        is_buffer = value.op == "buffer"
+        own = (
+            buffer(label, value.dtype, value.value[1]) if is_buffer else symbol(label, value.dtype)
+        )
         given[own] = value
         return own
 
-    table, *arrays = views
-    memory = {each.buffer: None for each in views}
-    buffers = {each: parameter(each, "array") for each in memory}
+    numbers = {
+        x: buffer(f"number{k}", x.dtype, "local")
+        for k, x in enumerate(views)
+        if isinstance(x, Expr)
+    }
+    table, *arrays = [View(numbers[x], (), ()) if isinstance(x, Expr) else x for x in views]
+    memory = dict.fromkeys(each.buffer for each in (table, *arrays))
+    buffers = {each: each if each.is_local else parameter(each, "array") for each in memory}
     sizes = [arrays[k].shape[along] for k, along in rows.sizes]
     *outer, (length, steps) = _batch(rows, arrays)
     cycles = _cycles(rows, arrays, sizes)
     least, most = (ceil_divide(each, cycles) for each in _UNIT_CYCLES)
     wanted = ceil_divide(index.product([length, *(n for n, _ in outer)]), _UNITS)
     run = ceil_divide(maximum(minimum(wanted, most), least), rows.at_once) * rows.at_once
+    if len(rows.cores[0]) > 1:
+        run = where(reduce(maximum, sizes) > _LARGEST_POOLED, maximum(length, 1), run)
     runs = ceil_divide(length, run)
 
     unit = axis("unit", symbol("units", lowest=1))
@@ -65,10 +77,19 @@ def launch_rows(rows: RowLoop, views: Sequence[View], name: str) -> Launch:
         body = _ufunc(rows, addresses, starts, count, steps, sizes, inner)
     else:
         body = _sort(rows.kind, addresses[0], starts, count, steps, sizes[0])
-    function = Function(name, tuple(given), unit, (), tuple(body))
+    stores = [Store(held, ZERO, parameter(value, "number")) for value, held in numbers.items()]
+    local = tuple(Local(each, constant(64 * k)) for k, each in enumerate(numbers.values()))
+    function = Function(name, tuple(given), unit, local, (*stores, *body))
     others = index.product(n for n, _ in outer)
     work = others * length * cycles
-    return Launch(function, tuple(given.values()), others * runs, ZERO, work, is_kernel=False)
+    return Launch(
+        function,
+        tuple(given.values()),
+        others * runs,
+        constant(64 * len(local)),
+        work,
+        is_kernel=False,
+    )
 
 
 def _batch(rows: RowLoop, arrays: Sequence[View]) -> list[tuple[Expr, list[Expr]]]:

@@ -45,7 +45,7 @@ def build_stages(graph: Graph, context: Context) -> Staged:
     builder.build(graph)
     for step in walk(builder.stages):
         if isinstance(step, Invoke):
-            builder.storage.pinned.update(each.buffer for each in step.arrays)
+            builder.storage.pinned.update(each.buffer for each in accesses(step.arrays))
     return Staged(graph.name, builder.stages, builder.storage)
 
 
@@ -98,12 +98,15 @@ class _RegionBuilder(Builder):
             if ZERO in given.shape:
                 return declared(given)
             (flat,) = self.storage.flatten([value := self.values[given]])
+            if rows and not given.shape and not accesses([flat]):
+                return value  # a number, which needs no kernel to store it
             is_direct = flat.op == "load" and flat.mask is TRUE and not accesses([flat.offset])
-            strides, rows = strides_of(flat, given.shape) if is_direct else None, node.callee.rows
+            strides = strides_of(flat, given.shape) if is_direct else None
             if strides and rows and rows.needs_dense(number, len(strides)):
                 strides = strides if strides[-1] is ONE else None
             return self.copy_of(given) if strides is None else value
 
+        rows = node.callee.rows
         wanted = {k: x for (owner, k), x in self.output_nodes.items() if owner is node}
         arrays = (*starmap(in_memory, enumerate(node.inputs)), *map(declared, wanted.values()))
         shapes = tuple(each.shape for each in (*node.inputs, *wanted.values()))

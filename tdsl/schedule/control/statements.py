@@ -30,8 +30,11 @@ def strides_of(element: Expr, shape: Shape) -> list[Expr] | None:
 
 def lower_call(step: Invoke, name: str) -> Call | Launch:
     """`name` is for the function, if the call needs one."""
-    views = []
+    views: list[Any] = []
     for element, shape in zip(step.arrays, step.shapes, strict=True):
+        if element.op != "load":
+            views.append(element)
+            continue
         strides, axes = strides_of(element, shape), [x for x in element.free if x.op == "axis"]
         assert strides is not None
         start = substitute(element.offset, dict.fromkeys(axes, ZERO))

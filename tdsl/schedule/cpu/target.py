@@ -17,10 +17,10 @@ from tdsl.schedule.cpu import contraction, fusion, reduction, scan, tiles
 from tdsl.schedule.cpu.accumulation import is_accumulation, plan_accumulation
 from tdsl.schedule.cpu.bands import share_bands
 from tdsl.schedule.cpu.buffers import overwrite_dying_buffers, read_through_copies
-from tdsl.schedule.cpu.foreign import plan_foreign
 from tdsl.schedule.cpu.large import refine_large_kernels
 from tdsl.schedule.cpu.pieces import cuts_along, plan_pieces
 from tdsl.schedule.cpu.routines import plan_routine
+from tdsl.schedule.cpu.runs import plan_runs
 from tdsl.schedule.cpu.sliding import sliding_axis
 from tdsl.schedule.cpu.symmetric import mirror_symmetric
 from tdsl.schedule.cpu.tuning import CpuTuning
@@ -58,7 +58,7 @@ class CpuTarget(DirectTarget):
 
     def plan_elementwise(self, stage: Stage, site: Site) -> Nest:
         plan = plan_accumulation if is_accumulation(stage) else plan_pieces
-        return plan_foreign(stage, site) or plan(stage, site)
+        return plan_runs(stage, site) or plan(stage, site)
 
     def reuse_buffers(self, fused: Fused, context: Context) -> Fused:
         return overwrite_dying_buffers(read_through_copies(fused))
