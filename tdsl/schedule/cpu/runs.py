@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tdsl.ir.dtypes import INDEX, INT64
 from tdsl.ir.expr.algebra import cast, load, minimum, substitute
-from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, wrap
 from tdsl.ir.loops.statements import Foreign
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Kind, Part, Stage, accesses, cost, extent
@@ -70,7 +70,7 @@ def _foreign(stage: Stage, site: Site) -> Nest:
         for each in (*value.args[2:], target)
     ]
     starts = tuple(substitute(each, {operands.within: ZERO}) for each in arrays)
-    steps = tuple((stride(x, operands.within) or ZERO) * x.dtype.bytes for x in arrays)
+    steps = tuple(x.dtype.bytes * wrap(stride(x, operands.within)) for x in arrays)
     function, data = (cast(each, INDEX) for each in value.args[:2])
     call = Foreign(function, (starts, (extent(operands.within),), steps, data))
     return operands.nest(stage, outer, [call], value.value.name)
