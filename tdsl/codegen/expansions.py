@@ -6,6 +6,7 @@ from tdsl.codegen import indices, math
 from tdsl.codegen.accesses import expand_load
 from tdsl.codegen.arithmetic import ARITHMETIC
 from tdsl.codegen.casts import expand_cast
+from tdsl.codegen.dots import expand_word
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INDEX, INT64
 from tdsl.ir.expr.algebra import apply, cast
@@ -20,6 +21,8 @@ def expand(expr: Expr, processor: Processor) -> Expr | None:
     op, args = expr.op, expr.args
     if op == "load":
         return expand_load(expr, processor)
+    if op == "word":
+        return expand_word(expr)
     if op == "cast":
         (value,) = args
         if value.dtype is INDEX and value.width > 1:

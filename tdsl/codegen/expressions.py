@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from tdsl.codegen.builder import Builder, Parts, Value
 from tdsl.codegen.calls import emit_call
+from tdsl.codegen.dots import reinterpret
 from tdsl.codegen.expansions import expand
 from tdsl.codegen.instructions import INSTRUCTIONS, binary, conversion
 from tdsl.codegen.lanes import terms_of
@@ -134,6 +135,9 @@ class ExpressionEmitter:
             return self._shuffle(expr)
         if op == "mask_of_bits":
             return self._mask_of_bits([builder.values[a][0] for a in expr.args[:-1]], expr.width)
+        if op == "words":
+            parts = self.natural_parts(expr.args[0], expr.width)
+            return [reinterpret(builder, part, expr.dtype.bits) for part in parts]
         if op == "any":
             return self._any(builder.values[expr.args[0]])
         if op in NAMES:

@@ -31,11 +31,17 @@ _FEATURES = {
         "skylake": _AVX2,
         "znver2": _AVX2,
         "znver3": _AVX2,
+        "alderlake": f"{_AVX2} avxvnni",
         "skylake-avx512": _AVX512,
-        "icelake-server": _AVX512,
-        "znver4": _AVX512,
+        "icelake-server": f"{_AVX512} avx512vnni",
+        "znver4": f"{_AVX512} avx512vnni",
     },
-    "aarch64": dict.fromkeys(("generic", "apple-m1", "neoverse-n1", "neoverse-v2"), "neon"),
+    "aarch64": {
+        "generic": "neon",
+        "apple-m1": "neon dotprod",
+        "neoverse-n1": "neon dotprod",
+        "neoverse-v2": "neon dotprod i8mm",
+    },
 }
 
 
@@ -76,7 +82,7 @@ def _host_as(name: str) -> Processor:
 def _describe(triple: str, name: str, features: dict[str, bool]) -> Processor:
     has = {feature for feature, present in features.items() if present}
     if architecture(triple) == "aarch64":
-        has.add("neon")
+        has.update(["neon", "dotprod"] if name.startswith("apple-m") else ["neon"])
     if "avx2" in has:
         # LLVM otherwise unrolls a masked gather into one branch for each lane.
         has.add("fast-gather")

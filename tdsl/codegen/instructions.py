@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tdsl.codegen.builder import Builder, Value, vector_type
+from tdsl.codegen.dots import emit_dot
 from tdsl.codegen.math.instructions import MATH_INSTRUCTIONS
 from tdsl.codegen.vectors import element_type, splat
 from tdsl.ir.dtypes import FLOAT16
@@ -154,6 +155,8 @@ INSTRUCTIONS: dict[str, Instruction] = {
     "bitcast": _bitcast,
     "convert": _convert,
     "instruction": lambda builder, expr, *args: binary(builder, expr.value, *args),
+    "dot": emit_dot,
+    "lookup": _intrinsic("x86.avx512.permvar.sf.512"),
     "unsigned_power": _integer_power,
     **MATH_INSTRUCTIONS,
 }

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tdsl.ir.expr.algebra import shuffle, where
+from tdsl.ir.expr.algebra import rebuild, shuffle, where
 from tdsl.ir.expr.combiners import State
 from tdsl.ir.expr.expression import Expr, constant, make, variable
 from tdsl.ir.loops.statements import Assign
@@ -21,6 +21,8 @@ def accumulate(part: Part, state: State, values: Sequence[Expr], in_order: bool 
     value = values[0]
     if part.rounds and value.op == "multiply":
         return (make("fma", value.dtype, (*value.args, state[0])),)
+    if value.op == "dot":
+        return (rebuild(value, (*value.args[:2], state[0])),)
     return part.combine(state, tuple(values), in_order)
 
 

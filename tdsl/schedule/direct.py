@@ -49,6 +49,10 @@ class DirectTarget(Target):
     ) -> list[Expr]:
         """A tile's length along each axis, given the elements of each `local` buffer."""
 
+    def group_terms(self, stage: Stage, site: Site) -> Stage:
+        """The reduction with several terms at each point, if an instruction takes them at once."""
+        return stage
+
     def lay_grid(
         self, shared: list[Expr], stages: list[Stage], group: Group, context: Context
     ) -> dict[Expr, GridAxis]:
@@ -109,7 +113,7 @@ class DirectTarget(Target):
 
     def _choose_nest(self, stage: Stage, site: Site) -> Nest:
         if stage.kind is Kind.REDUCE:
-            stage = collapse_stage(stage)
+            stage = self.group_terms(collapse_stage(stage), site)
             found = find_contraction(stage)
             if found and (nest := self.plan_contraction(stage, found, site)):
                 return nest

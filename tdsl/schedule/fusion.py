@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import all_of
@@ -72,6 +72,12 @@ def group_stages(staged: Staged, objection: Objection, context: Context) -> Fuse
 
     steps = tuple(map_blocks(staged.stages, group_run, group_routine))
     return Fused(staged.name, groups, storage, steps, staged.verdicts)
+
+
+def pin_shared_buffers(steps: list[Any], storage: Storage, context: Context) -> list[Any]:
+    """So that a pass over one run of stages knows which buffers the others use."""
+    storage.pinned |= shared_by_blocks(steps)
+    return steps
 
 
 def shared_by_blocks(steps: list[Step]) -> set[Expr]:

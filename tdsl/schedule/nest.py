@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import field
 
 from tdsl.ir.dtypes import DType
 from tdsl.ir.expr.algebra import all_of, substitute
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, buffer, wrap
-from tdsl.ir.loops.statements import If
+from tdsl.ir.loops.statements import If, Panels
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Stage, calls_user_code, cost, extent
 from tdsl.schedule.context import Context
@@ -68,7 +68,9 @@ class Site:
     untiled: dict[Expr, Expr]  # the tile's names, were there just one tile
     name: str
     points: Expr  # of the stage, in all tiles
-    packed: Container[Expr] = ()  # buffers that already lie in panels
+    packed: Mapping[Expr, Panels] = field(
+        default_factory=dict
+    )  # buffers that already lie in panels
     has_lanes: bool = True
 
     def whole(self, expr: Expr) -> Expr:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tdsl.ir.dtypes import INT8, INT16, UINT8
 from tdsl.ir.expr.expression import ONE, ZERO, Expr
 from tdsl.ir.expr.index import product
 from tdsl.ir.graph.nodes import Graph, Reindex
 from tdsl.ir.stages.stage import Kind, Stage, accesses
 from tdsl.ir.stages.storage import Storage
-from tdsl.schedule.axes import collapse, index_roots
+from tdsl.schedule.axes import collapse, index_roots, is_contiguous
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import Contraction, find_contraction
 
@@ -94,6 +95,15 @@ def gather_operands(stages: list[Stage], storage: Storage, context: Context) -> 
                 indices = index_roots(storage.flatten([value]))
                 if all(len(collapse(group, indices)[0]) < 2 for group in inner):
                     continue
+                while value.op == "cast" and value.args[0].dtype in (INT8, UINT8, INT16):
+                    value = value.args[0]  # dot instructions take it narrow
+                # The copy runs along memory: a product can turn it as it packs it.
+                loads = accesses(storage.flatten([value]))
+                if not any(is_contiguous(each, inner[1][-1]) for each in loads) and any(
+                    is_contiguous(each, inner[0][-1]) and each.dtype.bytes < value.dtype.bytes
+                    for each in loads
+                ):
+                    inner = inner[::-1]
                 ordered = [each for each in stage.axes if each not in inner[0] + inner[1]]
                 axes = [each for each in (*ordered, *inner[0], *inner[1]) if each in value.free]
                 copies[value] = storage.new_target(value.dtype, axes)

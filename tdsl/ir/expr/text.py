@@ -100,4 +100,4 @@ def _function_name(expr: Expr) -> str:
         return expr.dtype.name
     if expr.op == "bitcast":
         return f"bits_as_{expr.dtype.name}"
-    return str(expr.value.name) if expr.op == "call" else _SHORT.get(expr.op, expr.op)
+    return str(expr.value.name) if expr.op in ("call", "dot") else _SHORT.get(expr.op, expr.op)

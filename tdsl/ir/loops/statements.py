@@ -285,14 +285,18 @@ class Temporary:
 
 
 class Panels(NamedTuple):
-    """How a matrix within a constant is rearranged, once, to [columns / width, rows, width]."""
+    """How a matrix within a constant is rearranged, once.
+
+    It becomes [columns / width, rows / group, width, group], or with no width its columns' sums.
+    """
 
     start: int
     rows: int
     columns: int
     row_stride: int
     column_stride: int
-    width: int
+    width: int = 0
+    group: int = 1
 
 
 @record(eq=False)

@@ -6,7 +6,7 @@ from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr.algebra import ceil_divide, load, minimum, substitute, swap, where
 from tdsl.ir.expr.combiners import State
-from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, lane, variable
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, lane, postorder, variable
 from tdsl.ir.expr.index import coefficient
 from tdsl.ir.loops.statements import Assign, For, If, Store
 from tdsl.ir.records import record
@@ -22,20 +22,20 @@ from tdsl.schedule.accumulators import (
 from tdsl.schedule.axes import is_contiguous
 from tdsl.schedule.contraction import Contraction
 from tdsl.schedule.cpu.prefetch import prefetch
+from tdsl.schedule.cpu.thin import is_thin
 from tdsl.schedule.cpu.transposing import TRANSPOSE_BLOCK, transposing_copy
 from tdsl.schedule.cpu.tuning import CpuNest, CpuTuning
+from tdsl.schedule.cpu.words import runs_along, strands
 from tdsl.schedule.grid import unsigned
 from tdsl.schedule.nest import Nest, Site, Wish
 from tdsl.schedule.vectors import Lanes, Statements, at, loop, loops
 
 
-def _runs_along(value: Expr, along: Expr) -> bool:
-    varying = [each for each in accesses([value]) if along in each.offset.free]
-    return bool(varying) and all(is_contiguous(each, along) for each in varying)
-
-
 def _is_contiguous_load(value: Expr, along: Expr) -> bool:
-    return value.op == "load" and value.mask is TRUE and is_contiguous(value, along)
+    loads = value.args if value.op == "word" else (value,)
+    return all(each.op == "load" and each.mask is TRUE for each in loads) and runs_along(
+        value, along
+    )
 
 
 def panel_width(processor: Processor, element_bytes: int) -> int:
@@ -50,10 +50,8 @@ def plan_contraction(stage: Stage, found: Contraction, site: Site) -> Nest | Non
     row, column, term = found.rows[-1], found.columns[-1], stage.serial[-1]
     few_rows = site.matters(extent(row) <= tuning.few_rows)
     streamed = few_rows and all(_is_contiguous_load(each, column) for each in found.right)
-    dots = all(_runs_along(each, term) for each in (*found.left, *found.right))
-    thin = minimum(extent(row), extent(column)) <= tuning.mr
-    if dots and site.matters(thin & (extent(term) >= tuning.fewest_dot_terms)):
-        return None  # a few dot products for each vector read: packing would cost more
+    if is_thin(stage, found, site):
+        return None
 
     processor, lanes = site.context.processor, site.lanes(stage)
     vectors = panel_width(processor, 1) // processor.vector_bytes
@@ -80,9 +78,12 @@ def plan_contraction(stage: Stage, found: Contraction, site: Site) -> Nest | Non
 
     scratch: dict[Expr, Expr] = {}
     packed = {}
-    ready = tuple(each for each in found.right if each.op == "load" and each.buffer in site.packed)
-    for each in () if streamed or ready else found.right:
-        packed[each] = site.declare(scratch, each.dtype, kc * nc)
+    ready = {a.buffer: site.packed[a.buffer].group for a in stage.reads if a.buffer in site.packed}
+    for each in () if streamed else found.right:
+        # Floats that panels hold narrow are decoded once, unless few rows would share that.
+        is_decoded = each.dtype.is_float and each.op != "load" and not few_rows
+        if is_decoded or each.free.isdisjoint(ready):
+            packed[each] = site.declare(scratch, each.dtype, kc * nc)
     left = [a for a in found.left if term in a.free and not _is_contiguous_load(a, term)]
     keeps_left = bool(left) and not streamed and site.matters(length > 2 * nc)
     mc = tuning.kept_mc if keeps_left else tuning.mc
@@ -118,7 +119,7 @@ class Blocked(CpuNest):
     ragged: bool
     keeps_left: bool
     packed: dict[Expr, Expr]  # the scratch for each operand that is packed
-    ready: tuple[Expr, ...]  # operands that were packed before the call
+    ready: dict[Expr, int]  # buffers that were packed before the call, with the terms in a lane
     errors: Expr | None  # the scratch for what rounding has so far left out of each result
 
     @property
@@ -222,18 +223,17 @@ class _Block:
         """Ask for a piece of the next block, so that memory works while the registers do."""
         nest, (terms, columns) = self.nest, self.following
         statements: Statements = []
-        for each in accesses(
-            [value for value in nest.found.right if value in (*nest.packed, *nest.ready)]
-        ):
+        operands = [a for a in nest.found.right if a in nest.packed or a.free & nest.ready.keys()]
+        for each, count in (strand for value in operands for strand in strands(value)):
             if each.buffer.is_local or not each.free.issuperset(self.following):
                 continue
-            if each in nest.ready or is_contiguous(each, columns):
+            if each.buffer in nest.ready or is_contiguous(each, columns):
                 step = {terms: self.term, columns: self.column}
             else:
                 across = self.column + self.term % nest.nr
                 step = {terms: self.term // nest.nr * nest.nr, columns: across}
             place = substitute(each.offset, {a: self.following[a] + step[a] for a in step})
-            statements += prefetch(each.buffer, place, nest.nr)
+            statements += prefetch(each.buffer, place, nest.nr * count)
         # The rounds of rows take turns, or they would ask faster than memory delivers. Only the
         # last ones do, since lines fetched sooner might not last.
         rounds, turns = ceil_divide(extent(self.row), nest.mr), ONE
@@ -250,10 +250,12 @@ class _Block:
         within = term * nest.nr + column % nest.nr
         packed = load(scratch, column // nest.nr * panel_size + within)
         step = nest.lanes if nest.ragged else nest.nr
-        if _runs_along(value, term) and not _runs_along(value, column) and nest.nr >= 8:
+        if runs_along(value, term) and not runs_along(value, column) and nest.nr >= 8:
             stop = ceil_divide(extent(column), step) * step
             return packed, transposing_copy(value, term, column, stop, packed)
-        (vector,) = Lanes.clipped(column, step).of([value])
+        panels, vectors = self._panels(value, step)
+        (vector,) = Lanes.clipped(column, step).of([swap(value, panels)])
+        vector = swap(vector, dict(zip(panels.values(), vectors, strict=True)))
         copy = Store(scratch, packed.offset + lane(step), vector)
         # Pieces of rows are too short for a hardware prefetcher to pick up.
         ahead = [
@@ -268,7 +270,7 @@ class _Block:
         """Copy a few rows, whose elements are then read one at a time."""
         row, term, lanes = self.row, self.term, self.nest.lanes
         packed = load(scratch, row * _pitch(self.nest.kc, lanes) + term)
-        if _runs_along(value, row) and not _runs_along(value, term):
+        if runs_along(value, row) and not runs_along(value, term):
             return packed, transposing_copy(value, row, term, extent(term), packed)
         (vector,) = Lanes.clipped(term, lanes).of([value])
         copy = Store(scratch, packed.offset + lane(lanes), vector)
@@ -288,18 +290,29 @@ class _Block:
         ]
         return loop(self.row, body, nest.mr)
 
+    def _panels(self, value: Expr, width: int) -> tuple[dict[Expr, Expr], tuple[Expr, ...]]:
+        """A variable for each load or word that `value` takes from a panel, and their vectors.
+
+        A panel is padded and contiguous, so it is loaded whole from where its first lane is.
+        """
+        steps = dict.fromkeys(self.nest.packed.values(), 1) | self.nest.ready
+        loads = {
+            each: load(each.buffer, each.offset + steps[each.buffer] * lane(width))
+            for each in accesses([value])
+            if each.buffer in steps and self.column in each.free
+        }
+        words = [a for a in postorder([value]) if a.op == "word" and accesses([a])[0] in loads]
+        panels = {
+            each: variable(f"{accesses([each])[0].buffer.name}_panel", each.dtype, width)
+            for each in words or loads
+        }
+        return panels, tuple(swap(each, loads) for each in panels)
+
     def _micro_kernel(self, target: Expr, value: Expr, later: Expr, width: int) -> Statements:
         nest, row, lanes = self.nest, self.row, Lanes.clipped(self.column, width)
         # A loop's `+=` goes on from what is there, and rounds each product as NumPy does.
         (part,), in_order = nest.stage.parts, nest.stage.kind is Kind.SCATTER
-        # A panel is padded and contiguous, so it is loaded whole from where its first lane is.
-        sources = [*nest.packed.values(), *(each.buffer for each in nest.ready)]
-        panels = {
-            each: variable(f"{each.buffer.name}_panel", each.dtype, width)
-            for each in accesses([value])
-            if each.buffer in sources and self.column in each.free
-        }
-        vectors = tuple(load(each.buffer, each.offset + lane(width)) for each in panels)
+        panels, vectors = self._panels(value, width)
         result = target if in_order else load(target.buffer, target.offset)  # of a new buffer
         sums: list[State] = []
         steps: list[State] = []

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tdsl.ir.device import Device
 from tdsl.ir.expr.expression import Expr
+from tdsl.ir.graph.nodes import Graph
 from tdsl.ir.stages.program import Fused, Group
 from tdsl.ir.stages.stage import Stage, extent
 from tdsl.ir.stages.storage import Storage
@@ -17,27 +18,35 @@ from tdsl.schedule.cpu import contraction, fusion, reduction, scan, tiles
 from tdsl.schedule.cpu.accumulation import is_accumulation, plan_accumulation
 from tdsl.schedule.cpu.bands import share_bands
 from tdsl.schedule.cpu.buffers import overwrite_dying_buffers, read_through_copies
+from tdsl.schedule.cpu.decoding import decode_in_products, specialize_packed_weights
+from tdsl.schedule.cpu.integers import narrow_products
 from tdsl.schedule.cpu.large import refine_large_kernels
 from tdsl.schedule.cpu.pieces import cuts_along, plan_pieces
 from tdsl.schedule.cpu.routines import plan_routine
 from tdsl.schedule.cpu.runs import plan_runs
 from tdsl.schedule.cpu.sliding import sliding_axis
 from tdsl.schedule.cpu.symmetric import mirror_symmetric
+from tdsl.schedule.cpu.thin import gather_operands, plan_thin_product
 from tdsl.schedule.cpu.tuning import CpuTuning
 from tdsl.schedule.cpu.weights import pack_constants
+from tdsl.schedule.cpu.words import in_words
 from tdsl.schedule.direct import DirectTarget
+from tdsl.schedule.fusion import pin_shared_buffers
 from tdsl.schedule.grid import GridAxis
 from tdsl.schedule.nest import Nest, Site
 from tdsl.schedule.options import Schedule, refuse_options
 from tdsl.schedule.plan import Kernel, Plan
-from tdsl.schedule.rewrites import gather_operands, merge_siblings
+from tdsl.schedule.rewrites import merge_siblings
 
 
 class CpuTarget(DirectTarget):
     kind = "host"
     local_memory = "the L2 cache"
     tuning = CpuTuning()
+    program_passes = (pin_shared_buffers,)
     stage_passes = (
+        decode_in_products,
+        narrow_products,
         merge_siblings,
         gather_operands,
         mirror_symmetric,
@@ -46,7 +55,7 @@ class CpuTarget(DirectTarget):
         split_long_reductions,
     )
     objection = staticmethod(fusion.objection)
-    plan_reduction = staticmethod(reduction.plan_reduction)
+    group_terms = staticmethod(in_words)
     plan_scan = staticmethod(scan.plan_scan)
     plan_contraction = staticmethod(contraction.plan_contraction)
     choose_tiles = staticmethod(tiles.choose_tiles)
@@ -56,9 +65,16 @@ class CpuTarget(DirectTarget):
         refuse_options(schedule, device, "grid", "depth", "row_wise", remedy=remedy)
         refuse_options(schedule, device, "kernels")
 
+    def specialize(self, graph: Graph, context: Context) -> None:
+        specialize_packed_weights(graph, context)
+        super().specialize(graph, context)
+
     def plan_elementwise(self, stage: Stage, site: Site) -> Nest:
         plan = plan_accumulation if is_accumulation(stage) else plan_pieces
         return plan_runs(stage, site) or plan(stage, site)
+
+    def plan_reduction(self, stage: Stage, site: Site) -> Nest:
+        return plan_thin_product(stage, site) or reduction.plan_reduction(stage, site)
 
     def reuse_buffers(self, fused: Fused, context: Context) -> Fused:
         return overwrite_dying_buffers(read_through_copies(fused))

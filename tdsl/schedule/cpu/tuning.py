@@ -67,6 +67,10 @@ class CpuTuning(Tuning):
     streamed_kc: int = 16
     streamed_blocks: int = 12
     fewest_dot_terms: int = 64  # from here on, a thin product is better as dot products
+    thin_rows: int = 32  # the most that such a product has
+    thin_rows_with_tables: int = 256  # the same, if four-bit weights are decoded by look-ups
+    thin_block: int = 4  # its rows and its columns in registers
+    decoding_cost: int = 16  # up to which a quantized operand is decoded by the product itself
     most_idle_share: int = 16  # more than one idle lane in this many is worth a narrow kernel
 
     # Prefetches
