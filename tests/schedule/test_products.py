@@ -44,9 +44,12 @@ def check(function, *arrays):
     return op.compile(*arrays)
 
 
-def with_constant(function, weights):
+def check_with_constant(function, x, weights):
+    """The weights are a tensor of the program, as an ONNX model's are."""
     weights.flags.writeable = False
-    return lambda x: function(x, as_tensor(weights) if isinstance(x, tdsl.Tensor) else weights)
+    op = tdsl.op(lambda x: function(x, tdsl.Tensor(as_tensor(weights).node)))
+    np.testing.assert_array_equal(op(x), function(x, weights), strict=True)
+    return op.compile(x).ir("fused")
 
 
 def fenced(array):
@@ -86,8 +89,8 @@ def test_constant_integers_are_packed_narrow(any_cpu, terms):
     def product(a, b):
         return (a.astype(I32) - 7) @ (b.astype(I32) - 3)
 
-    program = check(with_constant(product, weights), full_range((9, terms), "uint8"))
-    assert "_sums" in program.ir("fused") and "_packed" in program.ir("fused")
+    stages = check_with_constant(product, full_range((9, terms), "uint8"), weights)
+    assert "_sums" in stages and "_packed" in stages
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int64", "float64"])
@@ -159,8 +162,10 @@ def test_four_bit_weights_on_any_processor(any_cpu):
 @pytest.mark.parametrize("dtype", ["int8", "float16"])
 def test_narrow_constants_are_decoded_from_their_panels(rows, dtype):
     weights, scales = whole_floats((600, 75)).astype(dtype), 2 ** whole_floats(75)
-    product = with_constant(lambda x, w: x @ (w.astype("float32") * scales), weights)
-    assert "_packed" in check(product, whole_floats((rows, 600))).ir("fused")
+    stages = check_with_constant(
+        lambda x, w: x @ (w.astype("float32") * scales), whole_floats((rows, 600)), weights
+    )
+    assert "f32(constant" in stages and "_packed" in stages
 
 
 @pytest.mark.parametrize("rows", [1, 2, 5, 30])

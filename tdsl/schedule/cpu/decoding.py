@@ -33,7 +33,7 @@ def specialize_packed_weights(graph: Graph, context: Context) -> None:
             has_fields = any(isinstance(a, Map) and a.op == "right_shift" for a in nodes)
             is_grouped = any(each.op == "floor_divide" for each in postorder(indices))
             is_large = index.product(operand.shape[-2:]) >= context.tuning.small_work
-            if is_grouped and (has_fields or len(arrays) > 1) and context.sizes.decide(is_large):
+            if is_grouped and (has_fields or len(arrays) > 1) and context.sizes.prefer(is_large):
                 for length in (n for each in arrays for n in each.shape):
                     context.sizes.specialize(length)
 

@@ -58,11 +58,12 @@ def _narrowed(stage: Stage, storage: Storage, context: Context) -> list[Stage] |
     if left is None or right is None or not (part.is_product or find_contraction(stage)):
         return None
     choices = list(_choices(left, right, stage, storage, context))
-    pays = stage.points >= context.tuning.small_work
-    if value.dtype.bits > 32 or value.dtype.is_float:  # then the sum may not wrap
-        pays &= terms <= int(INT32.highest // max(left.largest * right.largest, 1))
-    if not choices or not context.sizes.decide(pays):
+    if not choices or not context.sizes.prefer(stage.points >= context.tuning.small_work):
         return None
+    if value.dtype.bits > 32 or value.dtype.is_float:  # then the sum may not wrap
+        most = int(INT32.highest // max(left.largest * right.largest, 1))
+        if not context.sizes.decide(terms <= most):
+            return None
     _, *operands = min(choices, key=lambda choice: choice[0])
     new: list[Stage] = []
 

@@ -136,7 +136,7 @@ class ThinProduct(CpuNest):
                     (term,) = lanes.of(part.values, point | dict.fromkeys(short, constant(k)))
                     if self.has_tables:
                         term = rebuild(term, [*map(tabulated, term.args)])
-                    added.append(where(lanes.mask, *accumulate(part, (total,), [term]), total))
+                    added.append(where(lanes.mask, accumulate(part, (total,), [term])[0], total))
                 body.append(Assign(sums, tuple(added)))
             return body
 
