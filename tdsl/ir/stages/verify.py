@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tdsl.ir.dtypes import BOOL, INDEX
-from tdsl.ir.expr.expression import ZERO, Expr
+from tdsl.ir.expr.expression import ZERO, Expr, postorder
 from tdsl.ir.stages.program import Fused, Group, Staged
 from tdsl.ir.stages.stage import Kind, Stage, extent
 from tdsl.ir.stages.steps import stages_in
@@ -47,7 +47,8 @@ def _own_faults(stage: Stage) -> Iterator[str]:
     axes, kind = (*stage.axes, *stage.serial), stage.kind
     if len(set(axes)) < len(axes) or any(each.op != "axis" for each in axes):
         yield "its axes are not distinct axes"
-    for name in frozenset().union(*(each.free for each in (*axes, *stage.expressions))):
+    summed = {each.args[0] for each in postorder(stage.values) if each.op == "inner_sum"}
+    for name in frozenset().union(*(each.free for each in (*axes, *stage.expressions))) - summed:
         if name.op not in ("symbol", "buffer") and name not in axes:
             yield f"{name} is not one of its axes"
     if kind is not Kind.REDUCE and len(stage.parts) != 1:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from tdsl.ir.dtypes import BOOL
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import minimum
-from tdsl.ir.expr.expression import TRUE, Expr
+from tdsl.ir.expr.expression import TRUE, Expr, constant
 from tdsl.ir.stages.stage import Kind, Stage, cost, volume
 from tdsl.ir.stages.storage import Storage
+from tdsl.schedule.attention import is_attention
 from tdsl.schedule.axes import cuts_rows
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import Contraction, find_contraction
 from tdsl.schedule.cpu.accumulation import is_accumulation
+from tdsl.schedule.cpu.attention import queries_of
 from tdsl.schedule.cpu.tuning import CpuTuning
 from tdsl.schedule.fusion import Join, first_unmet
 from tdsl.schedule.vectors import widest_element
@@ -29,6 +32,10 @@ def objection(join: Join, storage: Storage, context: Context) -> str | None:
         if (found := find_contraction(summed)) is not None:
             efficient = _keeps_reuse(stage, found, shared, context)
             needs[f"the tiles of {stage.name} would lose too much reuse"] = efficient
+        elif is_attention(stage):
+            needs["they would not share out its queries"] = constant(
+                queries_of(stage)[-1] in shared, BOOL
+            )
         elif cuts_rows(stage, shared, storage):
             # The tile is a strip of columns. That only pays if it stays in the cache.
             strip = stage.points * tuning.strip_columns * stage.values[0].dtype.bytes
@@ -60,7 +67,7 @@ def _halo_objection(join: Join, context: Context) -> str | None:
     tuning, wasted = CpuTuning.of(context), 0.0
     halos = {stage: join.kernel.halos(stage) for stage in join.members}
     for stage in (each for each in join.members if any(halos[each])):
-        if find_contraction(stage):
+        if find_contraction(stage) or is_attention(stage):
             return f"{stage.name} needs whole blocks, and cannot have a halo"
         element = widest_element(stage.values)
         before = join.producer.halos(stage) if stage in join.producer.members else halos[stage]

@@ -10,17 +10,20 @@ from tdsl.ir.graph.nodes import Graph
 from tdsl.ir.stages.program import Fused, Group
 from tdsl.ir.stages.stage import Stage, extent
 from tdsl.ir.stages.storage import Storage
+from tdsl.schedule.attention import is_attention
 from tdsl.schedule.chunks import split_long_reductions
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.costs import Cost, roofline
 from tdsl.schedule.cpu import contraction, fusion, reduction, scan, tiles
 from tdsl.schedule.cpu.accumulation import is_accumulation, plan_accumulation
+from tdsl.schedule.cpu.attention import features_of, find_attention
 from tdsl.schedule.cpu.bands import share_bands
 from tdsl.schedule.cpu.buffers import overwrite_dying_buffers, read_through_copies
 from tdsl.schedule.cpu.decoding import decode_in_products, specialize_packed_weights
 from tdsl.schedule.cpu.integers import narrow_products
 from tdsl.schedule.cpu.large import refine_large_kernels
+from tdsl.schedule.cpu.online import plan_online_softmax
 from tdsl.schedule.cpu.pieces import cuts_along, plan_pieces
 from tdsl.schedule.cpu.routines import plan_routine
 from tdsl.schedule.cpu.runs import plan_runs
@@ -53,6 +56,7 @@ class CpuTarget(DirectTarget):
         pack_constants,
         share_bands,
         split_long_reductions,
+        find_attention,
     )
     objection = staticmethod(fusion.objection)
     group_terms = staticmethod(in_words)
@@ -74,6 +78,8 @@ class CpuTarget(DirectTarget):
         return plan_runs(stage, site) or plan(stage, site)
 
     def plan_reduction(self, stage: Stage, site: Site) -> Nest:
+        if is_attention(stage):
+            return plan_online_softmax(stage, site)
         return plan_thin_product(stage, site) or reduction.plan_reduction(stage, site)
 
     def reuse_buffers(self, fused: Fused, context: Context) -> Fused:
@@ -86,7 +92,8 @@ class CpuTarget(DirectTarget):
             # Columns on several axes run on as one in scratch, if only the first is cut.
             whole = {a for each in map(find_contraction, stages) if each for a in each.columns[1:]}
             shared = [each for each in shared if each not in whole]
-        tuning = CpuTuning.of(context)
+        features = [each for stage in stages for each in features_of(stage)]
+        tuning, shared = CpuTuning.of(context), [each for each in shared if each not in features]
         if (sliding := sliding_axis(shared, stages, context)) is not None:
             grid = super().lay_grid(shared, stages, group, context)
             for slot, each in enumerate(shared[: shared.index(sliding)]):

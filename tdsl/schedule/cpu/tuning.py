@@ -71,6 +71,8 @@ class CpuTuning(Tuning):
     thin_rows_with_tables: int = 256  # the same, if four-bit weights are decoded by look-ups
     thin_block: int = 4  # its rows and its columns in registers
     decoding_cost: int = 16  # up to which a quantized operand is decoded by the product itself
+    fewest_queries: int = 24  # and keys, for a softmax to be taken online
+    query_tile: int = 256  # these share one look at the keys that they skip
     most_idle_share: int = 16  # more than one idle lane in this many is worth a narrow kernel
 
     # Prefetches
