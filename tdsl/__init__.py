@@ -65,6 +65,7 @@ from tdsl.lang.nn.normalization import layer_norm, log_softmax, softmax
 from tdsl.lang.notation.formulas import compute, reduce_axis
 from tdsl.lang.notation.scalar import scalar
 from tdsl.lang.numpy import methods as _methods
+from tdsl.lang.numpy.conditioning import clip, isclose, nan_to_num, round, select
 from tdsl.lang.numpy.creation import (
     arange,
     empty,
@@ -99,7 +100,6 @@ from tdsl.lang.numpy.elementwise import (
     bitwise_xor,
     cbrt,
     ceil,
-    clip,
     conj,
     copysign,
     cos,
@@ -126,7 +126,6 @@ from tdsl.lang.numpy.elementwise import (
     hypot,
     imag,
     invert,
-    isclose,
     isfinite,
     isinf,
     isnan,
@@ -147,7 +146,6 @@ from tdsl.lang.numpy.elementwise import (
     maximum,
     minimum,
     multiply,
-    nan_to_num,
     negative,
     nextafter,
     not_equal,
@@ -160,9 +158,7 @@ from tdsl.lang.numpy.elementwise import (
     remainder,
     right_shift,
     rint,
-    round,
     rsqrt,
-    select,
     sigmoid,
     sign,
     signbit,

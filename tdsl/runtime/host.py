@@ -15,6 +15,7 @@ from llvmlite.binding import ffi
 
 from tdsl.codegen.host import host_processor
 from tdsl.ir.device import NAMED_DEVICES, Device
+from tdsl.lang.tracer.context import DomainError
 from tdsl.runtime.native import Runtime
 from tdsl.runtime.native.pool import MOST_THREADS
 
@@ -71,7 +72,7 @@ def get_num_threads() -> int:
     if _threads is None:
         text = os.environ.get("TDSL_NUM_THREADS", "").strip()
         if text and not text.isdecimal():
-            raise ValueError(f"TDSL_NUM_THREADS must be a whole number, not {text!r}")
+            raise DomainError(f"TDSL_NUM_THREADS must be a whole number, not {text!r}")
         _threads = _checked(int(text), "TDSL_NUM_THREADS") if text else _default_threads()
     return _threads
 
@@ -96,7 +97,7 @@ def set_num_threads(threads: int) -> None:
 
 def _checked(threads: int, what: str) -> int:
     if not 1 <= threads <= MOST_THREADS:
-        raise ValueError(f"{what} must be from 1 to {MOST_THREADS}, not {threads}")
+        raise DomainError(f"{what} must be from 1 to {MOST_THREADS}, not {threads}")
     return threads
 
 

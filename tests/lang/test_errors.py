@@ -50,7 +50,7 @@ CASES = [
     (lambda x: x.tobytes(), AttributeError, "ndarray.tobytes"),
     (lambda x: x[x > 0] + x[x > 1], tdsl.ShapeError, "comes from data"),
     (lambda x: f"{x.sum():.3f}", tdsl.TraceError, "needs the data"),
-    (lambda x: x.flat[0], AttributeError, "reshape"),
+    (lambda x: x.flags, AttributeError, "outside the op"),
     (lambda x: setattr(x, "shape", (4, 3)), AttributeError, "reshape"),
     (lambda x: assign(TABLE, ..., x[0]), ValueError, "read-only"),
     (lambda x: np.exp(x[0], out=TABLE), ValueError, "read-only"),

@@ -205,8 +205,8 @@ def test_foreign_ufuncs_run_inside_the_kernel():
     compiled(f, X)
     program = tdsl.op(lambda x: special.gammaln(x + 1) * 2).compile(X)
     assert (len(program.kernels), program.library_calls) == (1, ("scipy.special.gammaln",))
-    compiled(lambda x: (special.sici(x), special.erf(x * 0.1j), special.ndtr(x[0, 0])), X)
-    check(lambda x: special.xlogy(x > 0, 2, out=x), X)
+    compiled(lambda x: (special.sici(x), special.erf(x * 0.1j), special.log_ndtr(x[0, 0])), X)
+    check(lambda x: special.agm(x > 0, 2, out=x), X)
 
 
 def test_the_rest_of_the_library_waits_until_it_is_used():

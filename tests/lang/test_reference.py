@@ -13,7 +13,7 @@ from tdsl.lang.tracer.library import FUNCTIONS
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 MARK = "<!-- Generated from here on, by: python -m tests.lang.test_reference -->\n"
 SECTIONS = {
-    "Elementwise": ["elementwise"],
+    "Elementwise": ["elementwise", "conditioning"],
     "Reductions and scans": ["reductions", "scans"],
     "Products": ["matmul", "einsum", "linalg"],
     "Linear algebra": ["factorizations"],

@@ -11,6 +11,7 @@ from tdsl.lang.numpy import (
     polynomials,
     representation,
     segments,
+    strides,
 )
 from tdsl.lang.numpy.compaction import argwhere, flatnonzero, nonzero
 from tdsl.lang.numpy.histograms import histogram, histogram2d, histogramdd

@@ -86,8 +86,10 @@ def traced_version(function: Any) -> Callable[..., Any]:
     """NumPy hands a call over only for some operands: not those in a list, nor a shape."""
     name = getattr(function, "__name__", "")
     module = str(getattr(function, "__module__", ""))
-    if isinstance(function, np.ufunc | type):
+    if isinstance(function, type):
         return function
+    if isinstance(getattr(function, "__self__", function), np.ufunc):
+        return lambda *args, **kwargs: function(*map(_stacked, args), **kwargs)
     special = sys.modules.get("scipy.special") if module.startswith("scipy.special") else None
     is_special = getattr(special, name, None) is function
     if is_special:
@@ -107,6 +109,12 @@ def traced_version(function: Any) -> Callable[..., Any]:
             return call_function(function, args, kwargs)
 
     return traced
+
+
+def _stacked(operand: Any) -> Any:
+    return (
+        FUNCTIONS["array"](operand) if type(operand) is list and holds_traced(operand) else operand
+    )
 
 
 def result_type(*arrays_and_dtypes: Any) -> np.dtype[Any]:
@@ -161,6 +169,8 @@ def call_ufunc(ufunc: Any, method: str, inputs: tuple[Any, ...], kwargs: dict[st
         return _accumulate(name, *inputs, **kwargs)
     if method == "at" and name in (*_COMBINERS, "subtract"):
         return _at(name, *inputs)
+    if method in ("reduce", "accumulate"):
+        return FUNCTIONS["ufunc.fold"](ufunc, method, *inputs, **kwargs)
     raise _unsupported(f"numpy.{name}.{method}")
 
 

@@ -15,7 +15,7 @@ from tdsl.ir.errors import DTypeError
 from tdsl.ir.expr.scalar_ops import ScalarFunction
 from tdsl.lang.numpy import elementwise, reductions, views
 from tdsl.lang.numpy.addresses import ufunc_loop
-from tdsl.lang.numpy.elementwise import where
+from tdsl.lang.numpy.elementwise import log, log1p, where
 from tdsl.lang.numpy.library_calls import call_library
 from tdsl.lang.numpy.promotion import Operand, operand
 from tdsl.lang.numpy.writing import store
@@ -24,6 +24,32 @@ from tdsl.lang.tracer.library import FUNCTIONS, library
 from tdsl.lang.tracer.primitives import ArrayLike, apply, as_dtype, as_tensor, cast, fresh
 from tdsl.lang.tracer.shapes import broadcast_shapes
 from tdsl.lang.tracer.tensor import Tensor
+
+
+def _ndtr(x: Tensor) -> Tensor:
+    """`gelu` keeps the tail's precision, and is this times `x`."""
+    x = x.clip(-40, 40)
+    return where(abs(x) < 1e-8, 0.5 + x / math.sqrt(math.tau), elementwise.gelu(x) / x)
+
+
+def _logit(p: Tensor) -> Tensor:
+    """The logarithm of a ratio near 1 would lose its precision."""
+    nearer = elementwise.minimum(p, 1 - p)
+    size = where(nearer < 1e-20, -log(nearer), log1p((1 - 2 * nearer) / nearer))
+    return where(p < 0.5, -size, size)
+
+
+# Those of SciPy's that are a few of the compiler's own operations.
+_FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "ndtr": _ndtr,
+    "logit": _logit,
+    "log_expit": lambda x: elementwise.minimum(x, 0) - log1p(elementwise.exp(-abs(x))),
+    "xlogy": lambda x, y: where((x == 0) & (y == y), 0, x * log(y)),
+    "xlog1py": lambda x, y: where((x == 0) & (y == y), 0, x * log1p(y)),
+    "entr": lambda x: where(x < 0, -math.inf, where(x == 0, 0, -x * log(x))),
+    "log1p": log1p,
+    "expm1": elementwise.expm1,
+}
 
 
 def _resolved(ufunc: np.ufunc, operands: list[Operand], dtype: Any) -> tuple[DType, ...]:
@@ -47,7 +73,10 @@ def traced_ufunc(ufunc: np.ufunc, name: str) -> Callable[..., Any]:
         inputs = list(map(as_tensor, operands, dtypes))
         is_plain = all(x.kind in "biu" or (x.is_float and x.bytes > 2) for x in dtypes)
         is_fused = is_plain and ufunc.nout == 1 and current().is_on_host()
-        if is_fused and (addresses := ufunc_loop(ufunc, dtypes)):
+        formula = _FORMULAS.get(name.removeprefix("scipy.special.")) if "." in name else None
+        if formula and dtypes[-1].is_float:
+            results = [formula(*inputs)]
+        elif is_fused and (addresses := ufunc_loop(ufunc, dtypes)):
             table = as_tensor(addresses)
             types = (INT64, INT64, *dtypes[:-1])
 

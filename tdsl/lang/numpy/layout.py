@@ -40,31 +40,31 @@ def _is_row_major(node: Node) -> bool:
     return True
 
 
-def _strides(x: Tensor) -> Sequence[Expr] | None:
+def strides(x: Tensor) -> Sequence[Expr] | None:
     *views, base = x.lineage()
     if isinstance(base.origin, Argument) and base.is_argument:
-        strides = base.origin.strides
+        found = base.origin.strides
     elif base.origin is None or base.ndim < 2 or _is_row_major(base.origin):
-        strides = tuple(count(base.extents[k + 1 :]) for k in range(base.ndim))
+        found = tuple(count(base.extents[k + 1 :]) for k in range(base.ndim))
     else:
         return None
     for view in reversed(views):
         assert view.link is not None
-        terms = zip(view.link.indices, strides, strict=True)
+        terms = zip(view.link.indices, found, strict=True)
         offset = index.recombine(sum((i * stride for i, stride in terms), ZERO))
         offset *= 2 if view.link.name == "part" else 1  # of a complex number
         steps = [index.coefficient(offset, axis) for axis in axes_of(view.extents)]
-        strides = tuple(step for step in steps if step is not None)
-        if len(strides) < len(steps):
+        found = tuple(step for step in steps if step is not None)
+        if len(found) < len(steps):
             return None
-    return strides
+    return found
 
 
 def _can_merge(x: Tensor, pairs: Sequence[tuple[int, int]]) -> bool | None:
     """Whether each pair of axes steps through memory as one axis would."""
     if not pairs:
         return True
-    steps = _strides(x)
+    steps = strides(x)
     if steps is None:
         return None
     return all(decide(steps[a].equals(steps[b] * x.extents[b])) for a, b in pairs)
@@ -87,7 +87,7 @@ def can_reshape(x: Tensor, shape: Sequence[Expr]) -> bool | None:
 
 def is_contiguous(x: Tensor) -> bool | None:
     axes = [k for k, length in enumerate(x.extents) if length is not ONE]
-    strides = _strides(x)
-    if strides is None:
+    steps = strides(x)
+    if steps is None:
         return None
-    return not axes or (decide(strides[axes[-1]].equals(1)) and _can_merge(x, _neighbours(x)))
+    return not axes or (decide(steps[axes[-1]].equals(1)) and _can_merge(x, _neighbours(x)))

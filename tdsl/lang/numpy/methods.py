@@ -112,6 +112,8 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
     def plain(self: Tensor, other: Any) -> Any:
         if getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
+        if name == "matmul" and other.__class__.__module__.startswith("scipy.sparse."):
+            return other.__rmatmul__(self)
         if overrides(other, "__array_ufunc__"):
             return getattr(np, name)(self, other)
         return FUNCTIONS[name](self, other)
@@ -321,7 +323,9 @@ class _TensorMethods:
             if name[0] != "_" and active.trace and "is_argument" in vars(self):
                 active.trace.outside.arrays.check_attribute(self, name)
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-        remedy = "use x.reshape(-1)" if name == "flat" else "use it outside the op"
+        if name in ("flat", "strides"):
+            return _for_users(name, FUNCTIONS[f"ndarray.{name}"])(self)
+        remedy = "use it outside the op"
         method = _for_users(name, lambda *_, **__: _refuse_attribute(f"ndarray.{name}", remedy))
         if name == "sort" and active.trace:  # which a list has too
             active.trace.outside.arrays.check_attribute(self, name)

@@ -119,9 +119,21 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Tensor:
 
 @library()
 def interp(
-    x: ArrayLike, xp: ArrayLike, fp: ArrayLike, left: Any = None, right: Any = None
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: Any = None,
+    right: Any = None,
+    period: Any = None,
 ) -> Tensor:
-    """Linear interpolation between the points `(xp, fp)`, whose `xp` increase."""
+    """Linear interpolation between the points `(xp, fp)`, whose `xp` increase or have a period."""
+    if period is not None:
+        period = abs(as_tensor(period, FLOAT64))
+        add_check((period == 0).node, DomainError, "the period cannot be zero")
+        order = FUNCTIONS["argsort"](xp := _vector(xp, "xp") % period)
+        xp, fp = xp[order], _vector(fp, "fp")[order]
+        xp, fp = concat([xp[-1:] - period, xp, xp[:1] + period]), concat([fp[-1:], fp, fp[:1]])
+        return interp(as_tensor(x, FLOAT64) % period, xp, fp)
     if as_tensor(fp).element.is_complex:
         ends = [[getattr(end, name, None) for end in (left, right)] for name in ("real", "imag")]
         pairs = zip(parts(as_tensor(fp)), ends, strict=True)
@@ -252,31 +264,53 @@ def trapezoid(y: ArrayLike, x: ArrayLike = None, dx: Any = 1.0, axis: int = -1) 
     return total
 
 
+def _slopes(y: Tensor, step: Any, edge_order: int) -> Tensor:
+    """Along the first axis. With uneven steps, those of parabolas through three points."""
+    if is_number(step) or not (step := _as_float(step)).ndim:
+        before = after = second = last = step
+        inside = (y[2:] - y[:-2]) / (2.0 * step)
+    elif step.ndim != 1 or not equate(step.extents[0], y.extents[0]):
+        raise ShapeError(f"coordinates {describe(step.extents)} do not fit {describe(y.extents)}")
+    else:
+        steps = (step[1:] - step[:-1])[(..., *[None] * (y.ndim - 1))]
+        a, b = steps[:-1], steps[1:]
+        inside = (a / b * (y[2:] - y[1:-1]) + b / a * (y[1:-1] - y[:-2])) / (a + b)
+        before, second, after, last = steps[:1], steps[1:2], steps[-2:-1], steps[-1:]
+    start, end = (y[1:2] - y[:1]) / before, (y[-1:] - y[-2:-1]) / last
+    if edge_order == 2:  # a parabola's slope is linear, and a chord has that of its middle
+        start = start + (start - (y[2:3] - y[1:2]) / second) * (before / (before + second))
+        end = end + (end - (y[-2:-1] - y[-3:-2]) / after) * (last / (after + last))
+    return cast(concat([start, inside, end]), y.element)
+
+
 @library()
-def gradient(f: ArrayLike, *spacings: Any, axis: Any = None) -> Any:
-    """Central differences, one-sided at the ends, for evenly spaced samples."""
+def gradient(f: ArrayLike, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    """Central differences, one-sided at the ends. A spacing is a number, or the coordinates."""
     f = _as_float(f)
     axes = normalize_axes(axis, f.ndim)
     spacings = spacings * len(axes) if len(spacings) == 1 else spacings or (1.0,) * len(axes)
-    if len(spacings) != len(axes) or any(not is_number(h) and as_tensor(h).ndim for h in spacings):
+    if len(spacings) != len(axes):
         raise TraceError("the spacing must be one number, or one for each axis")
+    if edge_order not in (1, 2):
+        raise DomainError(f"edge_order must be 1 or 2, not {edge_order}")
     slopes = []
     for along, step in zip(axes, spacings, strict=True):
-        y = moveaxis(f, along, 0)
-        if y.shape[0] < 2:
-            raise ShapeError(f"axis {along} of shape {describe(f.extents)} needs two elements")
-        pieces = [
-            (y[1:2] - y[:1]) / step,
-            (y[2:] - y[:-2]) / (2.0 * step),
-            (y[-1:] - y[-2:-1]) / step,
-        ]
-        slopes.append(fresh(moveaxis(cast(concat(pieces), f.element), 0, along)))
+        if f.shape[along] <= edge_order:
+            needed = ("two", "three")[edge_order - 1]
+            raise ShapeError(f"axis {along} of shape {describe(f.extents)} needs {needed} elements")
+        slopes.append(fresh(moveaxis(_slopes(moveaxis(f, along, 0), step, edge_order), 0, along)))
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 
 @library()
 def cov(
-    m: ArrayLike, y: ArrayLike = None, rowvar: bool = True, bias: bool = False, ddof: Any = None
+    m: ArrayLike,
+    y: ArrayLike = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: Any = None,
+    fweights: ArrayLike = None,
+    aweights: ArrayLike = None,
 ) -> Tensor:
     """The covariance matrix, in double precision, of variables that are rows, or else columns."""
     given = [as_tensor(each) for each in (m, y) if each is not None]
@@ -284,9 +318,19 @@ def cov(
     if any(each.ndim > 2 for each in given):
         raise ShapeError("the samples may have at most two axes")
     rows = concat([x.T if x.ndim == 2 and not rowvar else atleast_2d(x) for x in given])
-    centred = rows - rows.mean(1, keepdims=True)
-    freedom = ufuncs.maximum(rows.shape[1] - ((not bias) if ddof is None else ddof), 0)
-    return fresh(squeeze(centred @ centred.T.conj() / freedom))
+    ddof = int(not bias) if ddof is None else ddof
+    if fweights is None and aweights is None:
+        centred = weighted = rows - rows.mean(1, keepdims=True)
+        freedom = rows.shape[1] - ddof
+    else:
+        counts, trust = (as_tensor(1 if x is None else x, FLOAT64) for x in (fweights, aweights))
+        is_wrong = ((counts < 0) | (counts != ufuncs.rint(counts)) | (trust < 0)).any()
+        add_check(is_wrong.node, DomainError, "a weight is negative, or a frequency is not whole")
+        weights = fitted(counts * trust, rows.extents[1:])
+        centred = rows - FUNCTIONS["average"](rows, 1, weights, keepdims=True)
+        weighted, total = centred * weights, weights.sum()
+        freedom = total - ddof * (weights * trust).sum() / total
+    return fresh(squeeze(centred @ weighted.T.conj() / ufuncs.maximum(freedom, 0)))
 
 
 @library()
@@ -298,5 +342,5 @@ def corrcoef(x: ArrayLike, y: ArrayLike = None, rowvar: bool = True) -> Tensor:
     spread = ufuncs.sqrt(diagonal(covariance).real)
     ratio = covariance / outer(spread, spread)
     if ratio.element.is_complex:
-        return from_parts(*[ufuncs.clip(each, -1, 1) for each in parts(ratio)])
-    return ufuncs.clip(ratio, -1, 1)
+        return from_parts(*[each.clip(-1, 1) for each in parts(ratio)])
+    return as_tensor(ratio.clip(-1, 1))

@@ -11,6 +11,7 @@ from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.expr.expression import ONE, ZERO, Expr
 from tdsl.ir.records import record
 from tdsl.lang.numpy import elementwise
+from tdsl.lang.numpy.conditioning import isclose
 from tdsl.lang.numpy.promotion import reduction_types
 from tdsl.lang.numpy.selection import selection_of
 from tdsl.lang.numpy.ufuncs import converted
@@ -235,7 +236,7 @@ def allclose(
     a: ArrayLike, b: ArrayLike, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     """Whether `isclose` holds everywhere."""
-    return all(elementwise.isclose(a, b, rtol, atol, equal_nan))
+    return all(isclose(a, b, rtol, atol, equal_nan))
 
 
 @library()
@@ -310,11 +311,18 @@ def mean(
 
 @library()
 def average(
-    a: ArrayLike, axis: Any = None, weights: ArrayLike = None, *, keepdims: bool = False
-) -> Tensor:
+    a: ArrayLike,
+    axis: Any = None,
+    weights: ArrayLike = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
     """The mean, with `weights` of the shape of `a`, or of its extent along `axis`."""
     if weights is None:
-        return mean(a, axis, keepdims=keepdims)
+        result = mean(a, axis, keepdims=keepdims)
+        terms = as_tensor(as_tensor(a).size / result.size, result.element) if returned else result
+        return (result, fitted(terms, result.extents)) if returned else result
     a, weights = as_tensor(a), as_tensor(weights)
     if weights.ndim != a.ndim:
         if axis is None or weights.ndim != 1:
@@ -328,7 +336,8 @@ def average(
     weights = fitted(cast(weights, dtype), a.extents)
     total = sum(weights, axis, keepdims=keepdims)
     add_check(any(total == 0).node, DomainError, "the weights sum to zero")
-    return elementwise.divide(sum(a * weights, axis, keepdims=keepdims), total)
+    result = elementwise.divide(sum(a * weights, axis, keepdims=keepdims), total)
+    return (result, total) if returned else result
 
 
 def _squared_deviations(domain: _Domain, x: Tensor, compute: DType) -> Tensor:

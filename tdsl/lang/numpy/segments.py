@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tdsl.ir.dtypes import INT64
 from tdsl.ir.errors import BoundsError, DTypeError, ShapeError
 from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import ZERO
 from tdsl.lang.numpy.assembling import as_users_code
-from tdsl.lang.numpy.creation import zeros
+from tdsl.lang.numpy.creation import full, zeros
 from tdsl.lang.numpy.elementwise import maximum
 from tdsl.lang.numpy.joining import append
 from tdsl.lang.numpy.selection import data_extent
-from tdsl.lang.numpy.views import moveaxis
+from tdsl.lang.numpy.views import moveaxis, with_unit_axes
 from tdsl.lang.tracer import dynamic, nested
 from tdsl.lang.tracer.library import FUNCTIONS, library
 from tdsl.lang.tracer.primitives import ArrayLike, as_tensor, cast, fresh, reindex
-from tdsl.lang.tracer.shapes import count, normalize_axis
+from tdsl.lang.tracer.shapes import count, normalize_axes, normalize_axis
 from tdsl.lang.tracer.symbolic import number
 from tdsl.lang.tracer.tensor import Tensor
 
@@ -38,6 +40,13 @@ def reduceat(
     options = {"dtype": dtype} if reduction in ("sum", "prod") else {}
     if reduction in ("max", "min"):  # no segment is empty, but that cannot be proved
         options = {"initial": x.element.lowest if reduction == "max" else x.element.highest}
+    return fresh(moveaxis(reduce_segments(reduction, x, starts, lengths, **options), 0, axis))
+
+
+def reduce_segments(
+    reduction: str, x: Tensor, starts: Tensor, lengths: Tensor, **options: Any
+) -> Any:
+    """Of segments along the first axis that are known to be in range."""
 
     def reduced(part: Tensor) -> Any:
         return FUNCTIONS[reduction](part, 0, **options)
@@ -49,10 +58,34 @@ def reduceat(
         return totals
 
     blank = zeros((starts.size, *x.shape[1:]), reduced(zeros(2, x.dtype)).dtype)
-    return fresh(moveaxis(FUNCTIONS["fori_loop"](0, starts.size, step, blank), 0, axis))
+    return FUNCTIONS["fori_loop"](0, starts.size, step, blank)
 
 
-def _for_each(function: Callable[..., Any], arrays: list[Tensor], leading: int) -> Any:
+@library("ufunc.fold")
+def fold(ufunc: Any, method: str, array: ArrayLike, axis: Any = 0, keepdims: bool = False) -> Any:
+    """`reduce` or `accumulate` of a ufunc that has no combiner, one element after another."""
+    given = as_tensor(array)
+    x = given.ravel() if axis is None else moveaxis(given, normalize_axis(axis, given.ndim), 0)
+    dtype = getattr(ufunc, method)(np.ones(2, x.dtype)).dtype
+    x = x.astype(dtype)
+    if ufunc.identity is not None and method == "reduce":
+        start, total = 0, full(x.shape[1:], ufunc.reduce(np.ones(0, dtype)), dtype)
+    else:
+        start, total = 1, x[0].copy() if method == "reduce" else x
+
+    def step(k: Any, total: Any) -> Any:
+        if method == "reduce":
+            return ufunc(total, x[k])
+        total[k] = ufunc(total[k - 1], total[k])
+        return total
+
+    total = FUNCTIONS["fori_loop"](start, x.shape[0], step, total)
+    if method == "accumulate":
+        return fresh(moveaxis(total, 0, axis))
+    return fresh(with_unit_axes(total, normalize_axes(axis, given.ndim)) if keepdims else total)
+
+
+def for_each(function: Callable[..., Any], arrays: list[Tensor], leading: int) -> Any:
     """`function` of the items along the `leading` axes of arrays, with its results stacked so."""
     shape = arrays[0].shape[:leading]
     if ZERO in arrays[0].extents[:leading]:
@@ -72,6 +105,6 @@ def apply_along_axis(
     x = as_tensor(arr)
     axis, leading = normalize_axis(axis, x.ndim), x.ndim - 1
     rows = moveaxis(x, axis, -1)
-    result = _for_each(lambda row: as_tensor(func1d(row, *args, **kwargs)), [rows], leading)
+    result = for_each(lambda row: as_tensor(func1d(row, *args, **kwargs)), [rows], leading)
     added = result.ndim - leading
     return fresh(moveaxis(result, range(leading, result.ndim), range(axis, axis + added)))

@@ -105,9 +105,12 @@ def asarray(
 
 
 @library(elementwise=True)
-def array(object: ArrayLike, dtype: Any = None, *, copy: bool | None = True) -> Tensor:
-    """As `asarray`, but a copy."""
-    return asarray(object, dtype, copy=copy)
+def array(
+    object: ArrayLike, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0
+) -> Tensor:
+    """As `asarray`, but a copy, with at least `ndmin` axes."""
+    x = asarray(object, dtype, copy=copy)
+    return with_unit_axes(x, range(ndmin - x.ndim)) if x.ndim < ndmin else x
 
 
 @library()

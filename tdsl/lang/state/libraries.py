@@ -11,6 +11,7 @@ import functools
 import io
 import pickle
 import sys
+import warnings
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,11 @@ if TYPE_CHECKING:
 # What these do is output, which like `print` happens only while tracing.
 _OUTPUT = {"logging", "io", "_io", "threading", "_thread", "tqdm", "rich", "ipykernel", "_pytest"}
 _PURE = {"math", "cmath"}
+# These are Python over NumPy, and are followed like the user's code if they are given tensors.
+_PLAIN_NUMPY = (
+    "numpy.polynomial.",
+    *(f"scipy.special._{name}" for name in ("basic", "spfun_stats", "spherical_bessel")),
+)
 
 
 class LibraryCallable:
@@ -100,6 +106,14 @@ def call(outside: Outside, function: Any, args: tuple[Any, ...], kwargs: dict[st
         from tdsl.lang.state.callbacks import call_numba
 
         return call_numba(function, args, kwargs)
+    if function is np.vectorize:
+        from tdsl.lang.state.equivalents import Vectorized
+
+        return Vectorized(*args, **kwargs)
+    is_plain = type(function) is FunctionType and module.startswith(_PLAIN_NUMPY)
+    if is_plain and constants.holds_tensor((args, kwargs)):
+        with warnings.catch_warnings(action="ignore"):  # tracing enters every side of a branch
+            return outside.load_library_function(function)(*args, **kwargs)
     if package in _PURE and not kwargs and (found := outside.defer(function, args)) is not None:
         return found
     if function in (np.errstate, np.seterr) and {"raise", "call", "log"} & {
@@ -258,6 +272,16 @@ def call_method(
 
 def opaque_attribute(outside: Outside, state: Instance, name: str, value: Any) -> Any:
     """A method or a property that a library's class gives the object."""
+    if state.kind is not np.vectorize and not state.kind.__module__.startswith("scipy.sparse."):
+        return _librarys_own(outside, state, name, value)
+    from tdsl.lang.state.equivalents import attribute
+
+    return attribute(
+        state.stand_in, state.kind, name, lambda: _librarys_own(outside, state, name, value)
+    )
+
+
+def _librarys_own(outside: Outside, state: Instance, name: str, value: Any) -> Any:
     if not hasattr(type(value), "__get__"):
         return outside.load_fixed(value, name) if name[:2] != "__" else value
     if not callable(value):

@@ -121,6 +121,10 @@ class Outside:
     def load_fixed(self, value: Any, name: str) -> Any:
         return self.load(value, Path(self.script.constant(value), name, is_fixed=True))
 
+    def load_library_function(self, function: FunctionType) -> Any:
+        path = Path(self.script.constant(function), function.__name__, is_fixed=True)
+        return self._load_function(function, path)
+
     def load_number(self, value: Any, path: Path) -> Any:
         """One that was captured is compiled in, until it is seen to change."""
         if path.is_fixed or (type(value) is int and not -(1 << 63) <= value < 1 << 63):
@@ -138,7 +142,7 @@ class Outside:
         return self._numbers[register]
 
     def load_class(self, kind: type) -> Any:
-        if draws.is_source(kind) or kind is np.errstate:
+        if draws.is_source(kind) or kind in (np.errstate, np.vectorize):
             return self.library_callable(kind)
         if not ownership.is_users_class(kind):
             return kind
