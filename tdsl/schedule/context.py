@@ -30,6 +30,7 @@ class Tuning:
     largest_expression: int = 160  # LLVM's time grows faster than the size of a block
     most_held: int = 4  # temporaries that one inlined value may keep alive
     unrolled_terms: int = 4  # a reduction this short is written out, and fuses like arithmetic
+    leaves_blanks: bool = False  # whether a buffer may start with no stage that fills it
     follows_operand_order: bool = False  # whether a result lies in memory as its operands do
 
     # Loops and branches

@@ -157,13 +157,17 @@ def _onto_grid(group: Group, storage: Storage, context: Context) -> tuple[list[S
     return stages, shared
 
 
+def _is_fixed(atom: Expr) -> bool:
+    return all(name.op == "symbol" for name in atom.free)
+
+
 def _lift_offsets(stages: list[Stage]) -> tuple[list[Stage], dict[Expr, Expr]]:
     """Make the start of a slice a parameter, so that the turns of an unrolled loop share code."""
     starts: dict[Expr, Expr] = {}
     for access in (each for stage in stages for each in (*stage.targets, *stage.reads)):
         if access.op == "load" and access.buffer not in starts:
             terms = index.polynomial(access.offset).items()
-            fixed = {f: scale for f, scale in terms if all(atom.op == "symbol" for atom in f)}
+            fixed = {f: scale for f, scale in terms if all(map(_is_fixed, f))}
             starts[access.buffer] = index.from_polynomial(fixed)
     moved = [each for each, start in starts.items() if start is not ZERO]
     names = {each: symbol(f"offset{number}") for number, each in enumerate(moved)}

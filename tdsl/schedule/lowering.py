@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 
 from tdsl.ir.expr.algebra import maximum, substitute, substitute_all
-from tdsl.ir.expr.expression import ZERO, Expr, axis, buffer, postorder, symbol
+from tdsl.ir.expr.expression import ZERO, Expr, axis, make, postorder, symbol
 from tdsl.ir.expr.index import bounds
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Shape
@@ -17,7 +18,7 @@ from tdsl.ir.loops.statements import (
     LoopProgram,
     Result,
 )
-from tdsl.ir.loops.walk import defined_by, expressions
+from tdsl.ir.loops.walk import defined_by, expressions, rewritten
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.context import Context
 from tdsl.schedule.driver import lower_driver, share_temporaries
@@ -26,16 +27,13 @@ from tdsl.schedule.plan import Kernel, Plan, tile_count
 
 def lower(plan: Plan, context: Context) -> LoopProgram:
     storage, resolve = plan.storage, context.sizes.resolve
-    functions: dict[tuple[object, ...], tuple[Function, list[Expr]]] = {}
+    functions: dict[tuple[object, ...], list[tuple[Function, list[Expr]]]] = {}
 
     def launch(kernel: Kernel) -> Launch:
-        buffers, key = _signature(kernel)
+        names, key = _signature(kernel)
         polls = _has_long_units(kernel, context)
-        key += (polls,)
-        if key not in functions:
-            functions[key] = _lower_kernel(kernel, polls), buffers
-        function, first_buffers = functions[key]
-        given = dict(zip(first_buffers, buffers, strict=True)) | _tile_arguments(kernel)
+        function, first = _shared(kernel, polls, names, functions.setdefault((*key, polls), []))
+        given = dict(zip(first, names, strict=True)) | _tile_arguments(kernel)
         arguments = tuple(resolve(given.get(each, each)) for each in function.parameters)
         sizes = map(resolve, (kernel.units, scratch_bytes(kernel), kernel.cycles))
         return Launch(function, arguments, *sizes)
@@ -71,21 +69,39 @@ def _tile_arguments(kernel: Kernel) -> dict[Expr, Expr]:
 
 
 def _signature(kernel: Kernel) -> tuple[list[Expr], tuple[object, ...]]:
-    """A kernel's buffers, and a key that is equal for kernels that differ only in those."""
-    roots = [each for nest in kernel.nests for each in nest.stage.expressions]
-    buffers = [expr for expr in postorder(roots) if expr.op == "buffer"]
-    neutral = {each: buffer(f"${k}", each.dtype, each.value[1]) for k, each in enumerate(buffers)}
+    """A kernel's buffers and sizes, and a key that is equal if kernels differ only in those."""
+    stages = [nest.stage for nest in kernel.nests]
+    roots = [each for stage in stages for each in (*stage.expressions, *stage.axes, *stage.serial)]
+    roots += [*(each.extent for each in kernel.grid), *kernel.local.values()]
+    found, own = list(postorder(roots)), _tile_arguments(kernel)
+    buffers = [expr for expr in found if expr.op == "buffer"]
+    sizes = [e for e in found if e.op == "symbol" and not e.is_dynamic and e not in own]
+    names = buffers + sizes
+    neutral = {x: make(x.op, x.dtype, (), (f"${k}", x.value[1])) for k, x in enumerate(names)}
     shapes = [
-        (
-            nest.stage.kind,
-            nest.stage.axes,
-            nest.stage.serial,
-            *((p.combiner, p.is_product) for p in nest.stage.parts),
-        )
-        for nest in kernel.nests
+        (stage.kind, len(stage.axes), len(stage.serial))
+        + tuple((part.combiner, part.is_product) for part in stage.parts)
+        for stage in stages
     ]
-    shared = kernel.grid, kernel.particulars(buffers), *kernel.local.values()
-    return buffers, (*shared, *shapes, *substitute_all(roots, neutral))
+    grid = tuple(replace(each, extent=ZERO) for each in kernel.grid)
+    return names, (grid, kernel.particulars(buffers), *shapes, *substitute_all(roots, neutral))
+
+
+def _shared(
+    kernel: Kernel, polls: bool, names: list[Expr], alike: list[tuple[Function, list[Expr]]]
+) -> tuple[Function, list[Expr]]:
+    """The kernel's function and the names that it uses: one of those `alike`, or a new one."""
+    for function, first in alike:
+        if all(a is b or a.op == "buffer" for a, b in zip(first, names, strict=True)):
+            return function, first
+    own = _lower_kernel(kernel, polls)
+    # Other sizes may have led to another plan, so only the statements can tell.
+    for function, first in alike[-2:] if not own.locals else ():
+        values = dict(zip(names, first, strict=True))
+        if tuple(rewritten(own.body, partial(substitute_all, values=values))) == function.body:
+            return function, first
+    alike.append((own, names))
+    return own, names
 
 
 def _has_long_units(kernel: Kernel, context: Context) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tdsl.ir.dtypes import INT8, INT16, UINT8
-from tdsl.ir.expr.expression import ONE, ZERO, Expr
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr
 from tdsl.ir.expr.index import product
 from tdsl.ir.graph.nodes import Graph, Reindex
 from tdsl.ir.stages.stage import Kind, Stage, accesses
@@ -40,7 +40,8 @@ def specialize_short_axes(graph: Graph, context: Context) -> None:
                 sizes.specialize(step)
         inner = lengths.get(ONE, ONE)
         ending = (n for shape, n in volumes.items() if shape[-1:] == (inner,))
-        pays = large & (max([volumes[argument.shape], *ending], key=sizes.hint) >= price)
+        pays = max([volumes[argument.shape], *ending], key=sizes.hint) >= price
+        pays &= large if price < least else TRUE
         if specialize(inner, tuning.short_axis, pays):
             specialize(lengths.get(inner, ONE), tuning.short_axis, pays)
     # The count of a repeat becomes an axis too.

@@ -299,7 +299,9 @@ class Builder:
         """Write into the base's own buffer if nothing else needs it: only the update costs."""
         base, update = node.inputs[:2]
         self.values[node] = self.values[base]
-        if node not in self.in_place and not self.is_disposable(base, node.inputs.count(base)):
+        if isinstance(base, Iota) and base.is_blank and self.tuning.leaves_blanks:
+            self.values[node] = self._blank_for(node)
+        elif node not in self.in_place and not self.is_disposable(base, node.inputs.count(base)):
             self.store(node)
         self.owners.add(node)
         if ZERO in update.shape:
@@ -315,6 +317,17 @@ class Builder:
             assert stages is not None
         self.stages += stages
         self.sources[node] = {}
+
+    def _blank_for(self, node: Scatter) -> Expr:
+        """A buffer that no stage fills, laid out as the first piece of it is."""
+        update, order = node.inputs[1], live_axes(node.shape)
+        if node in self.any_order and len(live_axes(update.shape)) == len(order):
+            found = self._operand_order(self.values[update], live_axes(update.shape))
+            places = dict(zip(live_axes(update.shape), order, strict=True))
+            order = [places[each] for each in found] if found else order
+        target = self.storage.new_target(node.dtype, order)
+        self.storage.blanks.add(target.buffer)
+        return target
 
     def _scatter_stages(self, node: Scatter) -> list[Stage] | None:
         """None if its operands have to be stored first, because it would write over them."""

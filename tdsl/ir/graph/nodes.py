@@ -80,6 +80,7 @@ class Iota(Node):
     """A function of position and symbols alone: literals, Python numbers, `arange`, masks."""
 
     value: Expr
+    is_blank: bool = False  # whether scatters write all of it before any is read
 
 
 @record(eq=False, kw_only=True)

@@ -53,6 +53,7 @@ class Storage:
     stored: dict[Expr, TensorSpec] = field(default_factory=dict)  # those that are a device's pages
     cuts: set[Expr] = field(default_factory=set)  # after which the schedule ends a kernel
     pinned: set[Expr] = field(default_factory=set)  # that control flow reads, or passes values in
+    blanks: set[Expr] = field(default_factory=set)  # that only scatters write, all of each
     # Buffers that are a stretch of another, with the element at which each starts.
     aliases: dict[Expr, tuple[Expr, Expr]] = field(default_factory=dict)
     labels: dict[Expr, str] = field(default_factory=dict)  # what the user calls some of them

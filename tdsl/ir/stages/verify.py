@@ -21,7 +21,7 @@ def verify_stages(program: Staged | Fused, after: str) -> None:
     storage = program.storage
     # A home is written by whichever side of a branch runs, and an alias under another name.
     shared = {*storage.pinned, *storage.aliases}
-    filled = {*storage.arguments, *storage.constants, *shared}
+    filled = {*storage.arguments, *storage.constants, *storage.blanks, *shared}
     groups = program.groups if isinstance(program, Fused) else []
     homes = {stage: group for group in groups for stage in group.members}
     owners = {each: group for group in groups for each in group.local}

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
-from tdsl.ir.dtypes import BOOL
+from tdsl.ir.dtypes import BOOL, INDEX
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.expr import algebra
-from tdsl.ir.expr.expression import ZERO, Expr, constant
-from tdsl.ir.graph.nodes import Scatter, axes_of
+from tdsl.ir.expr.expression import ZERO, Expr, constant, make
+from tdsl.ir.graph.nodes import Iota, Scatter, axes_of
 from tdsl.ir.records import record
 from tdsl.lang.numpy import views
 from tdsl.lang.numpy.promotion import require_castable, result_type
@@ -24,6 +24,7 @@ Item = TypeVar("Item")
 
 # Selecting fuses with its neighbours but costs every element a look at every piece.
 MOST_PIECES_SELECTED = 4
+_MOST_TERMS = 12
 
 
 def with_item(items: Sequence[Item], position: int, item: Item) -> tuple[Item, ...]:
@@ -43,7 +44,7 @@ def join(name: str, pieces: Sequence[Piece], axis: int) -> Tensor:
     """The pieces end to end. Their tensors have one dtype, and differ only along `axis`."""
     first = pieces[0].tensor
     pieces = [piece for piece in pieces if piece.length is not ZERO] or pieces[:1]
-    ends = list(accumulate((piece.length for piece in pieces), initial=ZERO))
+    ends = list(accumulate((piece.length for piece in pieces), _end_after, initial=ZERO))
     shape = with_item(first.extents, axis, extent(ends[-1]))
     dtype, zero = first.element, constant(0, first.element)
 
@@ -55,7 +56,8 @@ def join(name: str, pieces: Sequence[Piece], axis: int) -> Tensor:
             chosen = algebra.where(row < ends[k + 1], pieces[k].position(row - ends[k]), chosen)
         return reindex(first, name, shape, lambda *at: with_item(at, axis, chosen))
     if len(pieces) > MOST_PIECES_SELECTED:
-        return _scatter_pieces(iota(shape, lambda *_: zero), name, pieces, ends, axis)
+        blank = emit(Iota, shape=shape, dtype=dtype, value=zero, is_blank=True)
+        return _scatter_pieces(Tensor(blank), name, pieces, ends, axis)
 
     def placed(k: int, others: Tensor | None) -> Tensor:
         def inside(*at: Expr) -> Expr:
@@ -73,6 +75,12 @@ def join(name: str, pieces: Sequence[Piece], axis: int) -> Tensor:
     for k in reversed(range(len(pieces) - 1)):
         result = placed(k, result)
     return result
+
+
+def _end_after(start: Expr, length: Expr) -> Expr:
+    """A long sum becomes one term, or the time to simplify all the ends would be quadratic."""
+    is_long = start.op == "sum" and len(start.args) > _MOST_TERMS
+    return (make("maximum", INDEX, (start, ZERO)) if is_long else start) + length
 
 
 def _scatter_pieces(

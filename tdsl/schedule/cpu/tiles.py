@@ -13,6 +13,7 @@ from tdsl.ir.expr.expression import ONE, ZERO, Expr, constant
 from tdsl.ir.loops.statements import THREADS
 from tdsl.ir.stages.stage import extent
 from tdsl.schedule.context import Context
+from tdsl.schedule.cpu.elementwise import Sweep
 from tdsl.schedule.cpu.tuning import CpuTuning
 from tdsl.schedule.grid import GridAxis, shrink_tiles, unsigned, unsigned_product
 from tdsl.schedule.nest import Nest, Wish
@@ -25,7 +26,10 @@ def choose_tiles(
     cycles: Expr,
     context: Context,
 ) -> list[Expr]:
-    tiles = _Tiles(grid, nests, local, cycles, context).choose()
+    if _is_one_unit(grid, nests, cycles, context):
+        tiles = [each.extent for each in grid]
+    else:
+        tiles = _Tiles(grid, nests, local, cycles, context).choose()
     if (block := context.schedule.block) is not None and grid:
         # One axis is the rows if the stages have others to themselves.
         is_rows = len(grid) == 1 and any(len(n.stage.axes + n.stage.serial) > 1 for n in nests)
@@ -33,6 +37,19 @@ def choose_tiles(
         for slot, length in enumerate(asked, len(grid) - len(asked)):
             tiles[slot] = minimum(grid[slot].extent, min(length, 1 << 62))
     return tiles
+
+
+def _is_one_unit(
+    grid: Sequence[GridAxis], nests: Sequence[Nest], cycles: Expr, context: Context
+) -> bool:
+    """A small, light map would never be shared out, and its tiles cost more to compile than it."""
+    tuning, points = CpuTuning.of(context), index.product(each.extent for each in grid)
+    if len(nests) > 1 or not isinstance(nests[0], Sweep) or cycles.is_dynamic:
+        return False
+    if len(nests[0].outer) >= len(grid) or any(each.tile is ONE for each in grid):
+        return False
+    is_light = nests[0].cycles(nests[0].width) * tuning.small_work <= tuning.unit_cycles
+    return is_light and not context.sizes.prefer(points >= tuning.small_work)
 
 
 class _Tiles:

@@ -10,6 +10,7 @@ from tdsl.schedule.nest import Nest
 @record
 class CpuTuning(Tuning):
     follows_operand_order: bool = True
+    leaves_blanks: bool = True
     has_routines: bool = True
 
     # Fusion
