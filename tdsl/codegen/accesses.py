@@ -5,11 +5,12 @@ from __future__ import annotations
 from itertools import accumulate
 
 from tdsl.codegen.lanes import any_on, conjuncts, split, threshold
-from tdsl.codegen.primitives import pattern
+from tdsl.codegen.primitives import pattern, rarely
 from tdsl.ir.device import Processor
-from tdsl.ir.dtypes import BOOL
-from tdsl.ir.expr.algebra import load, shuffle, where
-from tdsl.ir.expr.expression import FALSE, ZERO, Expr, lane, make
+from tdsl.ir.dtypes import BOOL, INDEX
+from tdsl.ir.expr.algebra import load, shuffle, swap_all, where
+from tdsl.ir.expr.expression import FALSE, TRUE, ZERO, Expr, lane, make, postorder
+from tdsl.ir.expr.index import bounds, divide
 from tdsl.ir.loops.statements import Store
 
 
@@ -27,12 +28,36 @@ def expand_load(expr: Expr, processor: Processor) -> Expr | None:
     spread = max(4, processor.vector_bytes // (4 * source.dtype.bytes))
     found = _window(offset, spread)
     if found is None:
-        return None
+        return _within_one_period(expr)
     window, places = found
     if (window_mask := _readable(mask, places, window.width)) is None:
         return None
     picked = shuffle(places, load(source, window, window_mask))
     return picked if mask.width == 1 else where(mask, picked, 0)
+
+
+def _within_one_period(expr: Expr) -> Expr | None:
+    """Where an offset divides the position, most vectors share one quotient, and need no gather."""
+    source, mask, offset = expr.args
+    simpler, fits = {}, TRUE
+    for each in postorder([offset], lambda each: each.width == 1):
+        if each.op in ("floor_divide", "remainder") and each.dtype is INDEX:
+            dividend, divisor = each.args[0], each.args[1]
+            base, steps, rest = split(swap_all([dividend], simpler)[0])
+            is_short = bounds(divisor)[1] <= 2 * (max(steps) - min(steps))
+            if rest is not ZERO or divisor.width > 1 or bounds(divisor)[0] < 0 or is_short:
+                return None
+            whole, left = divide(base + min(steps), divisor)
+            fits &= left + max(steps) - min(steps) < divisor
+            within = swap_all([dividend], simpler)[0] - base - min(steps) + left
+            simpler[each] = whole if each.op == "floor_divide" else within
+    (steady,) = swap_all([offset], simpler)
+    if not simpler or split(steady).rest is not ZERO:
+        return None
+    crosses = ~fits
+    if any(each is crosses for each in postorder([mask])):
+        return None  # this is the gather itself
+    return rarely(crosses, load(source, offset, mask & crosses), load(source, steady, mask & fits))
 
 
 def expand_store(store: Store, processor: Processor) -> Store:

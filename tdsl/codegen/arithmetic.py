@@ -43,6 +43,10 @@ def _truncated_quotient(dividend: Expr, divisor: Expr, processor: Processor) -> 
     # There is no vector instruction for this, but a float quotient never rounds up to a whole
     # number if the float holds the dividend exactly.
     real = FLOAT32 if dtype.bits <= 16 else FLOAT64
+    if divisor.width == 1 and dtype.bits < 64:
+        # Rounded up by a little, the reciprocal leaves no whole quotient short.
+        inverse = (1 + 2.0 ** (3 - _PRECISION[real])) / cast(divisor, real)
+        return cast(cast(dividend, real) * inverse, dtype)
     through_floats = cast(cast(dividend, real) / cast(divisor, real), dtype)
     if dtype.bits < 64:
         return through_floats
@@ -76,20 +80,27 @@ def _integer_division(expr: Expr, processor: Processor) -> Expr:
 
 
 def _float_fmod(dividend: Expr, divisor: Expr, processor: Processor) -> Expr:
-    """While the quotient is small the remainder is one exact step; past that it is libm's."""
-    dtype = dividend.dtype
-    slow = instruction("frem", dividend, divisor)
+    """While the quotient is small the remainder is one exact step, then two, and then libm's."""
+    dtype, result = dividend.dtype, instruction("frem", dividend, divisor)
     a, b = abs(dividend), abs(divisor)
-    whole = apply("trunc", a / b)
+
+    def step(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+        """The remainder, and whether it is right."""
+        whole = apply("trunc", a / b)
+        if processor.has_fma:
+            rest = apply("fma", -whole, b, a)
+        else:
+            rest = cast(cast(a, FLOAT64) - cast(whole, FLOAT64) * cast(b, FLOAT64), dtype)
+        rest = where(rest < 0, rest + b, rest)  # the quotient was rounded up to a whole number
+        return rest, (whole < 2.0 ** (_PRECISION[a.dtype] - 2)) & (b < float("inf"))
+
+    ways = [step(a, b)] if processor.has_fma or dtype is FLOAT32 else []
     if processor.has_fma:
-        rest = apply("fma", -whole, b, a)
-    elif dtype is FLOAT32:
-        rest = cast(cast(a, FLOAT64) - cast(whole, FLOAT64) * cast(b, FLOAT64), dtype)
-    else:
-        return slow
-    rest = where(rest < 0, rest + b, rest)  # the quotient was rounded up to a whole number
-    is_easy = (whole < 2.0 ** (_PRECISION[dtype] - 2)) & (b < float("inf"))
-    return rarely(~is_easy, slow, apply("copysign", rest, dividend))
+        rest, is_right = step(cast(a, FLOAT64), cast(b, FLOAT64) * 2.0**50)
+        ways.append((cast(step(rest, cast(b, FLOAT64))[0], dtype), is_right))
+    for rest, is_right in reversed(ways):
+        result = rarely(~is_right, result, apply("copysign", rest, dividend))
+    return result
 
 
 def _division(expr: Expr, processor: Processor) -> Expr:

@@ -161,7 +161,8 @@ class ExpressionEmitter:
         return max([depth, *[p.depth for a in expr.args for p in builder.values.get(a, ())]])
 
     def _natural_lanes(self, dtype: DType, width: int) -> int:
-        return part_lanes(self.builder, width, 4 if dtype is BOOL else dtype.bytes)
+        """A mask goes with words, unless it is so wide that it must have come from bytes."""
+        return part_lanes(self.builder, width, 4 if dtype is BOOL and width < 64 else dtype.bytes)
 
     def _elementwise(self, expr: Expr) -> Parts:
         builder, instruction = self.builder, INSTRUCTIONS[expr.op]

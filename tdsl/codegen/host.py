@@ -86,6 +86,8 @@ def _describe(triple: str, name: str, features: dict[str, bool]) -> Processor:
     if "avx2" in has:
         # LLVM otherwise unrolls a masked gather into one branch for each lane.
         has.add("fast-gather")
+    if name.startswith("znver"):  # their microcode takes longer than a load for each lane
+        has |= {"prefer-no-gather", "prefer-no-scatter"}
     flags = ",".join("-+"[each in has] + each for each in sorted(has | set(features)))
     is_avx512 = has.issuperset(_AVX512.split())
     return Processor(

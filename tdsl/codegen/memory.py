@@ -153,15 +153,19 @@ class Access:
 
     def gather(self, source: Expr, offset: Expr, mask: Expr) -> Parts:
         pointers = self._pointers(source, offset)
-        if mask is not TRUE and not (self.processor.has("avx2") and self.dtype.bytes >= 4):
+        if mask is not TRUE and not self._has_instruction("gather", "avx2"):
             pointers, mask = self._redirect(pointers, mask, self._zeros()), TRUE
         return self._masked_reads("gather", pointers, self.exact(mask))
 
     def scatter(self, target: Expr, offset: Expr, values: Parts, mask: Expr) -> None:
         pointers = self._pointers(target, offset)
-        if mask is not TRUE and not (self.processor.has("avx512f") and self.dtype.bytes >= 4):
+        if mask is not TRUE and not self._has_instruction("scatter", "avx512f"):
             pointers, mask = self._redirect(pointers, mask, self.builder.stack_slot(8)), TRUE
         self._masked_writes("scatter", values, pointers, self.exact(mask))
+
+    def _has_instruction(self, name: str, feature: str) -> bool:
+        has = self.processor.has
+        return self.dtype.bytes >= 4 and has(feature) and not has(f"prefer-no-{name}")
 
     def _at(self, pointer: Value, offset: int) -> Value:
         return advance(self.builder, pointer, self.element, offset)

@@ -28,6 +28,7 @@ class Tuning:
     # Staging
     recompute_cost: int = 5  # a value that costs more is stored instead of being computed again
     largest_expression: int = 160  # LLVM's time grows faster than the size of a block
+    long_window: int = 16  # terms, from which it pays to store the padded tensor under it
     most_held: int = 4  # temporaries that one inlined value may keep alive
     unrolled_terms: int = 4  # a reduction this short is written out, and fuses like arithmetic
     leaves_blanks: bool = False  # whether a buffer may start with no stage that fills it

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from tdsl.ir.expr import index
+from tdsl.ir.expr.algebra import all_of
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, postorder
 from tdsl.ir.graph.nodes import Map, Node, Reduce, Reindex
-from tdsl.ir.stages.stage import cost, live_axes, volume
+from tdsl.ir.stages.stage import cost, extent, live_axes, volume
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
 
@@ -52,13 +53,23 @@ class Inlining:
                 return True
             if node in self.shared and axes and cost([value], axes[-1]) > tuning.recompute_cost:
                 return True
-        return (
-            node in self.readers
-            and value.op != "read"
-            and bool(axes)
-            and cost(self.storage.flatten([value])) > tuning.recompute_cost
-            and any(self._repeats(each) for each in self.readers[node])
-        )
+        if node not in self.readers or value.op == "read" or not axes:
+            return False
+        if cost(self.storage.flatten([value])) > tuning.recompute_cost:
+            return any(self._repeats(each) for each in self.readers[node])
+        # Even a border's cheap tests add up under a long window.
+        is_padded = isinstance(node, Reindex) and node.mask is not TRUE
+        return is_padded and any(self._is_long_window(each) for each in self.readers[node])
+
+    def _is_long_window(self, reader: Reindex) -> bool:
+        axes, tuning = set(live_axes(reader.shape)), self.context.tuning
+        slid = [axes & each.free for each in reader.indices if len(axes & each.free) == 2]
+        if len(slid) != 1:
+            return False
+        lengths = [extent(each) for each in live_axes(reader.shape) if each in slid[0]]
+        is_large = index.product(reader.shape) >= tuning.small_work
+        are_long = all_of(length >= tuning.long_window for length in lengths)
+        return self.context.sizes.prefer(are_long & is_large)
 
     def _holds_too_much(self, node: Node, value: Expr) -> bool:
         """Whether it keeps alive many temporaries as large as itself, as a long sum does."""

@@ -79,9 +79,8 @@ def _signature(kernel: Kernel) -> tuple[list[Expr], tuple[object, ...]]:
     names = buffers + sizes
     neutral = {x: make(x.op, x.dtype, (), (f"${k}", x.value[1])) for k, x in enumerate(names)}
     shapes = [
-        (stage.kind, len(stage.axes), len(stage.serial))
-        + tuple((part.combiner, part.is_product) for part in stage.parts)
-        for stage in stages
+        (s.kind, len(s.axes), len(s.serial), *((p.combiner, p.is_product) for p in s.parts))
+        for s in stages
     ]
     grid = tuple(replace(each, extent=ZERO) for each in kernel.grid)
     return names, (grid, kernel.particulars(buffers), *shapes, *substitute_all(roots, neutral))

@@ -193,7 +193,7 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
     if type(x2) in (int, float) and (x2 in range(5) or (dtype.is_float and x2 in (0.5, -1))):
         return rounded_once("where", lambda x: _constant_power(x, x2), as_tensor(x1, dtype))
     if isinstance(x2, Symbolic) and dtype.is_float:
-        exponents = (2, -1, 0.5) if isinstance(x2, float) else (2, -1)
+        exponents = (2, 1, -1, 0.5) if isinstance(x2, float) else (2, 1, -1)
         operands = as_tensor(x1, dtype), as_tensor(x2, dtype)
         return rounded_once("where", lambda x, p: _run_time_power(x, p, exponents), *operands)
     return scalar_op("power", x1, x2)

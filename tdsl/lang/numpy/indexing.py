@@ -363,6 +363,8 @@ def _is_view_of(value: Tensor, x: Tensor, region: _Region) -> bool:
 def _assign_masked(selection: Selection, value: ArrayLike) -> bool:
     """Whether it could be done without the positions of the mask."""
     x, mask, axes = selection.values, selection.mask, selection.axes
+    if axes.stop == x.ndim and selection.is_better_gathered():
+        return False  # whole rows can be skipped as they come, but columns cannot
     value = value if is_number(value) else as_tensor(value)
     aligned = selection.align(value)
     has_rows = aligned is None and axes.start == 0 and value.ndim == x.ndim - len(axes) + 1

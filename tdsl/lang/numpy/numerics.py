@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tdsl.ir.dtypes import COMPLEX128, FLOAT64, INT64, UINT64
+from tdsl.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, UINT64
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import ZERO, Expr, constant
@@ -207,6 +207,26 @@ def totals_by_bin(places: Tensor, terms: Tensor, bins: Expr) -> Tensor:
     return reindex(tables.sum(0), "slice", (bins,), lambda i: [i])
 
 
+def _is_among(x: Tensor, table: Tensor) -> Any:
+    table = FUNCTIONS["sort"](table)
+    places = searchsorted(table, x)
+    return (nearest(table, places) == x) & (places < table.size)
+
+
+def _is_flagged(x: Tensor, table: Tensor) -> Any:
+    """Integers that lie close together get a flag each. If they do not, all of `x` is searched."""
+    room, least = 8 * (x.size + table.size) + 256, cast(table.min(), UINT64)
+    places, wanted = (ufuncs.minimum(cast(each, UINT64) - least, room) for each in (table, x))
+    last = cast(places.max(), INT64)
+    flags = zeros(number(data_extent(last + 2)), BOOL)
+    write(flags, fitted(as_tensor(True), table.extents), [operand(0)], [cast(places, INT64)])
+    found = nearest(flags, cast(wanted, INT64))
+    if x.itemsize > 1:
+        searched = number(data_extent((last == room) * x.size, x.extents[0]))
+        found[:searched] = _is_among(x[:searched], table)
+    return found
+
+
 @library()
 def isin(
     element: ArrayLike,
@@ -219,12 +239,14 @@ def isin(
     """Whether each element is among `test_elements`, which are sorted and searched if many."""
     x, table = as_tensor(element), ravel(test_elements)
     found: Tensor
-    if _is_below(table.extents[0], _MOST_COMPARED + 1) or current().is_modeled():
+    are_integers = x.element.is_integer and x.element is table.element and current().is_on_host()
+    most = _MOST_COMPARED // 4 if are_integers else _MOST_COMPARED
+    if _is_below(table.extents[0], most + 1) or current().is_modeled():
         found = (x[..., None] == table).any(-1)
+    elif are_integers and not any(n is ZERO or n.is_dynamic for n in (*x.extents, *table.extents)):
+        found = fresh(_is_flagged(ravel(x), table).reshape(x.shape))
     else:
-        table = FUNCTIONS["sort"](table)
-        places = searchsorted(table, x)
-        found = (nearest(table, places) == x) & (places < table.size)
+        found = _is_among(x, table)
     return ~found if invert else found
 
 

@@ -113,7 +113,7 @@ def _deliver(result: Tensor, out: Any) -> Tensor:
 
 
 def _domain(a: ArrayLike, axis: Any, keepdims: bool, where: ArrayLike = True) -> _Domain:
-    if where is True and (chosen := selection_of(a)):
+    if where is True and (chosen := selection_of(a)) and not chosen.is_better_gathered():
         axes, first, extra = normalize_axes(axis, a.ndim), chosen.axes.start, len(chosen.axes) - 1
         if first in axes and not (keepdims and extra) and chosen.axes:
             others = [k + extra * (k > first) for k in axes if k != first]

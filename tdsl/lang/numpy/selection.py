@@ -31,7 +31,7 @@ from tdsl.ir.graph.nodes import (
 )
 from tdsl.ir.records import record
 from tdsl.lang.tracer import dynamic
-from tdsl.lang.tracer.context import current, emit
+from tdsl.lang.tracer.context import current, decide, emit
 from tdsl.lang.tracer.primitives import (
     broadcast,
     capture,
@@ -47,6 +47,7 @@ from tdsl.lang.tracer.symbolic import is_number
 from tdsl.lang.tracer.tensor import Tensor
 
 _GROUP = 8
+_LONG_ROW, _MANY_ELEMENTS = 32, 1 << 17
 
 
 def unravelled(flat: Expr, shape: Shape) -> list[Expr]:
@@ -146,6 +147,14 @@ class Selection:
             current().scope.known["selection", gathered.node] = own
             current().has_selections = True
         return gathered
+
+    def is_better_gathered(self) -> bool:
+        """Whether each element of the mask stands for so many that its positions cost little."""
+        shape, axes = self.values.extents, self.axes
+        others = count([length for axis, length in enumerate(shape) if axis not in axes])
+        if not current().is_on_host() or current().scope.is_in_region or count(shape).is_dynamic:
+            return False
+        return decide((others >= _LONG_ROW) & (count(shape) >= _MANY_ELEMENTS))
 
     def align(self, value: Any) -> Any:
         """An operand that meets it, as one that broadcasts against `values`; or else None."""

@@ -77,7 +77,7 @@ def best_axis(site: Site, stage: Stage, candidates: Sequence[Expr]) -> Expr:
     lanes, short_axis = site.lanes(stage), site.context.tuning.short_axis
     arithmetic = cost(stage.values)
 
-    def price(along: Expr) -> float:
+    def price(along: Expr, is_short: bool = False) -> float:
         total = float(arithmetic)
         for access in stage.accesses:
             step = stride(access, along)
@@ -91,6 +91,10 @@ def best_axis(site: Site, stage: Stage, candidates: Sequence[Expr]) -> Expr:
             total += 16 * lanes / max(length.value, lanes)  # for combining the lanes
         elif along in stage.serial:
             total += 0.5
-        return total / used
+        return total / (lanes / 4 if is_short else used)
 
-    return min((each for each in reversed(candidates) if not stage.is_ragged(each)), key=price)
+    options = [each for each in reversed(candidates) if not stage.is_ragged(each)]
+    best = min(options, key=price)
+    other = min(options, key=lambda each: price(each, each is best))
+    is_open = other is not best and not site.whole(extent(best)).is_constant
+    return other if is_open and site.matters(extent(best) <= lanes // 2) else best

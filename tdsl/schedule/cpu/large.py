@@ -49,8 +49,7 @@ class _LargeKernel(Kernel):
         return super().particulars(buffers), self.prefetching.is_cached
 
     def lower_nest(self, nest: Nest) -> Statements:
-        body, tuning = self.prefetching.block(nest.statements()), self.prefetching.tuning
-        values = nest.stage.values
+        body, values, tuning = tuple(nest.statements()), nest.stage.values, self.prefetching.tuning
         if cost(values) > tuning.heavy_cost and any(e.op == "where" for e in postorder(values)):
             body = Skipping(tuning).block(body)
-        return list(body)
+        return list(self.prefetching.block(body))

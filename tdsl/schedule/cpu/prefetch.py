@@ -101,7 +101,8 @@ def _touched(body: Sequence[Statement]) -> Iterator[tuple[Expr, Expr]]:
     """The buffer and offset of each access, apart from those in inner loops."""
     for each in body:
         if isinstance(each, If):
-            yield from _touched(each.body)
+            if each.condition.op != "shuffle":  # or it looks at lanes of data, and may be rare
+                yield from _touched(each.body)
         elif isinstance(each, Assign):
             yield from ((a.buffer, a.offset) for a in accesses(each.values))
         elif isinstance(each, Store):

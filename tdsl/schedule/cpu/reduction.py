@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tdsl.ir.dtypes import BOOL, INDEX
 from tdsl.ir.expr.algebra import ceil_divide, load, minimum, where
-from tdsl.ir.expr.combiners import COMBINERS, State
-from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, lane, variable
-from tdsl.ir.expr.index import bounds, coefficient
-from tdsl.ir.loops.statements import Assign, Break, For, If, Store
+from tdsl.ir.expr.combiners import State
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, lane
+from tdsl.ir.expr.index import bounds
+from tdsl.ir.loops.statements import For, If, Store
 from tdsl.ir.records import record
-from tdsl.ir.stages.stage import Part, Stage, cost, extent, volume
+from tdsl.ir.stages.stage import Stage, cost, extent, volume
 from tdsl.schedule.accumulators import (
     accumulate,
     across_lanes,
@@ -32,9 +31,10 @@ from tdsl.schedule.cpu.lanes import (
     usual_loop,
 )
 from tdsl.schedule.cpu.prefetch import CACHE_LINE
+from tdsl.schedule.cpu.search import is_in_order, plan_search
 from tdsl.schedule.cpu.tuning import CpuNest, CpuTuning
 from tdsl.schedule.nest import Nest, Site, Wish
-from tdsl.schedule.vectors import Lanes, Statements, loop, loops, widest_element
+from tdsl.schedule.vectors import Lanes, Statements, loop, loops
 
 
 def plan_reduction(stage: Stage, site: Site) -> Nest:
@@ -44,13 +44,8 @@ def plan_reduction(stage: Stage, site: Site) -> Nest:
     # Accumulators hide the latency of a light body; a heavy one needs the registers.
     vectors = 2 if heavy or len(stage.values) > 1 else 4
     if along in stage.serial:
-        block = 4 * site.context.processor.vector_bytes
-        if (
-            _answer_of(stage) is not None
-            and site.lanes(stage) > 1
-            and site.matters(extent(along) >= block)
-        ):
-            return Search(stage, tuning, along, site.lanes(stage), block)
+        if search := plan_search(stage, site):
+            return search
         return RowReduction(stage, tuning, along, unrolled_width(site, stage, along, vectors))
     terms, lanes = volume(stage.serial), site.lanes(stage)
     width = lanes * (2 if heavy else 1)
@@ -73,14 +68,6 @@ def plan_reduction(stage: Stage, site: Site) -> Nest:
     return ColumnReduction(stage, tuning, along, width, totals, usual_loop(site), scratch=scratch)
 
 
-def _is_in_order(part: Part, serial: Sequence[Expr]) -> bool:
-    """Whether the positions of an argmax reach each accumulator in rising order."""
-    if len(part.values) < 2 or len(serial) > 1 or part.values[-1].op != "cast":
-        return False
-    (position,) = part.values[-1].args
-    return position.dtype is INDEX and coefficient(position, serial[0]) is ONE
-
-
 @record
 class _Reduction(CpuNest):
     along: Expr
@@ -99,7 +86,7 @@ class _Reduction(CpuNest):
         remaining, states = iter(values), []
         for part, state in zip(self.stage.parts, self.accumulators, strict=True):
             terms = [next(remaining) for _ in part.values]
-            new = accumulate(part, state, terms, _is_in_order(part, self.stage.serial))
+            new = accumulate(part, state, terms, is_in_order(part, self.stage.serial))
             states.append(tuple(where(mask, *pair) for pair in zip(new, state, strict=True)))
         return assign_states(self.accumulators, states)
 
@@ -159,50 +146,6 @@ class RowReduction(_Reduction):
         for part, state in zip(stage.parts, states, strict=True):
             body += store_state(part.targets, across_lanes(part.combine, state))
         return body
-
-
-def _answer_of(stage: Stage) -> Expr | None:
-    """For `any`, `all` and the like of bytes along one axis, whether a term settles the result."""
-    (part, *others), value = stage.parts, stage.values[0]
-    if others or len(stage.serial) > 1 or value.dtype is not BOOL or widest_element([value]) > 1:
-        return None
-    if len(part.values) > 1 and not _is_in_order(part, stage.serial):
-        return None
-    return ~value if part.identity[0] is TRUE else value
-
-
-@record
-class Search(_Reduction):
-    """Blocks of terms are only looked at, and the first that settles the result is the last."""
-
-    block: int
-
-    def describe(self) -> str:
-        return f"{self.block} terms at a time along {self.along}, until one settles it"
-
-    def lower(self) -> Statements:
-        stage, along, (part,) = self.stage, self.along, self.stage.parts
-        first, answer = axis(f"{along.name}_block", extent(along)), _answer_of(stage)
-        assert answer is not None
-        # Through a variable, which is a whole vector even if the terms are all alike.
-        seen = variable(f"{stage.name}_seen", BOOL, self.block)
-        look = Assign((seen,), tuple(Lanes(along, first, self.block).of([answer])))
-        (found,) = across_lanes(COMBINERS["max"].combine, (seen,))
-        start = variable(f"{stage.name}_start", INDEX)
-        whole = extent(along) // self.block * self.block
-        search = For(
-            first, whole, (look, If(found, (Assign((start,), (first,)), Break()))), step=self.block
-        )
-        lanes = Lanes.clipped(along, self.width)
-        step = tuple(self._step(lanes.of(stage.values), lanes.mask))
-        body = [
-            Assign((start,), (whole,)),
-            search,
-            *assign_states(self.accumulators, self.identities),
-            For(along, minimum(start + self.block, extent(along)), step, start, self.width),
-            *store_state(part.targets, across_lanes(part.combine, self.accumulators[0])),
-        ]
-        return loops(stage.axes, body)
 
 
 @record

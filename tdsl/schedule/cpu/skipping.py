@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tdsl.codegen.primitives import any_lane
 from tdsl.ir.dtypes import BOOL, INDEX
 from tdsl.ir.expr.algebra import swap_all, where
-from tdsl.ir.expr.combiners import COMBINERS
 from tdsl.ir.expr.expression import Expr, constant, postorder, variable
 from tdsl.ir.loops.statements import Assign, For, If, Statement, Store
 from tdsl.ir.stages.stage import cost
-from tdsl.schedule.accumulators import across_lanes
 from tdsl.schedule.cpu.tuning import CpuTuning
 from tdsl.schedule.vectors import Statements
 
@@ -73,6 +72,5 @@ def _choose(result: Expr, taken: Expr, costly: Expr, other: Expr) -> Statements:
         variable(f"{result.name}_{a}", b, result.width)
         for a, b in (("by", BOOL), ("new", result.dtype))
     )
-    (is_needed,) = across_lanes(COMBINERS["max"].combine, (lanes,))
     compute = Assign((held,), (costly,)), Assign((result,), (where(lanes, held, result),))
-    return [Assign((lanes, result), (taken, other)), If(is_needed, compute)]
+    return [Assign((lanes, result), (taken, other)), If(any_lane(lanes), compute)]

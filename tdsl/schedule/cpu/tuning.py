@@ -52,6 +52,7 @@ class CpuTuning(Tuning):
     rows_at_once: int = 8  # as many streams as a hardware prefetcher follows well
     band_bytes: int = 1 << 19  # of a matrix, that stay in the cache for a second reduction
     fewest_band_rows: int = 32  # each band leaves a row of partial results in memory
+    fewest_searched_blocks: int = 8  # of an argmax, for it to find its position afterwards
     few_terms: int = 64  # a column this short keeps its total in registers
 
     # Contractions, in the terms of BLIS. The micro-kernel holds MR x NR results in registers, and
