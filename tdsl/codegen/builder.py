@@ -12,6 +12,8 @@ from tdsl.codegen.machine import LINKED_MODULE, OPTIMIZED
 from tdsl.ir.device import Processor
 from tdsl.ir.expr.expression import Expr
 
+# What LLVM may be told of a condition.
+RARE, UNPREDICTABLE = ', !prof !{!"branch_weights", i32 1, i32 1000}', ", !unpredictable !{}"
 _NOT_IN_A_NAME = re.compile(r"^[0-9]|[^A-Za-z0-9_]")
 
 
@@ -199,7 +201,8 @@ class Builder:
         yield branch
         inner = self._close()
         branch.skipped, branch.taken = self.scopes[-1].label, inner.label
-        weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' if is_rare else ""
+        # LLVM would test the parts of a condition one by one, though only the whole is rare.
+        weights = RARE + UNPREDICTABLE if is_rare else ""
         self.line(f"br {condition}, label {body}, label {join}{weights}")
         self.start_block(body)
         self.scopes[-1].lines += inner.lines

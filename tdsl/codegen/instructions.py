@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tdsl.codegen.builder import Builder, Value, vector_type
+from tdsl.codegen.builder import RARE, UNPREDICTABLE, Builder, Value, vector_type
 from tdsl.codegen.dots import emit_dot
 from tdsl.codegen.math.instructions import MATH_INSTRUCTIONS
 from tdsl.codegen.vectors import element_type, splat
-from tdsl.ir.dtypes import FLOAT16
+from tdsl.ir.dtypes import FLOAT16, INDEX
 from tdsl.ir.expr.expression import Expr
 
 Instruction = Callable[..., Value]
@@ -23,9 +23,24 @@ def binary(builder: Builder, opcode: str, left: Value, right: Value) -> Value:
     return builder.compute(element, left.lanes, f"{opcode} {left}, {right.text}", left, right)
 
 
-def select(builder: Builder, condition: Value, if_true: Value, if_false: Value) -> Value:
-    text = f"select {condition}, {if_true}, {if_false}"
+def select(
+    builder: Builder, condition: Value, if_true: Value, if_false: Value, hint: str = ""
+) -> Value:
+    text = f"select {condition}, {if_true}, {if_false}{hint}"
     return builder.compute(if_true.element, if_true.lanes, text, condition, if_true, if_false)
+
+
+def _where(builder: Builder, expr: Expr, condition: Value, *sides: Value) -> Value:
+    """In a loop on numbers, LLVM is told whether a branch would be predicted."""
+    hint = ""
+    if builder.optimize and condition.lanes == 1:
+        test, new, old = expr.args
+        is_carried = [any(name.op == "variable" for name in each.free) for each in (test, new)]
+        # An index is seldom negative, and a running minimum is seldom beaten.
+        is_wrap = expr.dtype is INDEX and test is (old < 0)
+        is_record = old.op == "variable" and is_carried == [True, False]
+        hint = RARE if is_wrap or is_record else UNPREDICTABLE
+    return select(builder, condition, sides[0], sides[1], hint)
 
 
 def conversion(builder: Builder, opcode: str, value: Value, element: str) -> Value:
@@ -151,7 +166,7 @@ INSTRUCTIONS: dict[str, Instruction] = {
     "negative": _negative,
     "invert": _invert,
     "abs": _abs,
-    "where": lambda builder, expr, *args: select(builder, *args),
+    "where": _where,
     "bitcast": _bitcast,
     "convert": _convert,
     "instruction": lambda builder, expr, *args: binary(builder, expr.value, *args),

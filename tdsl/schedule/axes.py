@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import rewrite, substitute_all
+from tdsl.ir.expr.algebra import read, rewrite, substitute_all
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis, postorder
 from tdsl.ir.stages.stage import Stage, extent
 from tdsl.ir.stages.storage import Storage
@@ -170,3 +170,17 @@ def collapse_stage(stage: Stage) -> Stage:
         return stage
     stage = stage.substitute(serial_values).substitute(values)
     return replace(stage, axes=axes, serial=tuple(substitute_all(serial, values)))
+
+
+def moved(roots: Sequence[Expr], places: Mapping[Expr, Expr]) -> list[Expr]:
+    """`roots`, with each of some whole buffers replaced by another of the same shape."""
+    pairs = {old.buffer: (old, new) for old, new in places.items()}
+
+    def rule(expr: Expr) -> Expr:
+        if expr.op != "read" or expr.buffer not in pairs:
+            return expr
+        old, new = pairs[expr.buffer]
+        at = dict(zip(old.indices, expr.indices, strict=True))
+        return read(new.buffer, [ZERO if a is ZERO else at[a] for a in new.indices], expr.mask)
+
+    return rewrite(roots, rule, lambda expr: expr.free.isdisjoint(pairs))

@@ -35,6 +35,7 @@ class Tuning:
     follows_operand_order: bool = False  # whether a result lies in memory as its operands do
 
     # Loops and branches
+    most_repeats: int = 3  # of a trip's work, by the stages that its sums of floats become
     speculated_cost: int = 24  # of the two sides of a branch, up to which both run
     alternates_buffers: bool = True  # whether an array that a trip replaces swaps with the old one
     lifts_any_count: bool = True  # whether an axis can have a length that only the call knows

@@ -50,7 +50,7 @@ from tdsl.ir.graph.rewriting import changed
 from tdsl.ir.stages.stage import Kind, Part, Stage, accesses, extent, live_axes
 from tdsl.ir.stages.steps import Step
 from tdsl.ir.stages.storage import Layout, Storage
-from tdsl.schedule.axes import memory_order, positions_in, split_divided
+from tdsl.schedule.axes import memory_order, moved, positions_in, split_divided
 from tdsl.schedule.conflicts import without_overwriting
 from tdsl.schedule.context import Context
 from tdsl.schedule.inlining import Inlining
@@ -179,12 +179,23 @@ class Builder:
             self.values[node].buffer not in x for x in (self.frozen, self.storage.checks)
         )
 
-    def evict(self, home: Expr, last: Sequence[Node]) -> None:
-        """Store each value that reads a buffer, and has uses to come besides those in `last`."""
+    def evict(self, home: Expr, last: Sequence[Node]) -> dict[Expr, Expr]:
+        """Store each value that reads a buffer, and has uses to come besides those in `last`.
+
+        If one is the whole buffer, the others just read that copy, which is also returned.
+        """
+        copies: dict[Expr, Expr] = {}
         for other, value in list(self.values.items()):
             outlives = self.uses[other] > last.count(other)
             if outlives and home in value.free and ZERO not in other.shape:
+                if copies:
+                    (self.values[other],) = moved([value], copies)
+                    continue
                 self.store(other)
+                is_whole = value is read(home, axes_of(other.shape))
+                if is_whole and self.storage.layouts[home].shape == other.shape:
+                    copies[value] = self.values[other]
+        return copies
 
     def assign(self, pairs: Sequence[tuple[Expr, Node]]) -> None:
         """Give whole buffers the values of nodes, all at once."""
@@ -307,10 +318,11 @@ class Builder:
         if ZERO in update.shape:
             return
         written = self.values.pop(node)
-        self.evict(written.buffer, node.inputs)
+        copies = self.evict(written.buffer, node.inputs)
         self.values[node] = written
         if (stages := self._scatter_stages(node)) is None:
             for each in node.inputs[1:]:
+                (self.values[each],) = moved([self.values[each]], copies)
                 if written.buffer in self.values[each].free:
                     self.store(each)
             stages = self._scatter_stages(node)

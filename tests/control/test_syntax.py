@@ -622,3 +622,15 @@ def test_what_a_region_cannot_pass_on_is_refused():
     for function in (mutated_item, marked, advanced, shared_list, searched, recursive):
         with pytest.raises(tdsl.TraceError, match=r"test_syntax\.py"):
             tdsl.op(function)(X.copy())
+
+
+def test_only_the_side_taken_overflows():
+    def step(x):
+        n = int(x[0])
+        return n // 2 if n % 2 == 0 else 3 * n
+
+    edge = (2**63 - 1) // 3 | 1
+    op = agree(step, *[(np.array([n]),) for n in (2**62, -(2**63), 7, edge - 2, 2 - edge)])
+    for n in (edge, -edge):
+        with pytest.raises(OverflowError, match="64 bits"):
+            op(np.array([n]))

@@ -168,3 +168,28 @@ def test_no_count_compiles_again_a_sum_that_moves_through_no_array():
     for steps in (20, 0, 3, 5000):
         np.testing.assert_equal(op(random(40), 0.1, steps), drift(random(40), 0.1, steps))
     assert op.cache_info().variants == 1
+
+
+def test_a_loop_whose_sums_share_their_work_stays_whole():
+    def forces(p, f):
+        for j in range(1, len(p)):
+            x, y = p[0, 0] - p[j, 0], p[0, 1] - p[j, 1]
+            g = 1 / np.sqrt(x * x + y * y)
+            f[0, 0] += g * x
+            f[0, 1] += g * y
+            f[j, 0] -= g * x
+            f[j, 1] -= g * y
+
+    check(forces, [random(40, 2), random(40, 2)], KERNEL)
+
+
+def test_an_update_reads_the_copy_that_the_user_made():
+    def relax(p, steps):
+        for _ in range(steps):
+            old = p.copy()
+            p[1:-1] = old[2:] + old[:-2]
+            p[0] = old[1] + old[-2]
+            p[-1] = old[0] - p[1]
+
+    program = check(relax, [random(40, 30), 20], KERNEL)
+    assert program.ir("fused").count("global t") == 1

@@ -119,7 +119,10 @@ def _ring(op: Operator, left: Expr, right: Expr) -> Expr:
     a, b = _wide(left), _wide(right)
     result = op(a, b)
     is_natural = op is not operator.sub and min(interval(left)[0], interval(right)[0]) >= 0
-    if op is operator.mul:
+    number, factor = (b, a) if a.is_constant else (a, b)
+    if op is operator.mul and factor.is_constant and factor.value > 0:
+        overflows = (number > WIDEST[1] // factor.value) | (number < -(-WIDEST[0] // factor.value))
+    elif op is operator.mul:
         overflows = _differs_by_a_wrap(result, as_real(a) * as_real(b))
     else:
         overflows = ((a ^ result) & ((b ^ result) if op is operator.add else (a ^ b))) < 0

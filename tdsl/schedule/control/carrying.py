@@ -6,11 +6,12 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
 from tdsl.ir.dtypes import INDEX, INT64
-from tdsl.ir.expr.algebra import cast, maximum, read, rewrite
+from tdsl.ir.expr.algebra import cast, maximum
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, constant, dynamic
 from tdsl.ir.stages.stage import Kind, Stage, extent
 from tdsl.ir.stages.steps import Let, Repeat, Step, expressions_of, transformed, walk
 from tdsl.ir.stages.storage import Layout, Storage
+from tdsl.schedule.axes import moved
 from tdsl.schedule.conflicts import without_overwriting
 from tdsl.schedule.context import Context
 
@@ -58,19 +59,7 @@ def _uses(steps: Iterable[Step], used: Expr) -> bool:
 
 
 def _moved(steps: Iterable[Step], places: Mapping[Expr, Expr]) -> list[Step]:
-    """The steps, with each of some whole buffers replaced by another of the same shape."""
-    pairs = {old.buffer: (old, new) for old, new in places.items()}
-
-    def rule(expr: Expr) -> Expr:
-        if expr.op != "read" or expr.buffer not in pairs:
-            return expr
-        old, new = pairs[expr.buffer]
-        at = {own: given for own, given in zip(old.indices, expr.indices, strict=True)}
-        return read(new.buffer, [ZERO if a is ZERO else at[a] for a in new.indices], expr.mask)
-
-    return transformed(
-        steps, lambda roots: rewrite(roots, rule, lambda x: x.free.isdisjoint(pairs))
-    )
+    return transformed(steps, lambda roots: moved(roots, places))
 
 
 def _in_place(loop: Repeat, home: Expr, value: Expr, storage: Storage) -> Repeat | None:

@@ -118,9 +118,11 @@ class _Loop:
             return [loop]
         if not self._can_lift(body, False) or not self._is_worth_expanding(body):
             return [loop]
+        rounds = any(each.values[0].dtype.is_float for each in sums)
+        if rounds and self._repeats_work(body):
+            return [loop]
         became, reason = "an axis", INDEPENDENT
         if sums:
-            rounds = any(each.values[0].dtype.is_float for each in sums)
             became = "a reduction, in the order written" if rounds else "a reduction"
             names = dict.fromkeys(storage.label(each.written[0]) for each in sums)
             reason = f"its trips only accumulate into {', '.join(names)}"
@@ -214,6 +216,12 @@ class _Loop:
         step = stride(self.storage.flatten([target])[0], self.loop.counter)
         return step is not None and abs(step) is ONE
 
+    def _repeats_work(self, body: Sequence[Step]) -> bool:
+        """Whether the stages share so much that, apart, they would lose more than lanes gain."""
+        values = [stage.values for stage in stages_in(body)]
+        together = cost([each for own in values for each in own])
+        return sum(map(cost, values)) > self.context.tuning.most_repeats * together
+
     def _is_worth_expanding(self, body: Sequence[Step]) -> bool:
         """Each trip gets its own private buffers, which must not outgrow what the loop touches.
 
@@ -256,9 +264,10 @@ class _Loop:
 
     def _spread(self, steps: Iterable[Step], mask: Expr, sums: list[Stage]) -> Iterator[Step]:
         """Each step in turn, for all the trips in which `mask` holds."""
+        known: dict[Expr, Expr] = {}
         for step in steps:
             if isinstance(step, Stage):
-                *before, stage = self._with_numbers_apart(step.transform(self._along_axis))
+                *before, stage = self._with_numbers_apart(step.transform(self._along_axis), known)
                 yield from before
                 yield from (self._sum if step in sums else self._stage)(stage, mask)
             elif isinstance(step, Let | Repeat) or (
@@ -283,8 +292,11 @@ class _Loop:
                 yield from self._spread(step.body, mask & condition, sums)
                 yield from self._spread(step.otherwise, mask & ~condition, sums)
 
-    def _with_numbers_apart(self, stage: Stage) -> list[Stage]:
-        """What a trip computed once must not now be computed at each point of the stage."""
+    def _with_numbers_apart(self, stage: Stage, known: dict[Expr, Expr]) -> list[Stage]:
+        """What a trip computed once must not now be computed at each point of the stage.
+
+        `known` holds such numbers of earlier stages, if the loop cannot change them.
+        """
         own = {*stage.axes, *stage.serial}
         if not own:
             return [stage]
@@ -298,16 +310,17 @@ class _Loop:
             if expr.op != "read"
             for arg in expr.args
         )
-        stored = {
+        fresh = {
             each: self.storage.new_target(each.dtype, [self.axis])
             for each in dict.fromkeys(filter(is_number, tops))
             if each.dtype is not INDEX
+            and each not in known
             and cost([each], self.axis) > self.context.tuning.recompute_cost
         }
-        return [
-            *(Stage.map(to, each, stage.sources) for each, to in stored.items()),
-            stage.swap(stored),
-        ]
+        stages = [Stage.map(to, each, stage.sources) for each, to in fresh.items()]
+        stages.append(stage.swap(known | fresh))
+        known |= {each: to for each, to in fresh.items() if self._is_uniform(each)}
+        return stages
 
     def _guarded(self, roots: Sequence[Expr], mask: Expr) -> list[Expr]:
         return guarded(roots, mask, self.storage, self.context.sizes)

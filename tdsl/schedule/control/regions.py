@@ -51,7 +51,8 @@ def build_stages(graph: Graph, context: Context) -> Staged:
 
 class _RegionBuilder(Builder):
     first_own = 0  # the number of the first buffer that the region in hand declared
-    guard = TRUE  # under which memory is read, in a side of a branch that always runs
+    taken = TRUE  # whether the side in hand is the one taken, of a branch that runs both
+    guard = TRUE  # under which such a side reads memory
 
     def __init__(self, graph: Graph, context: Context) -> None:
         super().__init__(context, cut_nodes(graph, context.schedule))
@@ -73,7 +74,8 @@ class _RegionBuilder(Builder):
         elif isinstance(node, Bind):
             self.stages.append(Let(node.symbol, cast(self.values[node.inputs[0]], INDEX)))
         elif isinstance(node, Assert):
-            self.stages.append(Raise(self.values[node.inputs[0]], node.error, node.message))
+            fails = self.taken & self.values[node.inputs[0]]
+            self.stages.append(Raise(fails, node.error, node.message))
         elif isinstance(node, Stack) and ZERO not in node.shape:
             self.define(node, self._new_home(node), is_owner=True)
             self.stages.append(Reserve(self.values[node].buffer, ONE))
@@ -245,13 +247,14 @@ class _RegionBuilder(Builder):
     def _is_cheap(self, node: Branch) -> bool:
         """Whether both sides are a little arithmetic on numbers, so that it pays to run both."""
         inside = [x for side in regions_of(node) for x in all_nodes(side.nodes)]
-        ops = [each.op for each in inside if isinstance(each, Map)]
+        maps = [each for each in inside if isinstance(each, Map)]
+        # A check may be what makes a read safe, so a side has either of them and not both.
+        either = Assert if any(isinstance(each, Assert) for each in inside) else Reindex
         return (
-            all(isinstance(each, Iota | Map | Reindex | Branch | Output) for each in inside)
+            all(isinstance(each, (Iota, Map, Branch, Output, either)) for each in inside)
             and not any(each.shape for each in (*inside, *node.if_true.results))
-            and all(isinstance(op, str) for op in ops)
-            and sum(SCALAR_OPS[op].cost if op in SCALAR_OPS else 1 for op in map(str, ops))
-            <= self.tuning.speculated_cost
+            and all(isinstance(each.op, str) for each in maps)
+            and sum(map(_cost, maps)) <= self.tuning.speculated_cost
         )
 
     def _add_both_sides(self, node: Branch, condition: Expr) -> None:
@@ -260,17 +263,24 @@ class _RegionBuilder(Builder):
         is_about_indices = any(
             x.op in ("less", "equal") and x.args[0].dtype is INDEX for x in tests
         )
-        outer, values = self.guard, []
+        outer, taken, values = self.guard, self.taken, []
         for side, holds in zip(regions_of(node), (condition, ~condition), strict=True):
-            self.guard = outer & holds if is_about_indices else outer
+            self.guard, self.taken = outer & holds if is_about_indices else outer, taken & holds
             self.count_uses(side.nodes, side.results)
             self.run(side.nodes, set())
             values.append([self.values[each] for each in side.results])
             for each in side.results:
                 self.release(each)
-        self.guard = outer
+        self.guard, self.taken = outer, taken
         self.outputs[node] = [
             (where(condition, *pair), False) for pair in zip(*values, strict=True)
         ]
         for each in node.inputs:
             self.release(each)
+
+
+def _cost(node: Map) -> int:
+    """An integer is divided by a constant with a shift or a product."""
+    last = node.inputs[-1]
+    is_simple = node.dtype.is_integer and isinstance(last, Iota) and last.value.is_constant
+    return 1 if is_simple or node.op not in SCALAR_OPS else SCALAR_OPS[str(node.op)].cost
