@@ -35,6 +35,7 @@ from tdsl.ir.errors import (
     DeviceError,
     DTypeError,
     Error,
+    OptionError,
     RecompileWarning,
     ScheduleError,
     ShapeError,

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from tdsl.codegen.machine import assembly
+from tdsl.ir.errors import OptionError
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Graph
 from tdsl.ir.graph.regions import all_nodes
@@ -161,7 +162,7 @@ class Compilation:
     def after(self, name: str) -> tuple[Any, Context]:
         """The IR that a pass makes, and the context with the guards made up to there."""
         if name not in self.passes:
-            raise ValueError(f"there is no stage {name!r}; choose from {', '.join(self.passes)}")
+            raise OptionError(f"there is no stage {name!r}; choose from {', '.join(self.passes)}")
         for each in list(self.passes.values())[len(self._reached) :]:
             if name in self._reached:
                 break

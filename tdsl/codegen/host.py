@@ -12,6 +12,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from tdsl.ir.device import Processor
+from tdsl.ir.errors import OptionError
 
 X86_64, AARCH64 = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
@@ -49,7 +50,7 @@ def processor_for(triple: str, name: str) -> Processor:
     """The record of a well-known CPU, such as `processor_for(X86_64, "haswell")`."""
     known = _FEATURES.get(architecture(triple), {})
     if name not in known:
-        raise ValueError(f"unknown CPU {name!r} for {triple}; choose from {', '.join(known)}")
+        raise OptionError(f"unknown CPU {name!r} for {triple}; choose from {', '.join(known)}")
     return _describe(triple, name, dict.fromkeys(known[name].split(), True))
 
 
@@ -70,7 +71,7 @@ def _host_as(name: str) -> Processor:
     if name:
         wanted = _FEATURES[architecture(triple)][name].split()
         if missing := [feature for feature in wanted if not host.has(feature)]:
-            raise ValueError(f"TDSL_CPU={name} needs {', '.join(missing)}, which this CPU lacks")
+            raise OptionError(f"TDSL_CPU={name} needs {', '.join(missing)}, which this CPU lacks")
     sizes = _cache_sizes()
     return replace(
         chosen,

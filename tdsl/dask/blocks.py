@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tdsl.dask.axes import Labels, followed_axes
+from tdsl.ir.errors import ShapeError
 from tdsl.ir.expr.expression import ZERO, Expr
 from tdsl.ir.graph.nodes import Check, Node, Reindex, Scatter, axes_of
 from tdsl.ir.graph.rewriting import changed, domain_of, substituted
@@ -49,7 +50,7 @@ class Part:
             if block.element is not leaf.dtype or not (
                 block.ndim == len(leaf.shape) and all(map(equate, block.extents, shape_of(leaf)))
             ):
-                raise ValueError(f"{self.name}: a block is not as its Dask array describes it")
+                raise ShapeError(f"{self.name}: a block is not as its Dask array describes it")
         for node in self.nodes:
             domain = node.inputs[1] if isinstance(node, Scatter) else node
             local = axes_of(shape_of(domain))

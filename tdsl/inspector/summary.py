@@ -27,6 +27,7 @@ from tdsl.schedule.text import (
     KernelInfo,
     describe_kernels,
     describe_loops,
+    only_checks,
     scratch_parts,
     tile_sizes,
 )
@@ -142,7 +143,9 @@ def _stage(stage: Stage, kernel: Kernel, storage: Storage, context: Context) -> 
     sources = [each for each in stage.sources if each not in done] or stage.sources
     shape = ", ".join(str(context.sizes.hint(each)) for each in storage.layouts[first].shape)
     return StageSummary(
-        _distinct(each.function for each in sources) or (stage.kind.value,),
+        _distinct([only_checks(kernel, storage)])
+        or _distinct(each.function for each in sources)
+        or (stage.kind.value,),
         _distinct(each.buffer.name for each in stage.reads),
         _distinct(each.name for each in stage.written),
         f"{first.dtype}[{shape}]",

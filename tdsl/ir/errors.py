@@ -29,6 +29,10 @@ class WriteError(Error, ValueError):
     """An array that the call would write to is read-only, or overlaps another."""
 
 
+class OptionError(Error, ValueError):
+    """An option or a setting has a value that it cannot take."""
+
+
 class DeviceError(Error, RuntimeError):
     """The device is not there, or its driver reported a failure."""
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, overload
 
 from tdsl.ir.device import Device
-from tdsl.ir.errors import TraceError
+from tdsl.ir.errors import OptionError, TraceError
 from tdsl.ir.specs import TensorSpec
 from tdsl.lang.numpy.promotion import TABLES
 from tdsl.runtime import host
@@ -136,7 +136,7 @@ def op(  # type: ignore[misc]
     """
     check_options(Device.named(device), schedule, fidelity)  # here, and not at the first call
     if promotion not in TABLES:
-        raise ValueError(f"promotion must be one of {', '.join(TABLES)}, not {promotion!r}")
+        raise OptionError(f"promotion must be one of {', '.join(TABLES)}, not {promotion!r}")
     if fn is None:
         return lambda fn: op(fn, device, promotion, schedule, fidelity)
     if not callable(fn):

@@ -15,7 +15,7 @@ from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.axes import collapse, collapse_stage, index_roots, order_by_stride
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import Contraction, find_contraction
-from tdsl.schedule.grid import GridAxis, halo_of
+from tdsl.schedule.grid import GridAxis, count_tiles, halo_of
 from tdsl.schedule.liveness import share_memory
 from tdsl.schedule.nest import Nest, Site, have_points
 from tdsl.schedule.plan import ALIGNMENT, Kernel, Plan
@@ -96,7 +96,7 @@ class DirectTarget(Target):
         )
         cycles = sixteenths // 16
         tiles = tuple(self.choose_tiles(grid, nests, local, cycles, context))
-        counts = tuple(map(ceil_divide, (each.extent for each in grid), tiles))
+        counts = tuple(map(count_tiles, grid, tiles))
         kernel = Kernel(name, group, grid, tiles, counts, nests, local, cycles)
         return replace(kernel, offsets=offsets, heirs=heirs, lags=lags)
 

@@ -8,7 +8,7 @@ from operator import mul
 
 from tdsl.ir.device import as_grid, whole_number
 from tdsl.ir.dtypes import INDEX, UINT64
-from tdsl.ir.expr.algebra import cast, maximum, minimum
+from tdsl.ir.expr.algebra import cast, ceil_divide, maximum, minimum
 from tdsl.ir.expr.expression import ONE, Expr, axis, constant, symbol, variable
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Stage, extent
@@ -71,6 +71,13 @@ def split_work(
 def unsigned(value: Expr | int) -> Expr:
     """As an unsigned integer, which divides cheaply and which the index simplifier leaves alone."""
     return cast(value, UINT64) if isinstance(value, Expr) else constant(value, UINT64)
+
+
+def count_tiles(along: GridAxis, tile: Expr) -> Expr:
+    """Opaque to the simplifier, which would multiply out the product of several."""
+    if tile.is_constant or tile is along.extent:
+        return ceil_divide(along.extent, tile)
+    return cast(ceil_divide(unsigned(maximum(along.extent, 0)), unsigned(tile)), INDEX)
 
 
 def unsigned_product(factors: Sequence[Expr]) -> Expr:

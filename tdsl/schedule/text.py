@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tdsl.ir.expr.algebra import substitute
 from tdsl.ir.expr.expression import Expr, constant
 from tdsl.ir.graph.nodes import Source
+from tdsl.ir.stages.storage import Storage
 from tdsl.ir.stages.text import format_refusals, format_steps
 from tdsl.schedule.context import Context
 from tdsl.schedule.lowering import scratch_bytes
@@ -47,6 +48,15 @@ def _describe(kernel: Kernel, refusals: tuple[str, ...], context: Context) -> Ke
     )
 
 
+def only_checks(kernel: Kernel, storage: Storage) -> str:
+    """What to say of a kernel that leaves nothing behind but the outcome of checks."""
+    kept = {x for stage in kernel.group.members for x in stage.written} - kernel.group.local
+    if not kept or not kept <= storage.checks.keys():
+        return ""
+    is_bounds = all(issubclass(storage.checks[each].error, IndexError) for each in kept)
+    return "only checks bounds" if is_bounds else "only checks for an error"
+
+
 def format_plan(plan: Plan, context: Context) -> str:
     device = context.device
     lines = [f"device {device.name}: {by(device.grid)} cores"]
@@ -54,7 +64,7 @@ def format_plan(plan: Plan, context: Context) -> str:
         buffers = ", ".join(f"{name} {n:,}" for name, n in scratch_parts(kernel, context).items())
         lines += [
             "",
-            f"{kernel.name}:",
+            f"{kernel.name}: {only_checks(kernel, plan.storage)}".rstrip(),
             f"  tiles    {by(info.shape)} in tiles of {by(info.tile)}"
             + (", a row of each stage in turn" if kernel.lags else ""),
             f"  cores    {format_work(info.work)}",

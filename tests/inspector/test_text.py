@@ -116,3 +116,17 @@ def test_a_report_opens_with_the_slowest_kernels_and_counts_reads_again():
     assert "matmul" not in norm and "@" not in norm
     assert "x: 134 MB from DRAM\n" in norm
     assert re.search(r"w: \d+ MB from DRAM, [2-9] times its size", product)
+
+
+def test_a_kernel_that_only_checks_bounds_says_so():
+    def assign(x, at):
+        x[at] = 1
+
+    program = tdsl.op(assign).compile(np.zeros(100_000), np.arange(50_000))
+    assert program.report().count("kernel0: only checks bounds") == 1
+    assert program.ir("scheduled").count("only checks") == 1
+
+
+def test_tile_counts_are_printed_as_ceilings():
+    text = tdsl.op(lambda a, b: a @ b).compile(*[np.ones((300, 300), np.float32)] * 2).ir("loops")
+    assert "ceil_div(" in text

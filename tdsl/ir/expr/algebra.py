@@ -42,6 +42,7 @@ _INDEX_RULES: dict[str, Callable[..., Expr]] = {
 }
 
 
+_NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "floor_divide": 1}  # on the right
 # Sizes are evaluated all the time, and NumPy takes far longer over one number than Python does.
 _WHOLE = frozenset({int, bool})
 _ON_WHOLE_NUMBERS: dict[str, Callable[..., Any]] = {
@@ -87,6 +88,8 @@ def _apply(op: str, *args: Expr) -> Expr:
         for this, other in (args, args[::-1]):
             if this.is_constant or this is other:
                 return other if this is neutral else this
+    if dtype.is_integer and args[-1].is_constant and _NEUTRAL.get(op) == args[-1].value:
+        return args[0]
     if op == "invert" and args[0].op == "invert":
         return args[0].args[0]
     return make(op, result, args)
@@ -116,7 +119,9 @@ def maximum(left: Operand, right: Operand) -> Expr:
 
 
 def ceil_divide(dividend: Operand, divisor: Operand) -> Expr:
-    return (wrap(dividend) + divisor - 1) // divisor
+    dividend = wrap(dividend)
+    divisor = wrap(divisor, dividend.dtype)
+    return (dividend + (divisor - 1)) // divisor
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:

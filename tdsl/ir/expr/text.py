@@ -49,6 +49,9 @@ def format_expr(root: Expr, names: Mapping[Expr, str] | None = None) -> str:
             done[expr] = f"lanes({expr.value})", _ATOM
         elif op in NAMES:
             done[expr] = expr.name, _ATOM
+        elif operands := _ceiling_of(expr):
+            texts = [text(x) if x in done else format_expr(x, names) for x in operands]
+            done[expr] = f"ceil_div({', '.join(texts)})", _ATOM
         elif op == "sum":
             offset, scales = expr.value
             terms = [
@@ -67,11 +70,27 @@ def format_expr(root: Expr, names: Mapping[Expr, str] | None = None) -> str:
             mask = "" if args[1] is TRUE else f" if {text(args[1])}"
             done[expr] = f"{text(args[0])}[{', '.join(map(text, args[2:]))}{mask}]", _ATOM
         else:
-            operands = [text(arg) for arg in args]
+            texts = [text(arg) for arg in args]
             if op == "shuffle":
-                operands.append(_format_lanes(expr.value))
-            done[expr] = f"{_function_name(expr)}({', '.join(operands)})", _ATOM
+                texts.append(_format_lanes(expr.value))
+            done[expr] = f"{_function_name(expr)}({', '.join(texts)})", _ATOM
     return text(root)
+
+
+def _ceiling_of(expr: Expr) -> tuple[Expr, Expr] | None:
+    """The operands, if this is what `ceil_divide` makes of them."""
+    if expr.op == "sum" and expr.value == (1, (1,)) and expr.args[0].op == "floor_divide":
+        dividend, divisor = expr.args[0].args
+        is_less_one = dividend.op == "sum" and dividend.value[0] == -1
+        return (dividend + 1, divisor) if is_less_one else None
+    if expr.op != "floor_divide" or not expr.dtype.is_integer:
+        return None
+    dividend, divisor = expr.args
+    if dividend.op == "add" and dividend.args[1] is divisor - 1:
+        return dividend.args[0], divisor
+    if dividend.op == "sum" and divisor.is_constant and dividend.value[0] == divisor.value - 1 > 1:
+        return dividend - (divisor - 1), divisor
+    return None
 
 
 def _factor_level(term: Expr) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
 
 from tdsl.ir.dtypes import BOOL, INDEX
-from tdsl.ir.expr.expression import NAMES, TRUE, ZERO, Expr, postorder
+from tdsl.ir.expr.expression import NAMES, TRUE, ZERO, Expr, make, postorder
 from tdsl.ir.expr.text import format_expr
 from tdsl.ir.loops.statements import (
     Allocate,
@@ -34,6 +34,7 @@ from tdsl.ir.loops.walk import changed_by, defined_by, operands
 
 _INDENT = "    "
 _STEMS = {BOOL: "mask", INDEX: "index"}
+_SHARED_TERMS, _RECENT = 3, 16  # so many terms are worth a name; so many sums are compared
 _SHORT, _LONG = 18, 56  # shared text this short is repeated, and any this long gets a name
 
 
@@ -141,6 +142,37 @@ def _uses(roots: list[Expr]) -> Counter[Expr]:
     return Counter(roots + [arg for expr in postorder(roots, _is_leaf) for arg in expr.args])
 
 
+def _with_shared_terms(roots: list[Expr]) -> dict[Expr, Expr]:
+    """Each expression, with the terms that several of its sums share as a sum of their own."""
+    order = list(postorder(roots, _is_leaf))
+    terms = {x: list(zip(x.args, x.value[1], strict=True)) for x in order if x.op == "sum"}
+    shown = {root: root for root in roots}
+    groups: list[tuple[set[tuple[Expr, int]], list[Expr]]] = []
+    for expr, own in terms.items():
+        fitting = (x for x in groups[-_RECENT:] if len(x[0].intersection(own)) >= _SHARED_TERMS)
+        if (group := next(fitting, None)) is None:
+            groups.append(group := (set(own), []))
+        group[0].intersection_update(own)
+        group[1].append(expr)
+    shared = {expr: common for common, members in groups if len(members) > 1 for expr in members}
+
+    def added(pairs: list[tuple[Expr, int]], offset: int = 0) -> Expr:
+        args, scales = tuple(shown.get(x, x) for x, _ in pairs), tuple(k for _, k in pairs)
+        return (
+            args[0] if (offset, scales) == (0, (1,)) else make("sum", INDEX, args, (offset, scales))
+        )
+
+    for expr in order:
+        if expr in shared:
+            base = added([each for each in terms[expr] if each in shared[expr]])
+            rest = [each for each in terms[expr] if each not in shared[expr]]
+            shown[expr] = added([(base, 1), *rest], expr.value[0])
+        else:
+            args = tuple(shown.get(each, each) for each in expr.args)
+            shown[expr] = make(expr.op, expr.dtype, args, expr.value)
+    return shown
+
+
 class _Printer:
     """Its `names` arguments hold the subexpressions that are bound, and have not changed since."""
 
@@ -166,12 +198,13 @@ class _Printer:
         return next(name for name in candidates if name not in self._taken)
 
     def block(self, body: Sequence[Statement], depth: int, names: dict[Expr, str]) -> None:
-        uses = _uses([root for statement in body for root in _printed(statement)])
+        shown = _with_shared_terms([root for statement in body for root in _printed(statement)])
+        uses = _uses([shown[root] for statement in body for root in _printed(statement)])
         indent = _INDENT * depth
         if not body:
             self.lines.append(indent + "pass")
         for statement in body:
-            texts = self.texts(_printed(statement), uses, names, indent)
+            texts = self.texts([shown[x] for x in _printed(statement)], uses, names, indent)
             self.lines += [indent + line for line in self._head(statement, texts)]
             changed = set(changed_by([statement]))
             for stale in [expr for expr in names if not changed.isdisjoint(expr.free)]:

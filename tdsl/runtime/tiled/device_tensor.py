@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tdsl.ir.device import Device
-from tdsl.ir.errors import DTypeError, ScheduleError, ShapeError, WriteError
+from tdsl.ir.errors import DTypeError, OptionError, ScheduleError, ShapeError, WriteError
 from tdsl.ir.records import record
 from tdsl.ir.specs import Memory, TensorSpec, is_plain, l1_bytes_of, placed_on
 from tdsl.lang.tracer import nested
@@ -64,7 +64,7 @@ class DeviceTensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if copy is False:
-            raise ValueError("a DeviceTensor cannot become an array without a copy")
+            raise OptionError("a DeviceTensor cannot become an array without a copy")
         return np.asarray(self.numpy(), dtype)
 
     def __repr__(self) -> str:

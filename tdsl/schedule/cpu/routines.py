@@ -40,7 +40,7 @@ from tdsl.schedule.context import Context
 from tdsl.schedule.control.statements import lower_steps
 from tdsl.schedule.cpu.tiles import choose_tiles
 from tdsl.schedule.cpu.tuning import CpuTuning
-from tdsl.schedule.grid import GridAxis
+from tdsl.schedule.grid import GridAxis, count_tiles
 from tdsl.schedule.nest import Nest, Site
 from tdsl.schedule.plan import Kernel
 from tdsl.schedule.vectors import Statements
@@ -96,7 +96,7 @@ def plan_routine(
         group,
         axes,
         tuple(tiles),
-        tuple(map(ceil_divide, (each.extent for each in axes), tiles)),
+        tuple(map(count_tiles, axes, tiles)),
         tuple(nests.values()),
         {
             local[x]: index.product(map(_most, storage.layouts[x].shape))

@@ -44,7 +44,7 @@ def _is_one_unit(
 ) -> bool:
     """A small, light map would never be shared out, and its tiles cost more to compile than it."""
     tuning, points = CpuTuning.of(context), index.product(each.extent for each in grid)
-    if len(nests) > 1 or not isinstance(nests[0], Sweep) or cycles.is_dynamic:
+    if len(nests) != 1 or not isinstance(nests[0], Sweep) or cycles.is_dynamic:
         return False
     if len(nests[0].outer) >= len(grid) or any(each.tile is ONE for each in grid):
         return False
