@@ -183,3 +183,20 @@ def test_positions_of_masks_of_every_length_and_density():
         x = rng.random((3, columns))
         for low in (-1.0, 0.5, 0.97, 2.0):
             assert all(map(np.array_equal, op(x, low), np.nonzero(x > low)))
+
+
+def test_threads_share_sparse_rows_and_the_first_bad_one_is_reported():
+    def f(data, columns, starts, x):
+        y = np.zeros(len(starts) - 1)
+        for i in range(len(y)):
+            for k in range(starts[i], starts[i + 1]):
+                y[i] += data[k] * x[columns[k]]
+        return y
+
+    starts, op = np.arange(5001) ** 2 // 2000, tdsl.op(f)
+    args = sample(starts[-1]), np.arange(starts[-1]) * 7 % 90, starts, sample(90)
+    check(f, *args, runner=op)
+    assert len(op.compile(*args).kernels) == 2
+    args[1][6000], starts[4000] = 90, 1 << 62
+    with pytest.raises(tdsl.BoundsError):
+        op(*args)

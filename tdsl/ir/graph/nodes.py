@@ -107,6 +107,7 @@ class Reindex(Node):
     indices: tuple[Expr, ...]
     mask: Expr = TRUE
     fill: Expr | None = None  # needed if there is a mask
+    is_spare: bool = False  # whether nothing reads the fill, so that it need not be written
 
 
 @record(eq=False, kw_only=True)

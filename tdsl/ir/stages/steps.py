@@ -12,10 +12,13 @@ from typing import Any, TypeAlias
 
 from tdsl.ir.expr.algebra import maximum
 from tdsl.ir.expr.expression import ONE, TRUE, Expr
+from tdsl.ir.expr.ranges import ceiling
 from tdsl.ir.expr.sizes import typical
 from tdsl.ir.graph.nodes import Callee, Shape, Source
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Stage
+
+_FEW_TRIPS = 8
 
 
 @record(eq=False)
@@ -197,7 +200,9 @@ def trips_around(steps: Iterable[Step], times: Expr = ONE) -> dict[Step, Expr]:
             found[step] = times
         inside = times
         if isinstance(step, Repeat):
-            inside *= maximum(typical(step.counter if step.trips is None else step.trips), 0)
+            # A difference of two numbers from data is seldom 0, though that of typical ones is.
+            trips = step.counter if step.trips is None else step.trips
+            inside *= maximum(typical(trips), _FEW_TRIPS * (ceiling(trips) is None))
         for body in bodies_of(step):
             found |= trips_around(body, inside)
     return found

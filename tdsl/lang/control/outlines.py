@@ -165,15 +165,13 @@ class Bounded(Array):
 
     def leaves(self, value: Any) -> list[Leaf]:
         tensor = as_tensor(value, self.dtype)
-        length, zero = tensor.extents[0], constant(0, self.dtype)
-
-        def padded(x: Tensor) -> Tensor:
-            mask = lambda i, *_: i < length  # noqa: E731
-            return reindex(x, "pad", self.shape, lambda *at: at, mask=mask, fill=zero)
-
         # As a view, it is known to overlap whatever the array does.
-        link = View(tensor, "pad", axes_of(self.shape), derive=padded)
-        return [Tensor(padded(tensor).node, link), length]
+        link = View(tensor, "pad", axes_of(self.shape), derive=self._padded)
+        return [Tensor(self._padded(tensor).node, link), tensor.extents[0]]
+
+    def _padded(self, x: Tensor) -> Tensor:
+        mask, zero = (lambda i, *_: i < x.extents[0]), constant(0, self.dtype)
+        return reindex(x, "pad", self.shape, lambda *at: at, mask=mask, fill=zero, is_spare=True)
 
     def blanks(self) -> list[Leaf]:
         return [*super().blanks(), constant(0)]
@@ -184,7 +182,9 @@ class Bounded(Array):
         length = data_extent(
             as_tensor(number(count) if isinstance(count, Expr) else count), self.shape[0]
         )
-        return view(padded, "slice", (length, *self.shape[1:]), lambda *at: at)
+        return view(
+            padded, "slice", (length, *self.shape[1:]), lambda *at: at, inverse=self._padded
+        )
 
     def join(self, other: Array, meeting: Meeting) -> Outline | None:
         if self.dtype is not other.dtype or len(self.shape) != len(other.shape):

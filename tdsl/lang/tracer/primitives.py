@@ -288,6 +288,7 @@ def reindex(
     mask: Callable[..., Expr] = lambda *_: TRUE,
     fill: Expr | None = None,
     index_tensors: Sequence[Tensor] = (),
+    is_spare: bool = False,
 ) -> Tensor:
     """A new tensor of `x[indices(*positions)] if mask(*positions) else fill`."""
     axes = axes_of(shape)
@@ -302,6 +303,7 @@ def reindex(
         indices=tuple(map(wrap, indices(*axes))),
         mask=mask(*axes),
         fill=fill,
+        is_spare=is_spare,
     )
     return Tensor(node)
 

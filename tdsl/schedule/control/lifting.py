@@ -10,8 +10,9 @@ from tdsl.ir.dtypes import BOOL, INDEX
 from tdsl.ir.expr.algebra import read, rewrite, substitute_all, where
 from tdsl.ir.expr.combiners import COMBINERS
 from tdsl.ir.expr.expression import FALSE, ONE, TRUE, Expr, axis, postorder
+from tdsl.ir.expr.ranges import ceiling
 from tdsl.ir.stages.program import Staged
-from tdsl.ir.stages.stage import Kind, Part, Stage, calls_user_code, cost, extent, volume
+from tdsl.ir.stages.stage import Kind, Part, Stage, accesses, calls_user_code, cost, extent, volume
 from tdsl.ir.stages.steps import (
     Invoke,
     Let,
@@ -71,8 +72,11 @@ def lift_loops(staged: Staged, context: Context) -> Staged:
     return replace(staged, stages=steps, storage=storage, verdicts=tuple(verdicts))
 
 
-def ordering_effect(loop: Repeat, storage: Storage) -> str | None:
-    """What keeps a loop in order, whichever elements its trips touch."""
+def ordering_effect(loop: Repeat, storage: Storage, by_trips: bool = False) -> str | None:
+    """What keeps a loop in order, whichever elements its trips touch.
+
+    Threads that share it `by_trips` report the first trip that fails, whatever its error.
+    """
     steps = list(walk(loop.body))
     if loop.going is not TRUE or loop.trips is None:
         return "a trip decides whether there is another"
@@ -82,7 +86,7 @@ def ordering_effect(loop: Repeat, storage: Storage) -> str | None:
         return f"it calls {step.callee.name}"
     errors = {step.error for step in steps if isinstance(step, Raise)}
     written = {each for stage in stages_in(steps) for each in stage.written}
-    if len(errors) > 1 or (errors and not written.isdisjoint(storage.arguments)):
+    if (len(errors) > 1 and not by_trips) or (errors and not written.isdisjoint(storage.arguments)):
         return "a check may fail, and then no later trip may have had an effect"
     return None
 
@@ -101,7 +105,7 @@ class _Loop:
         if FALSE in self.known:
             # It never runs. What comes before and after may be aliases, so they stay apart.
             return [When(FALSE, ())]
-        if reason := ordering_effect(loop, storage) or loop.dependence:
+        if reason := ordering_effect(loop, storage, by_trips=True) or loop.dependence:
             return [replace(loop, dependence=reason)]
         body = self._without_lets(loop.body)
         sums: list[Stage] = []
@@ -112,6 +116,8 @@ class _Loop:
                 return [loop]
         elif rectangle := as_rectangle(loop, body, storage, self.context.sizes):
             body, loop = rectangle, replace(loop, body=tuple(rectangle))
+        if ordering_effect(loop, storage):
+            return [loop]
         # A write can be independent just because only one trip makes it.
         others = self._shared(stage for stage in stages_in(body) if stage not in sums)
         if any(x.is_write and all(map(self._is_uniform, x.element.indices)) for x in others):
@@ -233,6 +239,9 @@ class _Loop:
         private = [x for x in loop.private if any(x is each.buffer for each in elements)]
         moving = [x for x in elements if x.buffer not in private and loop.counter in x.free]
         if not moving or not (is_fixed or self.context.tuning.lifts_any_count):
+            return False
+        # A sparse row is short, and as an axis with no bound it would keep loops around it apart.
+        if ceiling(extent(loop.counter)) is None and any(accesses(x.indices) for x in moving):
             return False
         footprints = [volume([a for a in each.free if a.op == "axis"]) for each in moving]
         largest = max(footprints, key=lambda each: (sizes.hint(each), each.digest))

@@ -8,7 +8,7 @@ from itertools import starmap
 
 from tdsl.ir.dtypes import INDEX
 from tdsl.ir.expr.algebra import cast, where
-from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, postorder
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, postorder
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.graph.nodes import (
     ENDLESS,
@@ -30,7 +30,7 @@ from tdsl.ir.graph.nodes import (
 )
 from tdsl.ir.graph.regions import all_nodes, bases_of, chain_of, regions_of
 from tdsl.ir.stages.program import Staged
-from tdsl.ir.stages.stage import accesses, cost, live_axes
+from tdsl.ir.stages.stage import Stage, accesses, cost, live_axes
 from tdsl.ir.stages.steps import Invoke, Let, Raise, Repeat, Reserve, Step, When, walk
 from tdsl.schedule.conflicts import guarded
 from tdsl.schedule.context import Context
@@ -47,6 +47,14 @@ def build_stages(graph: Graph, context: Context) -> Staged:
         if isinstance(step, Invoke):
             builder.storage.pinned.update(each.buffer for each in accesses(step.arrays))
     return Staged(graph.name, builder.stages, builder.storage)
+
+
+def _without_spare_rows(stage: Stage, node: Node) -> Stage:
+    """An array that has shrunk keeps its room, and only its own rows are written."""
+    if not (isinstance(node, Reindex) and node.is_spare and node.mask.op == "less"):
+        return stage
+    rows, length = node.mask.args
+    return stage.renamed({rows: axis(rows.name, length)}) if rows in stage.axes else stage
 
 
 class _RegionBuilder(Builder):
@@ -90,6 +98,18 @@ class _RegionBuilder(Builder):
                 (self.values[node],) = guarded(
                     [self.values[node]], self.guard, self.storage, self.context.sizes
                 )
+
+    def copy_of(self, node: Node) -> Expr:
+        target = super().copy_of(node)
+        self.stages[-1] = _without_spare_rows(self.stages[-1], node)
+        return target
+
+    def assign(self, pairs: Sequence[tuple[Expr, Node]]) -> None:
+        first, sources = len(self.stages), dict(pairs)
+        super().assign(pairs)
+        for number, stage in enumerate(self.stages[first:], first):
+            if (node := sources.get(stage.targets[0])) is not None:
+                self.stages[number] = _without_spare_rows(stage, node)
 
     def _add_call(self, node: Call) -> None:
         def declared(like: Node) -> Expr:

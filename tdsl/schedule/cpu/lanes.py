@@ -65,6 +65,8 @@ def unrolled_width(site: Site, stage: Stage, along: Expr, vectors: int) -> int:
     length = site.whole(extent(along))
     if lanes == 1 or vectors == 1 or (bounds(length)[1] < 6 * lanes and not length.is_constant):
         return lanes
+    if length.is_dynamic and any(stride(each, along) is None for each in stage.reads):
+        return lanes  # a gather costs as much for idle lanes, and a sparse row has few
     if length.is_constant:
         while vectors > 1 and length.value % (lanes * vectors) and length.value < 6 * lanes:
             vectors //= 2
