@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 import onnx.inliner
 
+from tdsl.ir.errors import TraceError
 from tdsl.onnx.errors import ModelError
 from tdsl.onnx.operators import OPERATORS
 
@@ -24,7 +25,7 @@ def open_model(source: Any) -> tuple[onnx.ModelProto, str, Path | None]:
     path = os.fspath(source) if is_path else getattr(source, "name", None)
     name = path if isinstance(path, str) else "the model"
     if not (is_path or isinstance(source, onnx.ModelProto | bytes) or hasattr(source, "read")):
-        raise TypeError(
+        raise TraceError(
             f"expected a path, a file, bytes or an onnx.ModelProto, not a {type(source).__name__}"
         )
     try:
@@ -51,19 +52,23 @@ def read_tensor(tensor: onnx.TensorProto, model: Path | None) -> Any:
     if tensor.data_location != onnx.TensorProto.EXTERNAL:
         return onnx.numpy_helper.to_array(tensor)
     if model is None:
-        raise ValueError("it is in another file; load the model by its path")
+        raise ModelError("it is in another file; load the model by its path")
     folder, located = model.parent.resolve(), copy.copy(tensor)
     entries = {entry.key: entry for entry in located.external_data}
     location = Path(entries["location"].value)
     target = (folder / location).resolve()
     if target != folder / location and not location.anchor and ".." not in location.parts:
         if not (target.is_relative_to(folder) or target.parent == model.resolve().parent):
-            raise ValueError(
+            raise ModelError(
                 f"{location} is a symbolic link that leaves the model's folder, for {target}; "
                 "if you trust the model, put a copy of that file in place of the link"
             )
         folder, entries["location"].value = target.parent, target.name
     return onnx.numpy_helper.to_array(located, str(folder))
+
+
+def operator_of(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
 
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -81,19 +86,25 @@ def with_functions_inlined(model: onnx.ModelProto) -> onnx.GraphProto:
     """
     if model.functions:
         model = onnx.inliner.inline_local_functions(_without_weights(model))
-    tried: set[str] = set()
+    tried: set[tuple[str, str]] = set()
     while defined := _defined_operators(model.graph) - tried:
         tried |= defined
         model = onnx.inliner.inline_selected_functions(
-            _without_weights(model), [("", name) for name in defined], inline_schema_functions=True
+            _without_weights(model), sorted(defined), inline_schema_functions=True
         )
     return model.graph
 
 
-def _defined_operators(graph: onnx.GraphProto) -> set[str]:
-    used = {node.op_type for node in all_nodes(graph) if node.domain in STANDARD_DOMAINS}
-    schemas = [onnx.defs.get_schema(name) for name in used - set(OPERATORS) if onnx.defs.has(name)]
-    return {s.name for s in schemas if s.has_function or s.has_context_dependent_function}  # type: ignore[attr-defined]
+def _defined_operators(graph: onnx.GraphProto) -> set[tuple[str, str]]:
+    used = {
+        (node.op_type, "" if node.domain in STANDARD_DOMAINS else node.domain)
+        for node in all_nodes(graph)
+        if operator_of(node) not in OPERATORS
+    }
+    schemas: list[Any] = [onnx.defs.get_schema(*each) for each in used if onnx.defs.has(*each)]
+    return {
+        (s.domain, s.name) for s in schemas if s.has_function or s.has_context_dependent_function
+    }
 
 
 def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -12,14 +12,22 @@ import numpy as np
 import onnx
 
 from tdsl.ir.dtypes import FROM_NUMPY
+from tdsl.onnx.deciding import with_deciding_marked
 from tdsl.onnx.errors import ModelError, UnsupportedError
-from tdsl.onnx.files import STANDARD_DOMAINS, open_model, read_tensor, with_functions_inlined
+from tdsl.onnx.files import (
+    STANDARD_DOMAINS,
+    open_model,
+    operator_of,
+    read_tensor,
+    with_functions_inlined,
+)
+from tdsl.onnx.narrow import Narrow, holder_of
 from tdsl.onnx.network import Array, Input, Network, Step
+from tdsl.onnx.old_opsets import OLDEST_CURRENT_OPSET, upgraded
 from tdsl.onnx.operators import OPERATORS
 
-OLDEST_OPSET = 11
 _DAMAGE = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, KeyError)
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
 
 
 def read_network(source: Any) -> Network:
@@ -27,14 +35,18 @@ def read_network(source: Any) -> Network:
     reader = _Reader(model, name, path)
     try:
         network = reader.read(model)
-    except ModelError:
-        raise
     except (*_DAMAGE, TypeError, OSError, RuntimeError) as error:
+        if isinstance(error, _Unreadable):
+            raise ModelError(str(error)) from error.__cause__
         raise ModelError(f"{name} is damaged or is not a valid model: {error}") from error
     if reader.lacks:
         listed = "".join(f"\n  - {lack}" for lack in reader.lacks.values())
         raise UnsupportedError(f"tdsl cannot run {name}. It lacks:{listed}")
     return network
+
+
+class _Unreadable(ModelError):
+    """Weights that cannot be read, though the model may be sound."""
 
 
 @dataclass
@@ -53,7 +65,7 @@ class _Reader:
         self.lacks: dict[str, _Lack] = {}
         self.name, self.path = name, path
         versions = [o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS]
-        self.opset = max(versions, default=OLDEST_OPSET)
+        self.opset = max(versions, default=OLDEST_CURRENT_OPSET)
         self.checker = onnx.checker.C.CheckerContext()
         self.checker.ir_version, self.checker.opset_imports = onnx.IR_VERSION, {"": self.opset}
 
@@ -65,15 +77,10 @@ class _Reader:
             self.lack(f"opset {self.opset}", f"the installed onnx package knows up to {newest}")
         inputs = {each.name: self.input(each) for each in model.graph.input}
         network = self.graph(with_functions_inlined(model), model.graph, set(inputs))
-        for each in model.graph.output:
-            if each.type.WhichOneof("value"):
-                self.element_type(each.type, f"output {each.name!r}")
-        for name in network.deciding_values() & inputs.keys():
-            # Every new value compiles, which is fine for a list of extents and not for data.
-            if len(inputs[name].shape or ()) > 1:
-                self.lack("a shape or branch that depends on a tensor's data", f"input {name!r}")
-            inputs[name] = replace(inputs[name], decides=True)
-        return replace(network, inputs=inputs)
+        outputs = [self.input(each, "output") for each in model.graph.output]
+        narrow: Any = tuple((each.name, each.dtype) for each in outputs if holder_of(each.dtype))
+        inputs = with_deciding_marked(network, inputs)
+        return replace(network, inputs=inputs, narrow_outputs=narrow)
 
     def graph(self, graph: onnx.GraphProto, weights: onnx.GraphProto, outer: set[str]) -> Network:
         constants = {t.name: self.array(t, f"weight {t.name!r}") for t in weights.initializer}
@@ -88,41 +95,44 @@ class _Reader:
         for node in graph.node:
             where = f"node {node.name or ', '.join(node.output)!r}"
             _require_defined(node.input, defined, where)
-            if (step := self.step(node, where, defined)) is not None:
-                steps.append(step)
+            steps += self.steps(node, where, defined)
             defined.update(node.output)
         outputs = tuple(each.name for each in graph.output)
         _require_defined(outputs, defined, "an output")
-        return Network(graph.name, {}, constants, tuple(steps), outputs)
+        inputs = {each.name: Input(each.name, None, None) for each in graph.input}
+        return Network(graph.name, inputs, constants, tuple(steps), outputs)
 
-    def step(self, node: onnx.NodeProto, where: str, defined: set[str]) -> Step | None:
-        name, is_standard = node.op_type, node.domain in STANDARD_DOMAINS
-        if not (is_standard and name in OPERATORS):
-            self.lack(f"operator {name if is_standard else f'{node.domain}.{name}'}", where)
+    def steps(self, node: onnx.NodeProto, where: str, defined: set[str]) -> list[Step]:
+        if (name := operator_of(node)) not in OPERATORS:
+            self.lack(_missing(name), where)
             for attribute in node.attribute:
                 if attribute.type == onnx.AttributeProto.GRAPH:
                     self.graph(attribute.g, attribute.g, defined)
-            return None
-        if self.opset < OLDEST_OPSET and _version(name, self.opset) != _version(name, OLDEST_OPSET):
-            self.lack(f"{name} of opset {self.opset}, which is older than {OLDEST_OPSET}", where)
-            return None
-        # The checker would need a subgraph's scope, and the folder of a Constant's data.
-        if not (node.domain or any(a.HasField("g") or a.HasField("t") for a in node.attribute)):
+            return []
+        # The checker would need a subgraph's scope, and the folder of a Constant's data. ONNX
+        # Runtime writes some operators into opsets that do not have them.
+        is_plain = not any(a.HasField("g") or a.HasField("t") for a in node.attribute)
+        if is_plain and not node.domain and onnx.defs.has(name, self.opset):
             onnx.checker.check_node(node, self.checker)
-        operator = OPERATORS[name]
         attributes = {each.name: self.attribute(each, where, defined) for each in node.attribute}
-        for lack in operator.lacks(attributes):
-            self.lack(lack, where)
-        outputs = list(node.output)
-        while outputs and not outputs[-1]:
-            outputs.pop()
-        attributes |= operator.extras(opset=self.opset, outputs=len(outputs))
-        return Step(name, where, tuple(node.input), attributes, tuple(outputs))
+        steps = [Step(name, where, _named(node.input), attributes, _named(node.output))]
+        if self.opset < OLDEST_CURRENT_OPSET:
+            steps = upgraded(steps[0], self.opset)
+        for step in steps:
+            operator = OPERATORS[step.operator]
+            for lack in operator.lacks(step.inputs, step.attributes):
+                self.lack(lack, where)
+            extras = operator.extras(opset=self.opset, outputs=len(step.outputs))
+            step.attributes.update(extras | step.attributes)
+        return steps
 
     def attribute(self, attribute: onnx.AttributeProto, where: str, defined: set[str]) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if attribute.name in _TYPE_ATTRIBUTES:
-            return self.dtype(value, where) if value else None
+            code = onnx.TensorProto.DataType.Value(value.decode()) if attribute.s else value
+            return self.dtype(code, where) if code else None
+        if attribute.strings:
+            return [each.decode() for each in value]
         if isinstance(value, onnx.TensorProto):
             return self.array(value, where)
         if isinstance(value, onnx.SparseTensorProto):
@@ -133,32 +143,42 @@ class _Reader:
 
     def dtype(self, code: int, where: str) -> np.dtype[Any]:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
-        if dtype not in FROM_NUMPY or dtype.kind == "c":
+        if not (dtype in FROM_NUMPY or holder_of(dtype)) or dtype.kind == "c":
             self.lack(f"element type {onnx.TensorProto.DataType.Name(code).lower()}", where)
         return dtype
 
-    def element_type(self, declared: onnx.TypeProto, where: str) -> np.dtype[Any] | None:
-        kind = declared.WhichOneof("value")
-        if kind not in ("tensor_type", None):
+    def input(self, info: onnx.ValueInfoProto, role: str = "input") -> Input:
+        declared, where = info.type, f"{role} {info.name!r}"
+        if is_optional := declared.HasField("optional_type"):
+            declared = declared.optional_type.elem_type
+        if is_sequence := declared.HasField("sequence_type"):
+            declared = declared.sequence_type.elem_type
+        if (kind := declared.WhichOneof("value")) not in ("tensor_type", None):
             self.lack(f"values of {str(kind).replace('_', ' ')}", where)
-        code = declared.tensor_type.elem_type
-        return self.dtype(code, where) if code else None
-
-    def input(self, info: onnx.ValueInfoProto) -> Input:
-        declared = info.type.tensor_type
+        tensor = declared.tensor_type
         shape = tuple(
             dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param
-            for dim in declared.shape.dim
+            for dim in tensor.shape.dim
         )
-        dtype = self.element_type(info.type, f"input {info.name!r}")
-        return Input(info.name, dtype, shape if declared.HasField("shape") else None)
+        return Input(
+            info.name,
+            self.dtype(tensor.elem_type, where) if tensor.elem_type else None,
+            # Exporters describe a sequence's tensors loosely, and ONNX Runtime does not check.
+            shape if tensor.HasField("shape") and not is_sequence else None,
+            is_sequence=is_sequence,
+            is_optional=is_optional,
+        )
 
-    def array(self, tensor: onnx.TensorProto, where: str) -> Array:
-        self.dtype(tensor.data_type, where)
+    def array(self, tensor: onnx.TensorProto, where: str) -> Any:
+        dtype = self.dtype(tensor.data_type, where)
         try:
-            return _frozen(read_tensor(tensor, self.path))
+            array = read_tensor(tensor, self.path)
         except (*_DAMAGE, OSError, RuntimeError) as error:
-            raise ModelError(f"{self.name}: the data of {where} cannot be read: {error}") from error
+            raise _Unreadable(
+                f"{self.name}: the data of {where} cannot be read: {error}"
+            ) from error
+        holder = holder_of(dtype)
+        return Narrow(_frozen(array.astype(holder)), dtype) if holder else _frozen(array)
 
     def dense(self, sparse: onnx.SparseTensorProto, where: str) -> Array:
         values, indices = self.array(sparse.values, where), self.array(sparse.indices, where)
@@ -175,17 +195,24 @@ def _frozen(array: Array) -> Array:
     return array
 
 
-def _version(name: str, opset: int) -> int | None:
-    return onnx.defs.get_schema(name, opset).since_version if onnx.defs.has(name, opset) else None
+def _missing(name: str) -> str:
+    if name.startswith("com.microsoft.nchwc."):
+        return "one processor's own layout; optimize to ORT_ENABLE_EXTENDED and no further"
+    return f"operator {name}"
+
+
+def _named(names: Sequence[str]) -> tuple[str, ...]:
+    """Without those that are left out at the end."""
+    return tuple(names[: max((k + 1 for k, name in enumerate(names) if name), default=0)])
 
 
 def _require_names(names: Iterable[str], kind: str) -> None:
     for name, uses in Counter(names).items():
         if not name or uses > 1:
-            raise ValueError(f"{kind} {name!r} {'is defined twice' if name else 'needs a name'}")
+            raise ModelError(f"{kind} {name!r} {'is defined twice' if name else 'needs a name'}")
 
 
 def _require_defined(names: Sequence[str], defined: set[str], where: str) -> None:
     for name in names:
         if name not in defined:
-            raise ValueError(f"{where} reads {name!r}, which nothing before it defines")
+            raise ModelError(f"{where} reads {name!r}, which nothing before it defines")

@@ -18,13 +18,13 @@ def parse(text, opset=18, **weights):
     return model
 
 
-def one_node(operator, x, *constants, opset=19, outputs=1, **attributes):
+def one_node(operator, x, *constants, opset=19, outputs=1, domain="", **attributes):
     """A model of one node, whose first input is `x` and whose others are weights or None."""
     names = ["" if each is None else f"c{k}" for k, each in enumerate(constants)]
     results = [f"y{k}" for k in range(outputs)]
     element = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
     graph = onnx.helper.make_graph(
-        [onnx.helper.make_node(operator, ["x", *names], results, **attributes)],
+        [onnx.helper.make_node(operator, ["x", *names], results, domain=domain, **attributes)],
         operator,
         [onnx.helper.make_tensor_value_info("x", element, [None] * x.ndim)],
         list(map(onnx.helper.make_empty_tensor_value_info, results)),
@@ -34,7 +34,7 @@ def one_node(operator, x, *constants, opset=19, outputs=1, **attributes):
             if name
         ],
     )
-    opsets = [onnx.helper.make_opsetid("", opset)]
+    opsets = [onnx.helper.make_opsetid("", opset), onnx.helper.make_opsetid("com.microsoft", 1)]
     return onnx.helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets)
 
 
@@ -56,3 +56,7 @@ def check(proto, model=None, /, **inputs):
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
         tolerance = 1e-5 * abs(wanted).max(initial=0) if wanted.dtype.kind == "f" else 0
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance)
+
+
+def compiles(caplog):
+    return sum(record.msg.startswith("%s %s in") for record in caplog.records)

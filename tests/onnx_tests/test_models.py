@@ -10,7 +10,7 @@ import pytest
 
 import tdsl
 from tdsl.onnx import Backend, ModelError, UnsupportedError, load
-from tests.onnx_tests.models import check, parse, reference, sample
+from tests.onnx_tests.models import check, compiles, parse, reference, sample
 
 W = sample(8, 40)
 LINEAR = "linear (float[batch, 8] x) => (float[batch, 40] y) { y = MatMul(x, w) }"
@@ -31,10 +31,6 @@ heads (float[batch, length, 8] x) => (float[] y) {
     y = Reshape(placed, target)
 }"""
 RESHAPE = "reshape (float[n] x, int64[k] shape) => (float[] y) { y = Reshape(x, shape) }"
-
-
-def compiles(caplog):
-    return sum(record.msg.startswith("%s %s in") for record in caplog.records)
 
 
 def test_shape_chains_fold_and_named_dimensions_stay_symbolic(caplog):
@@ -181,32 +177,30 @@ def test_a_damaged_file_is_named(tmp_path, data):
 
 def test_a_refusal_lists_all_that_is_lacking():
     proto = parse(
-        """g (float[n, n] x, string[1] s, int64[2, 2] sizes) => (float[] y) {
-            a = NonZero(x)
-            b = NonZero(x)
+        """g (float[n, n] x, string[1] s) => (float[] y) {
+            a = StringConcat(s, s)
+            b = StringConcat(s, s)
             c = own.Secret(x)
-            d = Cast<to = 17>(x)
-            y = Resize<antialias = 1>(x, "", "", sizes)
+            d = Cast<to = 14>(x)
+            y = DepthToSpace<blocksize = 2, mode = "new">(x)
         }""",
-        opset=19,
+        opset=20,
     )
     with pytest.raises(UnsupportedError) as caught:
         load(proto)
     assert str(caught.value).splitlines()[1:] == [
         "  - element type string (input 's')",
-        "  - operator NonZero (node 'a' and 1 more)",
+        "  - operator StringConcat (node 'a' and 1 more)",
         "  - operator own.Secret (node 'c')",
-        "  - element type float8e4m3fn (node 'd')",
-        "  - Resize with antialias=1 (node 'y')",
-        "  - a shape or branch that depends on a tensor's data (input 'sizes')",
+        "  - element type complex64 (node 'd')",
+        "  - DepthToSpace with mode='new' (node 'y')",
     ]
     assert not Backend.is_compatible(proto)
 
 
-@pytest.mark.parametrize("opset", [10, 999])
-def test_opsets_out_of_range(opset):
-    with pytest.raises(UnsupportedError, match=f"opset {opset}"):
-        load(parse("g (float[2] x) => (float[2] y) { y = Clip(x) }", opset))
+def test_an_opset_of_the_future():
+    with pytest.raises(UnsupportedError, match="opset 999"):
+        load(parse("g (float[2] x) => (float[2] y) { y = Clip(x) }", 999))
 
 
 def test_functions_are_inlined():

@@ -1,27 +1,45 @@
+import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tdsl.onnx
+from tdsl.onnx import narrow
 from tdsl.onnx.operators import OPERATORS
 from tests.onnx_tests import conformance
 from tests.onnx_tests.models import check, one_node, sample
 
-# Left to the full run: cases whose element types or random numbers tdsl lacks.
-SKIPPED = ("FLOAT8", "FLOAT4", "INT4", "INT2", "e8m0", "training_dropout", "_opt", "_sequence")
+# Their cases expect NumPy's random numbers.
+DRAWING = ("Bernoulli",)
 X = sample(2, 3, 4)
 INTEGERS = np.array([-7, -1, 0, 1, 7, np.iinfo("i4").max], "i4")
 
 
-def test_the_table_has_the_core_operators():
-    assert set(conformance.CORE.split()) <= set(OPERATORS)
-
-
-@pytest.mark.parametrize("operator", [*sorted(OPERATORS), "Attention", "Celu"])
+@pytest.mark.parametrize(
+    "operator", [n for n in (*sorted(OPERATORS), "Attention", "Celu") if onnx.defs.has(n)]
+)
 def test_first_conformance_case(operator):
     cases = [c for c in conformance.all_cases() if conformance.operator_of(c) == operator]
-    conformance.check(next(c for c in cases if not any(word in c.name for word in SKIPPED)))
+    if not cases or operator in DRAWING:
+        pytest.skip("onnx has no case with a definite answer")
+    conformance.check(cases[0])
+
+
+@pytest.mark.parametrize("name", sorted(narrow._HOLDERS))
+def test_a_cast_to_a_narrow_type_rounds_as_ml_dtypes_does(name):
+    dtype = np.dtype(getattr(ml_dtypes, name))
+    values = np.unique(np.arange(256, dtype="u1").view(dtype).astype("f4"))
+    x = np.concatenate([values, values[1:] / 2 + values[:-1] / 2, values * 0.9, values * 1.01])
+    x = x[x > 2**-126] if "e8m0" in name else x[np.isfinite(x)]
+    options = {"to": onnx.helper.np_dtype_to_tensor_dtype(dtype), "round_mode": "nearest"}
+    proto = one_node("Cast", x, opset=onnx.defs.onnx_opset_version(), saturate=0, **options)
+    proto.graph.output[0].type.tensor_type.elem_type = options["to"]
+    y = tdsl.onnx.load(proto)(x=x)["y0"]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(y.astype("f4"), x.astype(dtype).astype("f4"))
+    assert y.dtype == dtype
 
 
 @pytest.mark.parametrize(
@@ -55,6 +73,11 @@ def test_first_conformance_case(operator):
         ("Pad", X, [[0, 1, -1, 0, -2, 2]], {}),
         ("Pad", X, [[0, 0, -1, 0, 0, 2]], {"mode": "reflect"}),
         ("Slice", X, [[-9], [-(2**63)], [1], [-1]], {}),
+        ("Hardmax", X, [], {"opset": 11}),
+        ("MaxRoiPool", X[None], [np.float32([[0, 0, 1, 3, 2.5]])], {"pooled_shape": [2, 3]}),
+        ("ConvTranspose", X, [sample(3, 2, 2), sample(2)], {"strides": [3], "output_padding": [2]}),
+        ("SimplifiedLayerNormalization", X, [sample(4)], {"opset": 14}),
+        ("LayerNormalization", X, [sample(4), sample(4)], {"opset": 11}),
         ("Trilu", X, [-1], {"upper": 0}),
         ("Gemm", X[0], [X[1], X[0, 0]], {"transA": 1, "alpha": 0.5, "beta": 2.0}),
     ],

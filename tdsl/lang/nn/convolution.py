@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -17,13 +18,14 @@ from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, constant
 from tdsl.ir.graph.nodes import Shape
 from tdsl.ir.records import record
-from tdsl.lang.nn.operands import pad_or_crop
+from tdsl.lang.nn.operands import pad_or_crop, per_channel
 from tdsl.lang.numpy import elementwise, views
 from tdsl.lang.numpy.creation import arange
 from tdsl.lang.numpy.einsum import sum_of_products
 from tdsl.lang.numpy.movement import flip
 from tdsl.lang.numpy.padding import pad_with
 from tdsl.lang.numpy.promotion import result_type
+from tdsl.lang.tracer import dynamic
 from tdsl.lang.tracer.context import DomainError, current, decide, located, user_source
 from tdsl.lang.tracer.library import library
 from tdsl.lang.tracer.primitives import (
@@ -59,6 +61,11 @@ class _Slide:
     def overhang(self) -> Expr:
         """How far past the end the last window reaches; `ceil_mode` can make it exceed `after`."""
         return self.position(self.steps - 1, self.taps - 1) + 1 - self.before - self.length
+
+    def may_overhang(self, margin: Expr) -> bool:
+        if self.overhang.is_dynamic:
+            return not dynamic.is_certain(self.overhang <= margin)
+        return decide(self.overhang > margin)
 
     def position(self, step: Expr, tap: Expr) -> Expr:
         return step * self.stride + tap * self.dilation
@@ -114,9 +121,14 @@ def _slides(
         span = (taps - 1) * gap + 1
         before, after = _margins(margin, length, span, step)
         steps = (length + before + after - span + (step - 1) * bool(ceil_mode)) // step + 1
-        if ceil_mode and decide((steps - 1) * step >= length + before):
+        if steps.is_dynamic:
+            steps = (
+                algebra.minimum(steps, (length + before - 1) // step + 1) if ceil_mode else steps
+            )
+            dynamic.require(steps > 0, ShapeError, "the kernel does not fit; add padding")
+        elif ceil_mode and decide((steps - 1) * step >= length + before):
             steps -= 1  # no window starts in the padding
-        if taps is ZERO or decide(steps < 1):
+        if taps is ZERO or (not steps.is_dynamic and decide(steps < 1)):
             raise ShapeError(
                 f"a kernel of shape {describe(kernel)} does not fit in the last axes of shape "
                 f"{describe(x.extents)}; add padding"
@@ -126,7 +138,7 @@ def _slides(
 
 
 def _padded(x: Tensor, slides: Sequence[_Slide], fill: float) -> Tensor:
-    widths = [(s.before, s.overhang if decide(s.overhang > s.after) else s.after) for s in slides]
+    widths = [(s.before, s.overhang if s.may_overhang(s.after) else s.after) for s in slides]
     return pad_with(x, [(ZERO, ZERO)] * (x.ndim - len(slides)) + widths, constant(fill, x.element))
 
 
@@ -232,9 +244,34 @@ def conv_transpose(
 
     It is an ordinary convolution, of `x` spread out with zeros and the kernel reversed.
     """
+    if max(stride) > 1 and max(dilation) == 1:
+        y = _by_phases(x, weight, stride, groups)
+        axes = zip(y.shape[-len(stride) :], lengths, before, strict=True)
+        y = pad_or_crop(y, [(-pad, length + pad - n) for n, length, pad in axes])
+        return fresh(y) if bias is None else y + per_channel(bias, len(stride) + 1, 0)
     filled = spread(x, lengths, spans_of(weight.shape[2:], dilation), stride, before)
     flipped = flip(swap_within_groups(weight, groups), tuple(range(2, weight.ndim)))
     return conv(filled, flipped, bias, dilation=dilation, groups=groups)
+
+
+def _by_phases(x: Tensor, weight: Tensor, stride: Sequence[int], groups: int) -> Tensor:
+    """An uncropped transposed convolution that multiplies none of the zeros.
+
+    The outputs at each remainder of the stride meet their own taps, and are computed as channels.
+    """
+    rank, (inputs, width, *kernel) = len(stride), weight.shape
+    axes = list(zip(x.shape[-rank:], kernel, stride, strict=True))
+    taps = [(k + step - 1) // step for _, k, step in axes]
+    w = pad_or_crop(weight, [(0, -k % step) for _, k, step in axes])
+    w = w.reshape(inputs, width, *itertools.chain(*zip(taps, stride, strict=True)))
+    w = views.moveaxis(w, range(3, w.ndim, 2), range(2, 2 + rank))
+    w = w.reshape(inputs, width * math.prod(stride), *taps)
+    lengths = [n + t - 1 for (n, _, _), t in zip(axes, taps, strict=True)]
+    y = conv_transpose(x, w, None, lengths, [1] * rank, [0] * rank, [1] * rank, groups)
+    leading = (*x.shape[: -rank - 1], width * groups)
+    y = y.reshape(*leading, *stride, *lengths)
+    y = views.moveaxis(y, range(-2 * rank, -rank), range(1 - 2 * rank, 0, 2))
+    return y.reshape(*leading, *map(operator.mul, lengths, stride))
 
 
 def _windows(x: Tensor, slides: Sequence[_Slide], fill: float) -> Tensor:
@@ -309,7 +346,7 @@ def avg_pool(
     def counted(slide: _Slide, step: Expr) -> Expr:
         margins = (slide.before, slide.after) if count_include_pad else (ZERO, ZERO)
         start, stop = slide.before - margins[0], slide.before + slide.length + margins[1]
-        is_whole = start is ZERO and decide(slide.overhang <= margins[1])
+        is_whole = start is ZERO and not slide.may_overhang(margins[1])
         return slide.taps if is_whole else slide.taps_within(step, start, stop)
 
     if divisor_override is None:

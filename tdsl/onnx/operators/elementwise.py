@@ -11,7 +11,8 @@ from tdsl import Tensor
 from tdsl.lang.nn.operands import widened
 from tdsl.onnx.errors import UnsupportedError
 from tdsl.onnx.extents import literal_in
-from tdsl.onnx.operators.table import Numbers, Value, is_float, operator
+from tdsl.onnx.narrow import converted, holder_of
+from tdsl.onnx.operators.table import Value, is_float, operator
 
 _UNARY = {
     "Abs": tdsl.abs,
@@ -85,26 +86,33 @@ for _table, _adapt in ((_UNARY, _unary), (_FOLDS, _fold)):
 
 @operator("Identity")
 def identity(x: Value) -> Value:
-    return x
+    return [x]
 
 
-@operator("Dropout")
-def dropout(
-    x: Tensor, ratio: Numbers = (0.5,), training_mode: Numbers = (), *, seed: int = 0
-) -> Any:
-    if any(training_mode or ()) and (ratio is None or any(ratio)):
-        raise UnsupportedError("tdsl lacks random numbers; export the model for inference")
-    return x, tdsl.ones_like(x, bool)
+@operator("tdsl.Align")
+def aligned(x: Value, y: Tensor, *, axis: int) -> Tensor:
+    """Before opset 7, `y` broadcast against the axes of `x` from `axis` on."""
+    return y[(..., *[None] * (x.ndim - axis % max(x.ndim, 1) - y.ndim))]
 
 
 @operator("Cast")
-def cast(x: Tensor, *, to: Any, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return tdsl.astype(x, to)
+def cast(
+    x: Tensor, *, to: Any, saturate: int = 1, round_mode: Literal["up", "down", "nearest"] = "up"
+) -> Any:
+    return converted(x, to, saturate, round_mode)
 
 
-@operator("CastLike", inputs_read=1)
-def cast_like(x: Tensor, target: Value, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return tdsl.astype(x, target.dtype)
+@operator("CastLike", inputs_read=1, like=cast)
+def cast_like(x: Tensor, target: Value, **options: Any) -> Any:
+    return cast(x, to=target.dtype, **options)
+
+
+@operator("BitCast")
+def same_bits(x: Value, *, to: Any) -> Any:
+    if holder_of(x.dtype) or holder_of(to):
+        raise UnsupportedError(f"tdsl lacks BitCast from {x.dtype} to {to}")
+    x = tdsl.asarray(x)
+    return x.astype(to) if "b" in (x.dtype.kind, to.kind) else x.view(to)
 
 
 @operator("Div")
@@ -163,7 +171,7 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
     return tdsl.isneginf(x) & bool(detect_negative) | tdsl.isposinf(x) & bool(detect_positive)
 
 
-@operator("Gelu")
+@operator("Gelu", "com.microsoft.Gelu")
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Any:
     return tdsl.gelu(x, approximate=approximate)
 

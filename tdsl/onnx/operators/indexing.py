@@ -39,7 +39,7 @@ def _scatter(x: Tensor, key: tuple[Any, ...], updates: Tensor, reduction: str) -
     return total / counts if is_float(x) else total // counts
 
 
-@operator("ScatterElements")
+@operator("ScatterElements", "Scatter")
 def scatter_elements(
     x: Tensor,
     indices: Tensor,
@@ -72,3 +72,24 @@ def one_hot(indices: Tensor, depth: Numbers, values: Tensor, *, axis: int = -1) 
     count, chosen = depth[0].__trunc__(), tdsl.expand_dims(indices.astype(tdsl.int64), axis)
     classes = per_channel(tdsl.arange(count), chosen.ndim, axis)
     return tdsl.where((chosen == classes) | (chosen + count == classes), values[1], values[0])
+
+
+@operator("TensorScatter")
+def update_cache(
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Any:
+    axis = normalize_axis(axis, cache.ndim)
+    *key, at = coordinates(update.shape[: axis + 1])
+    at = at if starts is None else at + per_channel(starts, axis + 1, 0)
+    return scattered(cache, (*key, at % cache.shape[axis] if mode == "circular" else at), update)
+
+
+@operator("ReverseSequence")
+def reverse_prefixes(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Any:
+    at, lengths = coordinates(x.shape)[time_axis], per_channel(lengths, x.ndim, batch_axis)
+    return tdsl.take_along_axis(x, tdsl.where(at < lengths, lengths - 1 - at, at), time_axis)

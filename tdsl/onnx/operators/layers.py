@@ -73,13 +73,17 @@ def layer_norm(
     return y.astype(x.dtype), *[each.astype(tdsl.float32) for each in statistics]
 
 
+def root_mean_scaled(x: Tensor, axis: int, epsilon: float) -> tuple[Any, Any]:
+    wide = widened(x)
+    factor = tdsl.rsqrt((wide * wide).mean(_trailing(x, axis), keepdims=True) + epsilon)
+    return wide * factor, factor
+
+
 @operator("RMSNormalization")
 def rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
-    wide = widened(x)
-    y = wide * tdsl.rsqrt((wide * wide).mean(_trailing(x, axis), keepdims=True) + epsilon)
-    return (y * scale).astype(scale.dtype)
+    return (root_mean_scaled(x, axis, epsilon)[0] * scale).astype(scale.dtype)
 
 
 @operator("InstanceNormalization")
@@ -142,3 +146,8 @@ def local_response_norm(
     squares = tdsl.pad(widened(x) ** 2, {1: ((size - 1) // 2, size // 2)})
     total = tdsl.sliding_window_view(squares, size, axis=1).sum(-1)
     return (x / (bias + alpha / size * total) ** beta).astype(x.dtype)
+
+
+@operator("Det")
+def determinant(x: Tensor) -> Any:
+    return tdsl.linalg.det(widened(x)).astype(x.dtype)

@@ -80,3 +80,9 @@ def global_average_pool(x: Tensor) -> Tensor:
 @operator("GlobalMaxPool")
 def global_max_pool(x: Tensor) -> Tensor:
     return tdsl.max(x, tuple(range(2, x.ndim)), keepdims=True)
+
+
+@operator("GlobalLpPool")
+def global_norm_pool(x: Tensor, *, p: float = 2) -> Any:
+    total = (abs(widened(x)) ** p).sum(tuple(range(2, x.ndim)), keepdims=True)
+    return (total ** (1 / p)).astype(x.dtype)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
 import tdsl
 from tdsl import Tensor
+from tdsl.ir.expr import algebra
+from tdsl.ir.expr.expression import ONE
 from tdsl.lang.nn.operands import pad_or_crop, widened
-from tdsl.lang.tracer.shapes import normalize_axis
-from tdsl.onnx.extents import as_vector, assume_at_most, literal_in, numbers_in
+from tdsl.lang.tracer import dynamic
+from tdsl.lang.tracer.shapes import count, equate, integer, normalize_axis
+from tdsl.lang.tracer.symbolic import is_dynamic, number
+from tdsl.onnx.extents import as_length, as_vector, assume_at_most, literal_in, numbers_in, surely
+from tdsl.onnx.narrow import Narrow
 from tdsl.onnx.operators.table import Deciding, Numbers, Value, is_float, operator
 
 
@@ -27,16 +31,17 @@ def constant(
     value_float: Any = None,
     value_floats: Any = None,
 ) -> Value:
-    forms = {None: (value, sparse_value), "int64": (value_int, value_ints)}
-    forms["float32"] = value_float, value_floats
-    (array,) = [
-        np.asarray(v, dtype) for dtype, both in forms.items() for v in both if v is not None
-    ]
+    if value is not None or sparse_value is not None:
+        return sparse_value if value is None else value
+    forms = {"int64": (value_int, value_ints), "float32": (value_float, value_floats)}
+    (array,) = [np.array(v, dtype) for dtype, both in forms.items() for v in both if v is not None]
     return array
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(shape: Numbers, *, value: Any = None) -> Tensor:
+def constant_of_shape(shape: Numbers, *, value: Any = None) -> Any:
+    if isinstance(value, Narrow):
+        return Narrow(constant_of_shape(shape, value=value.held), value.dtype)
     return tdsl.full(shape, np.float32(0) if value is None else value.reshape(()))
 
 
@@ -49,12 +54,16 @@ def eye_like(x: Tensor, *, dtype: Any = None, k: int = 0) -> Tensor:
 @operator("Range")
 def progression(start: Deciding, limit: Deciding, delta: Deciding, *, stash_type: int = 1) -> Any:
     first, last, step = (numbers_in(each)[0] for each in (start, limit, delta))
-    if not is_float(start) or step == 0:
+    if not is_float(start) and any(map(is_dynamic, (first, last, step))):
+        dynamic.require(integer(step).differs(0), tdsl.ShapeError, "the step of a range is zero")
+        length = as_length(last - first if surely(ONE.equals, step) else -((first - last) // step))
+        return (first + tdsl.arange(length) * step).astype(start.dtype)
+    if not is_float(start) or (not is_dynamic(step) and step == 0):
         return tdsl.arange(first, last, step).astype(start.dtype)
     # The count is rounded as in the inputs' own type: 0.3 / 0.1 is 3 in float32, not 3.0000001.
     begin, end, stride = (widened(each.reshape(())) for each in (start, limit, delta))
-    (count,) = numbers_in(tdsl.ceil((end - begin) / stride).astype(tdsl.int64))
-    return (begin + tdsl.arange(count, dtype=begin.dtype) * stride).astype(start.dtype)
+    (length,) = numbers_in(tdsl.ceil((end - begin) / stride).astype(tdsl.int64))
+    return (begin + tdsl.arange(as_length(length), dtype=begin.dtype) * stride).astype(start.dtype)
 
 
 @operator("Shape", inputs_read=0)
@@ -64,21 +73,31 @@ def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Tensor:
 
 @operator("Size", inputs_read=0)
 def size_of(x: Value) -> Tensor:
-    return tdsl.asarray(x.size, tdsl.int64)
-
-
-@operator("If")
-def choose(
-    condition: Numbers, *, then_branch: Callable[[], Any], else_branch: Callable[[], Any]
-) -> Any:
-    return then_branch() if condition[0] else else_branch()
+    return as_vector([number(count(map(integer, x.shape)))]).reshape(())
 
 
 @operator("Reshape")
 def reshape(x: Tensor, shape: Numbers, *, allowzero: int = 0) -> Tensor:
-    return tdsl.reshape(
-        x, [x.shape[k] if not allowzero and n == 0 else n for k, n in enumerate(shape)]
-    )
+    wanted = [
+        x.shape[k] if not (allowzero or is_dynamic(n)) and n == 0 else n
+        for k, n in enumerate(shape)
+    ]
+    if any(map(is_dynamic, [*x.shape, *wanted])):
+        # A remainder is found when the sizes are compared, as the model runs.
+        missing = [k for k, n in enumerate(wanted) if not is_dynamic(n) and n == -1]
+        for k in missing[:1]:
+            wanted[k] = _quotient(list(x.shape), wanted[:k] + wanted[k + 1 :])
+    return tdsl.reshape(x, wanted)
+
+
+def _quotient(extents: list[Any], divisors: list[Any]) -> Any:
+    remaining, divisor = list(map(integer, extents)), ONE
+    for each in map(integer, divisors):
+        if each in remaining:
+            remaining.remove(each)
+        else:
+            divisor *= each
+    return number(count(remaining) // algebra.maximum(divisor, 1))
 
 
 @operator("Flatten")
@@ -125,7 +144,9 @@ def split(
     if not split:
         each = (length + parts - 1) // parts
         return tdsl.split(x, [each * k for k in range(1, parts)], axis)
-    if sum(split) != length or any(each < 0 for each in split):
+    if not equate(integer(sum(split)), integer(length)) or any(
+        surely(lambda n: n < 0, each) for each in split
+    ):
         raise tdsl.ShapeError(f"parts of {[*map(int, split)]} do not make up {length} elements")
     return tdsl.split(x, list(itertools.accumulate(split[:-1])), axis)
 
@@ -144,7 +165,8 @@ def slice_of(
         axis = normalize_axis(axis, x.ndim)
         assume_at_most(end, x.shape[axis])
         # Going backwards, ONNX moves a start before the first element onto it; Python does not.
-        key[axis] = slice(0 if step < 0 and start < -x.shape[axis] else start, end, step)
+        is_before = step < 0 and surely(lambda at, n: at < -n, start, x.shape[axis])
+        key[axis] = slice(0 if is_before else start, end, step)
     return x[tuple(key)]
 
 
@@ -163,13 +185,15 @@ def pad(
         axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True
     ):
         widths[axis] = pair
+    if isinstance(value, float):  # an attribute before opset 11
+        return pad_or_crop(x, widths, value, mode)
     if mode != "constant" or value is None or not value.size:
         return pad_or_crop(x, widths, mode=mode)
     known = literal_in(value)
     return pad_or_crop(x, widths, value.reshape(()) if known is None else known)
 
 
-@operator("Trilu")
+@operator("Trilu", "com.microsoft.Trilu")
 def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     above = tdsl.arange(x.shape[-1]) - tdsl.arange(x.shape[-2])[:, None]
     diagonal = 0 if k is None else k.reshape(())

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import tdsl
 from tdsl import Tensor
 from tdsl.lang.nn import convolution
-from tdsl.onnx.operators.table import operator
+from tdsl.lang.nn.operands import coordinates, scattered, widened
+from tdsl.onnx.operators.table import Numbers, operator
 
 
 def _spans(kernel: Sequence[Any], dilations: Sequence[int] | None) -> list[Any]:
@@ -80,11 +81,11 @@ def conv_transpose(
     return convolution.conv_transpose(x, weight, bias, lengths, strides, starts, dilations, group)
 
 
-@operator("AveragePool")
-def average_pool(
+def pooled(
     x: Tensor,
+    kernel: Sequence[int],
+    divisor: int | None,
     *,
-    kernel_shape: Sequence[int],
     auto_pad: Literal["", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
@@ -92,9 +93,20 @@ def average_pool(
     pads: Any = None,
     strides: Any = None,
 ) -> Tensor:
-    padding = _padding(x, _spans(kernel_shape, dilations), strides, pads, auto_pad)
-    modes = bool(ceil_mode), bool(count_include_pad)
-    return tdsl.avg_pool(x, kernel_shape, strides or 1, padding, *modes, dilation=dilations or 1)
+    padding = _padding(x, _spans(kernel, dilations), strides, pads, auto_pad)
+    modes = bool(ceil_mode), bool(count_include_pad), divisor
+    return tdsl.avg_pool(x, kernel, strides or 1, padding, *modes, dilation=dilations or 1)
+
+
+@operator("AveragePool", like=pooled)
+def average_pool(x: Tensor, *, kernel_shape: Sequence[int], **options: Any) -> Tensor:
+    return pooled(x, kernel_shape, None, **options)
+
+
+@operator("LpPool", like=pooled)
+def norm_pool(x: Tensor, *, kernel_shape: Sequence[int], p: float = 2, **options: Any) -> Any:
+    powers = abs(widened(x)) ** p
+    return (pooled(powers, kernel_shape, 1, **options) ** (1 / p)).astype(x.dtype)
 
 
 @operator("MaxPool")
@@ -126,3 +138,45 @@ def _column_major(positions: Any, extents: Sequence[Any]) -> Any:
         positions // math.prod(extents[axis + 1 :]) % n * math.prod(extents[:axis])
         for axis, n in enumerate(extents)
     )
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Tensor,
+    positions: Tensor,
+    shape: Numbers | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Any = None,
+    strides: Any = None,
+) -> Any:
+    padding = _padding(x, kernel_shape, None, pads, "")
+    axes = zip(x.shape[2:], strides or [1] * len(padding), kernel_shape, padding, strict=True)
+    least = [*x.shape[:2], *[(n - 1) * step + taps - sum(pair) for n, step, taps, pair in axes]]
+    shape = shape or least
+    return scattered(tdsl.zeros(math.prod(shape), x.dtype), positions, x).reshape(shape)
+
+
+@operator("Col2Im")
+def fold_columns(
+    x: Tensor,
+    image: Numbers,
+    block: Numbers,
+    *,
+    dilations: Any = None,
+    pads: Any = None,
+    strides: Any = None,
+) -> Any:
+    """Each pixel sums, over the taps, the one block that has it at that tap."""
+    rank, spans = len(image), _spans(block, dilations)
+    strides, padding = strides or [1] * rank, _padding(x, spans, None, pads, "")
+    axes = zip(image, padding, spans, strides, strict=True)
+    counts = [(n + sum(pair) - span) // step + 1 for n, pair, span, step in axes]
+    blocks = widened(x).reshape(x.shape[0], x.shape[1] // math.prod(block), *block, *counts)
+    at, key, is_there = coordinates([*block, *image]), [], True
+    for k, (tap, pixel) in enumerate(zip(at[:rank], at[rank:], strict=True)):
+        start = pixel + padding[k][0] - tap * (dilations[k] if dilations else 1)
+        key.append(tdsl.clip(start // strides[k], 0, counts[k] - 1))
+        is_there = is_there & (key[-1] * strides[k] == start)
+    terms = tdsl.where(is_there, blocks[(..., *at[:rank], *key)], 0)
+    return terms.sum(tuple(range(2, 2 + rank))).astype(x.dtype)
