@@ -119,7 +119,7 @@ def _settled(condition: Expr) -> Expr:
     return FALSE if dynamic.is_certain(~condition) else condition
 
 
-def _is_data(root: Node) -> bool:
+def is_data(root: Node) -> bool:
     known, pending = current().scope.known, [root]
     while pending:
         node = pending[-1]
@@ -140,7 +140,7 @@ def _is_shape_arithmetic(node: Node) -> bool:
     tensors = (node, *node.inputs)
     return (
         isinstance(node, Map | Reindex)
-        and not (isinstance(node, Reindex) and any(map(_is_data, index_tensors_of(node))))
+        and not (isinstance(node, Reindex) and any(map(is_data, index_tensors_of(node))))
         and all(each.dtype in (BOOL, INT32, INT64) for each in tensors)
         and all(n.is_constant and n.value <= _MOST_EXTENTS for x in tensors for n in x.shape)
     )
@@ -203,7 +203,7 @@ def _element(node: Node, at: tuple[Expr, ...]) -> Evaluation:
     if isinstance(node, Iota):
         return _at([node.value], at)[0]
     is_dynamic = any(k.is_dynamic for k in at)
-    if is_dynamic or (_is_data(node) and not _is_shape_arithmetic(node)):
+    if is_dynamic or (is_data(node) and not _is_shape_arithmetic(node)):
         return _from_data(node, at)
     if isinstance(node, Constant):
         return constant(node.array[tuple(concrete(number(k)) for k in at)], node.dtype)

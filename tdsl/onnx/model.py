@@ -15,6 +15,7 @@ import tdsl
 from tdsl.ir.errors import DTypeError, Error, TraceError
 from tdsl.ir.specs import TensorSpec
 from tdsl.lang.tracer.context import DomainError, add_check, current
+from tdsl.onnx.formats import Formats, format_named
 from tdsl.onnx.narrow import Narrow, held, holder_of
 from tdsl.onnx.network import Context, Input, Network
 from tdsl.onnx.operators import OPERATORS
@@ -29,17 +30,26 @@ _MOST_OPS = 64
 Key = tuple[tuple[str, int, Any], ...]
 
 
-def load(source: Any, *, seed: int | None = None, **options: Any) -> Model:
+def load(
+    source: Any,
+    *,
+    weights: Any = None,
+    activations: Any = None,
+    seed: int | None = None,
+    **options: Any,
+) -> Model:
     """Read an ONNX model from a path, an open file, bytes or an `onnx.ModelProto`.
 
-    `seed` makes the random numbers of its calls repeatable. `options` are those of `tdsl.op`, such
-    as `device`. Raises `UnsupportedError` with all that the model needs and tdsl lacks, or
-    `ModelError` if it is damaged.
+    `weights` and `activations` name narrower formats to round those to, such as "bfloat16" or
+    "bfloat8_b". `seed` makes the random numbers of its calls repeatable. `options` are those of
+    `tdsl.op`, such as `device`. Raises `UnsupportedError` with all that the model needs and tdsl
+    lacks, or `ModelError` if it is damaged.
     """
     tdsl.op(**options)  # a wrong option is reported here, and not at the first call
     if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
         raise DomainError(f"seed must be None or an integer that is not negative, not {seed!r}")
-    return Model(read_network(source), options, seed)
+    formats = Formats(format_named("weights", weights), format_named("activations", activations))
+    return Model(read_network(source), options, seed, formats)
 
 
 class Model:
@@ -51,10 +61,16 @@ class Model:
     output_names: tuple[str, ...]
     """The keys of what a call returns."""
 
-    def __init__(self, network: Network, options: Mapping[str, Any], seed: Any = None) -> None:
-        self._network, self._options = network, options
+    def __init__(
+        self,
+        network: Network,
+        options: Mapping[str, Any],
+        seed: Any = None,
+        formats: Formats | None = None,
+    ) -> None:
+        self._network, self._options, self._formats = network, options, formats or Formats()
         self._seeds = _seeds_for(network, seed)
-        make = functools.partial(_make_op, network, options, self._seeds is not None)
+        make = functools.partial(_make_op, network, options, self._formats, self._seeds is not None)
         self._op = functools.lru_cache(_MOST_OPS)(make)
         self._pins_all = False
         self.input_names = tuple(name for name in network.inputs if name not in network.constants)
@@ -117,7 +133,7 @@ class Model:
         return self._op(tuple(key)), values
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._network, self._options, self._seeds)
+        return Model, (self._network, self._options, self._seeds, self._formats)
 
     def __repr__(self) -> str:
         inputs, outputs = ", ".join(self.input_names), ", ".join(self.output_names)
@@ -194,14 +210,16 @@ def _signature(names: Iterable[str]) -> inspect.Signature:
     return inspect.Signature([inspect.Parameter(name, kind) for name in taken])
 
 
-def _make_op(network: Network, options: Mapping[str, Any], draws: bool, key: Key) -> Op:
+def _make_op(
+    network: Network, options: Mapping[str, Any], formats: Formats, draws: bool, key: Key
+) -> Op:
     def model(*tensors: Any) -> dict[str, Any]:
         rest, values = iter(tensors), dict.fromkeys(network.inputs.keys() - network.constants)
         for name, count, contents in key:
             declared = network.inputs[name]
             items = [_traced_input(declared, next(rest), contents) for _ in range(count)]
-            values[name] = tuple(items) if declared.is_sequence else items[0]
-        results = network.run(values, Context(network.sources(), tuple(rest)))
+            values[name] = tuple(items) if declared.is_sequence else formats.result("", items[0])
+        results = network.run(values, Context(network.sources(), formats, tuple(rest)))
         return dict(zip(network.outputs, map(_traced_result, results), strict=True))
 
     names = [name for name, count, _ in key for _ in range(count)] + ["seed"] * draws

@@ -14,6 +14,7 @@ from tdsl.ir.errors import DTypeError, Error, ShapeError
 from tdsl.ir.graph.nodes import Source
 from tdsl.lang.tracer.context import current
 from tdsl.onnx.errors import ModelError
+from tdsl.onnx.formats import Formats
 from tdsl.onnx.narrow import holder_of
 from tdsl.onnx.operators import OPERATORS
 
@@ -74,6 +75,7 @@ class Step:
             extras["stream"] = (*context.stream, context.sources[self].line)
         inputs = [values[name] if name else None for name in self.inputs]
         try:
+            inputs = context.formats.operands(self.operator, inputs, self.attributes)
             results = operator(inputs, self.attributes | extras)
         except Error as error:
             error.args = (f"{self.operator} {self.where}: {error}",)
@@ -82,7 +84,7 @@ class Step:
             raise ModelError(f"{self.operator} {self.where} is not valid: {error}") from error
         if len(results) < len(self.outputs):
             raise ModelError(f"{self.operator} {self.where} has only {len(results)} outputs")
-        return results
+        return tuple(context.formats.result(self.operator, y) for y in results[: len(self.outputs)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +110,7 @@ class Network:
         try:
             for step in self.steps:
                 trace.source = trace.origin = context.sources[step]
-                values.update(zip(step.outputs, step.run(values, context), strict=False))
+                values.update(zip(step.outputs, step.run(values, context), strict=True))
         finally:
             trace.source, trace.origin = outer
         return tuple(values[name] for name in self.outputs)
@@ -132,6 +134,7 @@ class Network:
 @dataclass(frozen=True, eq=False)
 class Context:
     sources: Mapping[Step, Source]
+    formats: Formats
     stream: tuple[Any, ...]  # the call's seed and the counters of the loops around
 
 

@@ -78,7 +78,7 @@ def test_onnx(run):
     text = """<ir_version: 8, opset_import: ["" : 17]>
     net (float[n, 4] x, float[4] y) => (float[n, 4] z) { t = Add(x, y) z = Relu(t) }"""
     onnx.save(onnx.parser.parse_model(text), "net.onnx")
-    assert "<net>:1  Relu" in run("inspect net.onnx")[1]
+    assert "net:2  node" in run("inspect net.onnx")[1]
     assert "x: float32[9,4]" in run("inspect net.onnx --arg y=4:float32 --arg 9x4")[1]
     assert "too many --arg" in run("inspect net.onnx --arg 9x4 --arg 4:float32 --arg 4x4")[2]
 
