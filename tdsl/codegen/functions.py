@@ -26,6 +26,7 @@ from tdsl.ir.loops.statements import (
     Foreign,
     Function,
     If,
+    Move,
     Poll,
     Prefetch,
     Statement,
@@ -187,6 +188,8 @@ class StatementEmitter(ExpressionEmitter):
                 )
             case Foreign():
                 self._call_foreign(statement)
+            case Move():
+                self.block(statement.body)
             case Comment(text):
                 self.builder.line("; " + ascii(text)[1:-1])
 

@@ -35,7 +35,8 @@ def lower(plan: Plan, context: Context) -> LoopProgram:
         function, first = _shared(kernel, polls, names, functions.setdefault((*key, polls), []))
         given = dict(zip(first, names, strict=True)) | _tile_arguments(kernel)
         arguments = tuple(resolve(given.get(each, each)) for each in function.parameters)
-        sizes = map(resolve, (kernel.units, scratch_bytes(kernel), kernel.cycles))
+        scratch = scratch_bytes(kernel) * kernel.cores_in_scratch
+        sizes = map(resolve, (kernel.units, scratch, kernel.cycles))
         return Launch(function, arguments, *sizes)
 
     steps = lower_driver(plan, launch, context.sizes)
@@ -106,6 +107,7 @@ def _shared(
 def _has_long_units(kernel: Kernel, context: Context) -> bool:
     """Ctrl-C is noticed between units, which grow with the work only if their number cannot."""
     most_units = math.prod(bounds(each.extent)[1] for each in kernel.grid)
+    most_units = kernel.units.value if kernel.units.is_constant else most_units
     if not most_units < 1 << 32 or kernel.cycles.is_dynamic:
         return False
     return context.sizes.prefer(kernel.cycles > int(most_units) * context.tuning.long_unit_cycles)
@@ -113,7 +115,7 @@ def _has_long_units(kernel: Kernel, context: Context) -> bool:
 
 def _lower_kernel(kernel: Kernel, polls: bool) -> Function:
     unit = axis("unit", symbol("units", lowest=1))
-    body = [*kernel.locate(unit), *kernel.lower_body()]
+    body = kernel.lower_unit(unit)
     local = tuple(Local(*pair) for pair in kernel.scratch_offsets()[0].items())
     roots, own = [*expressions(body), *(each.offset for each in local)], {unit, *defined_by(body)}
     parameters = [

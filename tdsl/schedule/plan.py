@@ -42,6 +42,11 @@ class Kernel:
         return index.product(self.counts)
 
     @property
+    def cores_in_scratch(self) -> int:
+        """How many cores' local memory a thread needs at once."""
+        return 1
+
+    @property
     def is_scalar(self) -> bool:
         """Whether its time goes to arithmetic on single numbers, where LLVM's passes pay."""
         return False
@@ -70,6 +75,9 @@ class Kernel:
 
     def lower_described(self, nest: Nest) -> Statements:
         return [Comment(f"{nest.stage.name}: {nest.describe()}"), *self.lower_nest(nest)]
+
+    def lower_unit(self, unit: Expr) -> Statements:
+        return [*self.locate(unit), *self.lower_body()]
 
     def lower_body(self) -> Statements:
         bodies = list(map(self.lower_described, self.nests))

@@ -9,9 +9,14 @@ import numpy as np
 
 import tdsl
 from tdsl.codegen.builder import linker_name
+from tdsl.codegen.functions import emit_functions
 from tdsl.codegen.loader import load_object
 from tdsl.codegen.machine import compile_object
-from tdsl.ir.loops.statements import Launch
+from tdsl.ir.dtypes import INT64
+from tdsl.ir.expr.algebra import load
+from tdsl.ir.expr.expression import TRUE, buffer, lane
+from tdsl.ir.loops.statements import If, Launch, Move, Store
+from tdsl.ir.loops.walk import defined_by, rewritten
 from tdsl.ir.specs import l1_bytes_of
 from tests.fuzz.programs import Invalid
 from tests.fuzz.runner import compare
@@ -20,6 +25,7 @@ WORMHOLE = "wormhole_n150"
 PRESETS = ["grayskull_e150", WORMHOLE, "wormhole_n300", "blackhole_p150"]
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _POISON, _FENCE = 0xA5, 4096
+TALLY = buffer("tally", INT64)
 
 
 def softmax(x):
@@ -143,34 +149,95 @@ def check_program(program, seed, chips=1):
     return True
 
 
-def writers(program, tensors):
-    """For each element of the one result's pages, the cores that wrote it.
+def run_alone(program, tensors, change):
+    """Run each launch on this thread, in just the planned scratch, which is fenced on both sides.
 
-    Each core runs alone, in exactly the planned scratch, which is fenced on both sides.
+    `change` gives the body to run instead of a function's, and may use the buffer `TALLY`. This
+    yields each kernel, its launch, and a function that runs it with an array for `TALLY`.
     """
     loops, context = program._compilation.after("loops")
-    code = load_object(compile_object(program.ir("llvm"), context.processor))
-    ((result, (length,)),) = [(each.buffer, each.shape) for each in loops.results]
-    pages = np.empty((length.value, result.dtype.bytes), np.uint8)
     memory = {
-        a: np.frombuffer(t.tobytes(), "u1") for a, t in zip(loops.arguments, tensors, strict=True)
+        a: np.frombuffer(t.tobytes(), "u1").copy()
+        for a, t in zip(loops.arguments, tensors, strict=True)
     }
-    memory |= {result: pages, **dict(loops.constants)}
+    memory |= {x.buffer: _aligned(x.shape[0].value * x.buffer.dtype.bytes) for x in loops.results}
+    memory |= dict(loops.constants)
     for temporary in loops.temporaries:
         memory |= dict.fromkeys(temporary.buffers, _aligned(temporary.bytes.value))
-    wrote = {}
     launches = [step for step in loops.steps if isinstance(step, Launch)]
-    for launch, kernel in zip(launches, program.kernels, strict=True):
-        run = _KERNEL(code.address(linker_name(launch.function.name)))
-        arguments = np.array([memory[each].ctypes.data for each in launch.arguments], np.uint64)
-        for core, units in kernel.work.items():
-            fenced = _aligned(kernel.local_bytes + 2 * _FENCE)
-            pages[...] = _POISON
-            run(arguments.ctypes.data, units.start, units.stop, fenced.ctypes.data + _FENCE)
+    for launch, kernel in zip(launches, program._plan()[0].kernels, strict=True):
+        own = launch.function
+        function = replace(own, parameters=(*own.parameters, TALLY), body=tuple(change(own.body)))
+        text = emit_functions([function], context.processor)
+        code = load_object(compile_object(text, context.processor))
+        size = launch.scratch_bytes.value
+        assert size <= kernel.choice.bytes * len(kernel.choice.split.work())
+
+        def run(tally, launch=launch, code=code, size=size):
+            given = [*map(memory.__getitem__, launch.arguments), tally]
+            arguments = np.array([each.ctypes.data for each in given], np.uint64)
+            fenced, name = _aligned(size + 2 * _FENCE), linker_name(launch.function.name)
+            _KERNEL(code.address(name))(
+                arguments.ctypes.data, 0, launch.units.value, fenced.ctypes.data + _FENCE
+            )
             assert (fenced[:_FENCE] == _POISON).all() and (fenced[-_FENCE:] == _POISON).all()
-            if result in launch.arguments:
-                wrote[core] = (pages != _POISON).any(axis=1)
+
+        yield kernel, launch, run
+
+
+def writers(program, tensors):
+    """For each core, which elements of the one result's pages it wrote."""
+    (result,) = program._compilation.after("loops")[0].results
+    length, wrote = result.shape[0].value, {}
+
+    def mark(body):
+        names = defined_by(body)
+        (core,) = (each for each in names if each.name == "core")
+
+        def marked(statement):
+            if not (isinstance(statement, Store) and statement.buffer is result.buffer):
+                return statement
+            offset = core * length + statement.offset
+            more = load(TALLY, offset, statement.mask) + 1
+            return If(TRUE, (statement, Store(TALLY, offset, more, statement.mask)))
+
+        return rewritten(body, list, marked)
+
+    for kernel, launch, run in run_alone(program, tensors, mark):
+        work = kernel.choice.split.work()
+        run(tally := np.zeros((len(work), length), np.int64))
+        if result.buffer in launch.arguments:
+            wrote = dict(zip(work, tally > 0, strict=True))
     return wrote
+
+
+def moves(program, tensors):
+    """Each kernel, with what its stores really copy, by kind of move, tensor and memory."""
+    keys = {}
+
+    def count(body):
+        def counted(move):
+            if not isinstance(move, Move):
+                return move
+            slot = 32 * keys.setdefault((move.kind, move.tensor, move.memory), len(keys))
+
+            def tallied(store):
+                if not isinstance(store, Store):
+                    return store
+                # A block float is held decoded, so a read of one counts its elements.
+                size = store.buffer.dtype.bytes if move.kind == "write" else 1
+                offset = slot + lane(max(store.offset.width, store.value.width))
+                more = load(TALLY, offset, store.mask) + size
+                return If(TRUE, (store, Store(TALLY, offset, more, store.mask)))
+
+            return replace(move, body=tuple(rewritten(move.body, list, tallied)))
+
+        return rewritten(body, list, counted)
+
+    for kernel, _, run in run_alone(program, tensors, count):
+        run(tally := np.zeros((len(keys), 32), np.int64))
+        yield kernel, {key: int(tally[slot].sum()) for key, slot in keys.items()}
+        keys.clear()
 
 
 def _aligned(size):

@@ -127,6 +127,20 @@ class Foreign:
 
 
 @record
+class Move:
+    """On a modeled device, the copying of one block of a tensor to a core's L1, or from it.
+
+    A "read" or a "write" reaches `memory`. A "multicast" comes from the L1 of the core that has
+    just read the block, and a "gather" from a halo in the core's own.
+    """
+
+    kind: str
+    tensor: str
+    memory: str
+    body: tuple[Statement, ...]
+
+
+@record
 class Comment:
     text: str
 
@@ -246,7 +260,7 @@ class Call:
 
 Statement: TypeAlias = (
     (For | While | Break | If | Fail | Poll | Assign | Store | Prefetch | Foreign | Comment)
-    | (Barrier | Exchange | MultiplyTiles)
+    | (Barrier | Exchange | MultiplyTiles | Move)
     | (Launch | Allocate | Call)
 )
 
@@ -255,7 +269,7 @@ def walk(body: Iterable[Statement]) -> Iterator[Statement]:
     """Every statement, each before those inside it."""
     for statement in body:
         yield statement
-        if isinstance(statement, For | While):
+        if isinstance(statement, For | While | Move):
             yield from walk(statement.body)
         elif isinstance(statement, If):
             yield from walk(statement.body + statement.otherwise)

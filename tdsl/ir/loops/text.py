@@ -23,6 +23,7 @@ from tdsl.ir.loops.statements import (
     If,
     Launch,
     LoopProgram,
+    Move,
     MultiplyTiles,
     Prefetch,
     Statement,
@@ -209,7 +210,7 @@ class _Printer:
             changed = set(changed_by([statement]))
             for stale in [expr for expr in names if not changed.isdisjoint(expr.free)]:
                 del names[stale]
-            if isinstance(statement, For | While | If):
+            if isinstance(statement, For | While | If | Move):
                 self.block(statement.body, depth + 1, dict(names))
             if isinstance(statement, If) and statement.otherwise:
                 self.lines.append(indent + "else:")
@@ -225,6 +226,8 @@ class _Printer:
                 return [f"if {texts[0]}:"]
             case While(condition):
                 return [f"while {format_expr(condition)}:"]
+            case Move(kind, tensor, memory):
+                return [f"with {kind}({tensor}, {memory!r}):"]
             case Break():
                 return ["break"]
             case Fail(error, message):

@@ -21,6 +21,7 @@ from tdsl.ir.loops.statements import (
     If,
     Launch,
     LoopProgram,
+    Move,
     MultiplyTiles,
     Prefetch,
     Statement,
@@ -94,7 +95,7 @@ class _Verifier:
         kind, require = type(statement).__name__, self.require
         if isinstance(statement, Launch | Allocate | Call):
             require(self.is_driver, f"only the driver may have a {kind}")
-        if isinstance(statement, Barrier | Exchange | MultiplyTiles | Prefetch | Foreign):
+        if isinstance(statement, Barrier | Exchange | MultiplyTiles | Move | Prefetch | Foreign):
             require(not self.is_driver, f"only a kernel may have a {kind}")
         match statement:
             case For(position, stop, body, start, step):
@@ -105,6 +106,8 @@ class _Verifier:
                 require(condition.dtype is BOOL and condition.width == 1, f"{kind} needs one bool")
                 self.block(statement.body, known, in_loop or isinstance(statement, While))
                 self.block(getattr(statement, "otherwise", ()), known, in_loop)
+            case Move():
+                self.block(statement.body, known, False)
             case Break():
                 require(in_loop, "a Break is outside every loop")
             case Fail(values=values):

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tdsl.ir.device import Device
 from tdsl.ir.expr.expression import Expr
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.specs import TILE, tiles_in
 from tdsl.ir.stages.stage import Kind, Stage, accesses
-from tdsl.ir.stages.storage import Storage
+from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.costs import operations
 from tdsl.schedule.options import FIDELITIES
 from tdsl.schedule.rewriting import uncast
@@ -29,7 +30,9 @@ SCALAR_FILL = 3900  # once for a kernel: a number is spread over a tile, to be a
 
 # Assumed.
 VECTOR_STEP = MEASURED_FUNCTIONS["exp"] / SCALAR_OPS["exp"].cost  # others scale as on the host
-APPROXIMATE_EXP = 512  # the vector unit's fast mode, in which attention on 16-bit floats runs
+# The vector unit's fast mode, which kernels with a product or a reduction use for 16-bit floats.
+APPROXIMATE = 512
+_APPROXIMATED = ("exp", "gelu", "gelu_tanh")
 CALL_STEPS = 100
 
 _ON_MATRIX_UNIT = ("add", "subtract", "multiply")
@@ -42,9 +45,17 @@ def element_bytes(access: Expr, storage: Storage) -> float:
 
 def is_wide(storage: Storage) -> bool:
     """Whether a program works in more than 16 bits, going by its largest float argument."""
-    floats = (each for each in storage.arguments if each.dtype.is_float)
-    largest = max(floats, key=lambda each: storage.layouts[each].size.value or 0, default=None)
-    return largest is None or largest.dtype.bits > 16
+    return _is_wide(tuple(storage.arguments), tuple(storage.layouts[x] for x in storage.arguments))
+
+
+@lru_cache(8)
+def _is_wide(arguments: tuple[Expr, ...], layouts: tuple[Layout, ...]) -> bool:
+    sizes = {
+        x: own.size.value or 0
+        for x, own in zip(arguments, layouts, strict=True)
+        if x.dtype.is_float
+    }
+    return not sizes or max(sizes, key=sizes.__getitem__).dtype.bits > 16
 
 
 def padded_read(value: Expr) -> Expr | None:
@@ -119,8 +130,8 @@ class Arithmetic:
             self._add(spanned(expr), self._function(expr.op))
 
     def _function(self, op: str) -> float:
-        if op == "exp" and self.approximates and not self.is_wide:
-            return APPROXIMATE_EXP
+        if op in _APPROXIMATED and self.approximates and not self.is_wide:
+            return APPROXIMATE
         steps = SCALAR_OPS[op].cost if op in SCALAR_OPS else CALL_STEPS
         cycles = MEASURED_FUNCTIONS.get(op, steps * VECTOR_STEP)
         return cycles * WIDE_FUNCTIONS if self.is_wide and steps > 1 else cycles

@@ -14,7 +14,7 @@ from tdsl.schedule.costs import Cost, Traffic
 from tdsl.schedule.tiled.arithmetic import SCALAR_FILL
 from tdsl.schedule.tiled.chips import exchange_seconds
 from tdsl.schedule.tiled.geometry import length_of
-from tdsl.schedule.tiled.sharding import holders, is_at_home
+from tdsl.schedule.tiled.sharding import holders, is_at_home, own_bytes
 from tdsl.schedule.tiled.splits import Split
 from tdsl.schedule.tiled.streams import Stream, Transfer
 
@@ -41,7 +41,7 @@ def cost_of(
     # Each pair is for reading and for writing, which a core does at the same time.
     dram_seconds, mover_cycles = [0.0, 0.0], [0.0, 0.0]
     dram_bytes = noc_bytes = between_cores = relay_cycles = serving_cycles = compute_cycles = 0.0
-    exchanged = 0.0
+    exchanged = halo_cycles = 0.0
     products = [found for each in streams if (found := each.step.geometry.contraction)]
     rows = {each for found in products for each in found.rows if length_of(each) > TILE}
     for stream in streams:
@@ -56,6 +56,9 @@ def cost_of(
                 bytes_moved(stream, transfer, split),
                 multicast(stream, transfer, split),
             )
+            if has_halo := transfer.access in stream.halos:
+                mover_cycles[0] += _in_blocks(stream, transfer, split) * busiest / link
+                moved -= own_bytes(stream.halos[transfer.access], transfer, split)
             fetched, is_write = moved / receivers, transfer.is_write
             noc_bytes += moved
             if not is_write and transfer.access.buffer in stream.step.storage.exchanged:
@@ -70,14 +73,17 @@ def cost_of(
             blocks = units * stream.repeats * stream.blocks_of(transfer)
             sending = moved * busiest / link
             asking = moved * busiest / stream.page_bytes(transfer) * device.page_cycles
+            if has_halo:
+                halo_cycles += sending  # it has one buffer, so the core waits for it
             if receivers > 1:
                 # A sender fetches each block before it sends it on. There are two networks, so
                 # the senders of two operands do not wait for each other.
-                fetching = max(sending / INTERLEAVED_DRAM, asking) * transfer.in_dram
+                fetching = max(sending / INTERLEAVED_DRAM, asking)
+                fetching = fetching if transfer.in_dram else max(asking - sending, 0)
                 handshake = HANDSHAKE_CYCLES + receivers * RECEIVER_CYCLES
                 relay = max(relay, fetching + sending + blocks * handshake)
             else:
-                mover_cycles[is_write] += max(sending, asking)
+                mover_cycles[is_write] += max(sending, asking) - sending * has_halo
                 wait = DRAM_WAIT_CYCLES if transfer.in_dram else 2 * hops * HOP_CYCLES
                 waits[is_write] = max(waits[is_write], blocks * wait)
         relay_cycles += relay
@@ -96,6 +102,7 @@ def cost_of(
     turns = split.most * max(max(each.repeats, 1) * each.all_turns for each in streams)
     filling = SCALAR_FILL / clock * any(each.step.arithmetic.fills_scalar for each in streams)
     running = filling + max(compute, moving) + min(compute, moving) / turns + waiting
+    running += halo_cycles / clock
     return Cost(
         compute,
         reading + writing,
@@ -121,14 +128,31 @@ def multicast(stream: Stream, transfer: Transfer, split: Split) -> float:
     """How many cores one fetch serves. Only the terms of a reduction are worth sending on."""
     stage = stream.step.stage
     is_term = stage.kind is Kind.REDUCE and not transfer.access.free.isdisjoint(stage.serial)
-    return split.receivers(transfer.axes) if is_term and stream.in_step else 1
+    if not is_term or not stream.in_step:
+        return 1
+    # Cores at an edge have fewer blocks along an axis of the grid, and would fall out of step.
+    is_uneven = any(a in split.tile and stream.turns(a) > 1 for a in stream.loops_around(transfer))
+    return 1 if is_uneven else split.receivers(transfer.axes)
 
 
 def bytes_moved(stream: Stream, transfer: Transfer, split: Split) -> float:
     """Into or out of the cores, over all the units."""
+    if (halo := stream.halos.get(transfer.access)) is None:
+        return _in_blocks(stream, transfer, split)
+    again = (count for each, count in split.counts.items() if each not in transfer.axes)
+    return math.prod([*(each.total for each in halo), *again]) * transfer.element_bytes
+
+
+def _in_blocks(stream: Stream, transfer: Transfer, split: Split) -> float:
     again = [count for each, count in split.counts.items() if each not in transfer.axes]
     again += [stream.turns(a) for a in stream.loops_around(transfer) if a not in transfer.axes]
     return transfer.bytes * math.prod(again) * stream.share_of(transfer.axes)
+
+
+def memory_of(stream: Stream, transfer: Transfer, split: Split) -> str:
+    if transfer.access.buffer in stream.step.storage.exchanged:
+        return "other chips"
+    return "DRAM" if transfer.in_dram else "own L1" if is_at_home(transfer, split) else "L1"
 
 
 def traffic_of(streams: Sequence[Stream], split: Split) -> tuple[Traffic, ...]:
@@ -136,10 +160,9 @@ def traffic_of(streams: Sequence[Stream], split: Split) -> tuple[Traffic, ...]:
     moved: dict[tuple[str, bool, str, int], float] = {}
     for stream in streams:
         for each in stream.step.transfers:
-            memory = "DRAM" if each.in_dram else "own L1" if is_at_home(each, split) else "L1"
+            memory = memory_of(stream, each, split)
             source, storage = each.access.buffer, stream.step.storage
             copies = 1 if source in storage.visible else storage.chips
-            memory = "other chips" if source in storage.exchanged else memory
             key = source.name, each.is_write, memory, copies * each.tensor_bytes
             fetched = bytes_moved(stream, each, split) / multicast(stream, each, split)
             moved[key] = moved.get(key, 0) + fetched

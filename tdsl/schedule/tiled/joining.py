@@ -44,7 +44,7 @@ def objection(join: Join, storage: Storage, context: Context) -> str | None:
     if together < math.inf and is_attention(stage) and scores_of(stage, [*join.producer.members]):
         return None
     apart = _seconds(join.producer, storage, context) + _seconds(join.consumer, storage, context)
-    if together <= apart:
+    if together <= TiledTuning.of(context).as_fast * apart:
         return None
     if together == math.inf:
         return "they do not fit L1 together"

@@ -5,7 +5,7 @@ Terms are combined one tile's run at a time, in an order that no choice of block
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tdsl.ir.dtypes import INDEX
@@ -13,17 +13,19 @@ from tdsl.ir.expr.algebra import (
     ceil_divide,
     load,
     masked,
+    maximum,
     minimum,
+    read,
     substitute_all,
     swap,
     where,
 )
 from tdsl.ir.expr.combiners import State
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, buffer, constant, variable
-from tdsl.ir.loops.statements import Assign, If
+from tdsl.ir.loops.statements import Assign, If, Move
 from tdsl.ir.records import record
 from tdsl.ir.specs import FACE, TILE, BlockFloat, TensorSpec
-from tdsl.ir.stages.stage import Kind, calls_user_code, extent
+from tdsl.ir.stages.stage import Kind, accesses, calls_user_code, extent
 from tdsl.ir.stages.storage import Layout
 from tdsl.schedule.accumulators import (
     accumulate,
@@ -38,11 +40,11 @@ from tdsl.schedule.grid import GridAxis
 from tdsl.schedule.nest import Nest
 from tdsl.schedule.tiled import pages
 from tdsl.schedule.tiled.chips import chip_among, chip_offset
+from tdsl.schedule.tiled.cores import Cores
+from tdsl.schedule.tiled.costs import memory_of, multicast
 from tdsl.schedule.tiled.geometry import logical_indices, padded
 from tdsl.schedule.tiled.streams import BLOCKS_DEEP, Stream, Transfer
 from tdsl.schedule.vectors import Lanes, Statements, loop, loops, store
-
-UNIT = variable("unit_number", INDEX)
 
 
 @record
@@ -52,12 +54,23 @@ class Streamed(Nest):
     stream: Stream
     grid: dict[Expr, GridAxis]
     local: dict[Expr, tuple[Expr, ...]]  # the axes of each buffer that stays in L1 between nests
+    cores: Cores
+
+    @property
+    def multicasts(self) -> list[Transfer]:
+        """If there are any, its statements take all the cores along, and are not those of one."""
+        stream, split = self.stream, self.cores.split
+        return [each for each in stream.step.transfers if multicast(stream, each, split) > 1]
 
     def describe(self) -> str:
         return "blocks of " + (" x ".join(map(str, self.stream.blocks.values())) or "1")
 
     def lower(self) -> Statements:
         return _Loops(self).build()
+
+    def spread_nans(self, term: Expr, totals: Expr) -> Statements:
+        """Of a sum whose weights are all zero: add 0 times each term that is not finite."""
+        return _Loops(self).spread_nans(term, totals)
 
 
 def _vectors(axes: Sequence[Expr], width: int, body: Callable[[Lanes], Statements]) -> Statements:
@@ -82,7 +95,7 @@ def _axes_in(indices: Sequence[Expr]) -> list[Expr]:
 class _Loops:
     def __init__(self, nest: Streamed) -> None:
         self.nest, self.stream, self.step = nest, nest.stream, nest.stream.step
-        self.stage, self.storage = nest.stage, self.step.storage
+        self.stage, self.storage, self.cores = nest.stage, self.step.storage, nest.cores
         self.given, chips = self.storage.visible, self.storage.chips
         self.chip = chip_among(chips) if chips > 1 else ZERO
         self.turn: dict[Expr, Expr] = {}  # which block along each axis
@@ -106,13 +119,23 @@ class _Loops:
         before: list[Statements] = [[] for _ in range(len(step.axes) + 1)]
         after: list[Statements] = [[] for _ in before]
         reads = {each.access: each for each in step.transfers if not each.is_write}
+        multicasts, shared_levels = self.nest.multicasts, [-1]
         for access in stage.reads:
-            self.held[access] = self._element(access)
-            if transfer := reads.get(access):
-                switch, place = self._next_block(transfer)
-                reader = _copy(self._inside(transfer.axes), place, self.held[access])
-                before[len(self.stream.loops_around(transfer))] += [switch, *reader]
-                self.held[access] = place
+            if (transfer := reads.get(access)) is None:
+                self.held[access] = self._element(access)
+                continue
+            place, axes = self._in_circular(transfer), self._inside(transfer.axes)
+            level = len(self.stream.loops_around(transfer))
+            if access in self.stream.halos:
+                fetch, value = self._halo(transfer, transfer in multicasts)
+                before[level].append(self._move("gather", transfer, _copy(axes, place, value)))
+                level = 0
+                before[level][:0] = fetch
+            else:
+                value = self._element(access)
+                before[level] += self._fetch(transfer, axes, place, value, transfer in multicasts)
+            shared_levels += [level] * (transfer in multicasts)
+            self.held[access] = place
         values = [self._in_block(each) for each in stage.values]
         outside_serial = len(stage.axes)
         if stage.kind is Kind.REDUCE:
@@ -120,20 +143,75 @@ class _Loops:
             before[outside_serial] += start
             after[outside_serial] += finish
         elif stage.kind is Kind.SCATTER:
-            body = self._scatter(values[0])
+            body = [self._move("write", step.transfers[-1], self._scatter(values[0]))]
         else:
-            place, advance, writer = self._destination()
+            place, writer = self._destination()
             if stage.kind is Kind.SCAN:
                 start, compute = self._scan(place, values[0])
                 before[outside_serial] += start
             else:
                 compute = _copy(self._inside(step.axes), place, values[0], self.width)
-            body = [*advance, *compute, *writer]
+            body = [*compute, *writer]
         for level in reversed(range(len(before))):
-            body = [*before[level], *body, *after[level]]
+            # A sender comes before its receivers, and keeps its block until they have all had it.
+            if level < max(shared_levels):
+                body = [*self.cores.each(before[level]), *body, *self.cores.each(after[level])]
+            else:
+                body = [*before[level], *body, *after[level]]
+                body = self.cores.each(body) if level == max(shared_levels) else body
             if level and (turn := self.turn[step.axes[level - 1]]) is not ZERO:
                 body = loop(turn, body)
         return body
+
+    def _move(self, kind: str, transfer: Transfer, body: Statements) -> Move:
+        memory = memory_of(self.stream, transfer, self.cores.split)
+        return Move(kind, transfer.access.buffer.name, memory, tuple(body))
+
+    def _fetch(
+        self, transfer: Transfer, axes: Sequence[Expr], place: Expr, value: Expr, is_shared: bool
+    ) -> Statements:
+        reader = self._move("read", transfer, _copy(axes, place, value))
+        if not is_shared:
+            return [reader]
+        core = self.cores.core
+        sender = self.cores.split.sender(core, transfer.axes)
+        sent = self.cores.in_l1(place.buffer, place.offset, core=sender - core)
+        receiver = self._move("multicast", transfer, _copy(axes, place, sent))
+        return [If(core.equals(sender), (reader,), (receiver,))]
+
+    def _halo(self, transfer: Transfer, is_shared: bool) -> tuple[Statements, Expr]:
+        """The statements that fetch it, and an element of a window in it."""
+        access, halo = transfer.access, self.stream.halos[transfer.access]
+        corners = {each: tiled.start for each, tiled in self.nest.grid.items()}
+        starts = substitute_all([each.start for each in halo], corners)
+        axes, indices = [], []
+        for k, (reach, start) in enumerate(zip(halo, starts, strict=True)):
+            first, stop = maximum(start, 0), minimum(start + reach.length, reach.whole)
+            axes.append(axis(f"halo{k}", maximum(stop - first, 0)))
+            indices.append(first + axes[-1])
+        layout = Layout.dense([constant(each.length) for each in halo])
+
+        def held(positions: Sequence[Expr], mask: Expr) -> Expr:
+            offset = layout.offset([at - n for at, n in zip(positions, starts, strict=True)])
+            return self.cores.in_l1(transfer.halo, offset, mask)
+
+        value = self._element(read(access.buffer, indices))
+        window = held([*map(self._in_block, access.indices)], self._in_block(access.mask))
+        return self._fetch(transfer, axes, held(indices, TRUE), value, is_shared), window
+
+    def spread_nans(self, term: Expr, totals: Expr) -> Statements:
+        self.held = {each: self._element(each) for each in accesses([term])}
+        zero = variable("zero_times_term", term.dtype)
+        total = self._element(totals)
+
+        def over(axes: Iterable[Expr], body: Statements) -> Statements:
+            both = [x for each in axes for x in (self.turn[each], self.inner[each])]
+            return loops([each for each in both if each is not ZERO], body)
+
+        others = (each for each in self.step.axes if each not in term.free)
+        spread = If(~zero.equals(zero), tuple(over(others, store(total, zero))))
+        test = [Assign((zero,), (self._in_block(term) * 0,)), spread]
+        return over((each for each in self.step.axes if each in term.free), test)
 
     def _inside(self, axes: Sequence[Expr]) -> list[Expr]:
         inner = (self.inner[each] for each in self.step.in_block_order(tuple(axes)))
@@ -158,7 +236,7 @@ class _Loops:
         layout = Layout.dense([grid[each].tile if each in grid else extent(each) for each in axes])
         pairs = zip(indices, axes, strict=True)
         offset = layout.offset([at - grid[a].start if a in grid else at for at, a in pairs])
-        return load(buffer(source.name, source.dtype, "local"), offset, mask)
+        return self.cores.in_l1(buffer(source.name, source.dtype, "local"), offset, mask)
 
     def _in_pages(self, access: Expr) -> tuple[TensorSpec, tuple[Expr, ...]]:
         """The host keeps the chips' own copies of an intermediate one after another."""
@@ -174,26 +252,30 @@ class _Loops:
         layout = Layout.dense([constant(self.stream.blocks[each]) for each in ordered])
         return layout.offset([self.inner[each] for each in ordered])
 
-    def _next_block(self, transfer: Transfer) -> tuple[Assign, Expr]:
-        """Move on to the other half of a circular buffer, and give the current element there."""
+    def _in_circular(self, transfer: Transfer) -> Expr:
+        """The current element. Each block goes to the half that the last one did not."""
         assert transfer.circular is not None
-        moved = UNIT
+        moved = self.cores.round
         for each in self.stream.loops_around(transfer):
             moved = moved * self.stream.turns(each) + self.turn[each]
-        half = variable(f"{transfer.circular.name}_half", INDEX)
-        offset = half * self.stream.block_elements(transfer.axes) + self._offset(transfer.axes)
-        return Assign((half,), (moved % BLOCKS_DEEP,)), load(transfer.circular, offset)
+        start = moved % BLOCKS_DEEP * self.stream.block_elements(transfer.axes)
+        return self.cores.in_l1(transfer.circular, start + self._offset(transfer.axes))
 
-    def _destination(self) -> tuple[Expr, Statements, Statements]:
-        """Where a map or a scan puts a value, and what comes before and after a block of them."""
+    def _destination(self) -> tuple[Expr, Statements]:
+        """Where a map or a scan puts a value, and what comes after a block of them."""
         (target,) = self.stage.targets
         if target.buffer in self.nest.local:
-            return self._element(target), [], []
-        advance, place = self._next_block(self.step.transfers[-1])
-        return place, [advance], self._write(target, place)
+            return self._element(target), []
+        place = self._in_circular(self.step.transfers[-1])
+        return place, self._write(target, place)
 
     def _write(self, target: Expr, value: Expr) -> Statements:
-        """Send a block on from L1. Blocks at the edge of a tensor fill its padding with zeros."""
+        body = self._store_block(target, value)
+        sent = [each for each in self.step.transfers if each.is_write and each.access is target]
+        return [self._move("write", sent[0], body)] if sent else body
+
+    def _store_block(self, target: Expr, value: Expr) -> Statements:
+        """Blocks at the edge of a tensor fill its padding with zeros."""
         source, spec = target.buffer, self.storage.stored.get(target.buffer)
         if spec is None or spec.layout != "tile":
             return _copy(self._inside(_axes_in(target.indices)), self._element(target), value)
@@ -247,7 +329,9 @@ class _Loops:
         if self.step.in_place:
             return [(self._element(self.stage.targets[0]),)]
         offset = self._offset(self.stage.axes)
-        return [tuple(load(each, offset) for each in state) for state in self.step.totals]
+        return [
+            tuple(self.cores.in_l1(each, offset) for each in state) for state in self.step.totals
+        ]
 
     def _fill(self, places: Sequence[Expr], values: Sequence[Expr]) -> Statements:
         def body(lanes: Lanes) -> Statements:

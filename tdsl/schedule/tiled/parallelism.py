@@ -21,7 +21,7 @@ from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.attention import SCORES, is_attention, scores_of
 from tdsl.schedule.context import Context
 from tdsl.schedule.rewriting import updated_buffers
-from tdsl.schedule.tiled.arithmetic import APPROXIMATE_EXP, Arithmetic, element_bytes
+from tdsl.schedule.tiled.arithmetic import APPROXIMATE, Arithmetic, element_bytes
 from tdsl.schedule.tiled.chips import chip_among, exchange_seconds
 from tdsl.schedule.tiled.costs import INTERLEAVED_DRAM
 from tdsl.schedule.tiled.geometry import geometry_of, has_tile_layout, length_of
@@ -189,7 +189,7 @@ class _Costs:
             columns = math.prod(n for a, n in lengths.items() if a not in scores)
             # Each column of values meets a tile of weights in both products, at two passes each.
             products = 4 * columns * 2 * TILE**2 / mesh.matrix_flops_per_cycle
-            cycles = geometry.tiles(scores) * (APPROXIMATE_EXP + products)
+            cycles = geometry.tiles(scores) * (APPROXIMATE + products)
             cycles *= busiest_share(spread, self.tuning.keys_at_once)
         compute = cycles / min(geometry.tiles(lengths), mesh.cores) / (mesh.clock_ghz * 1e9)
         moved = 0.0

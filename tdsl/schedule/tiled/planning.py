@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
+from typing import cast
 
-from tdsl.ir.dtypes import INDEX
 from tdsl.ir.errors import ScheduleError
 from tdsl.ir.expr.algebra import minimum
-from tdsl.ir.expr.expression import ZERO, Expr, axis, buffer, constant, variable
-from tdsl.ir.loops.statements import Assign
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, buffer, constant
+from tdsl.ir.loops.statements import Assign, Comment, If
 from tdsl.ir.mesh import chips_in
 from tdsl.ir.records import record
 from tdsl.ir.specs import page_element
@@ -19,9 +20,10 @@ from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.context import Context
 from tdsl.schedule.grid import GridAxis
 from tdsl.schedule.plan import Kernel, Plan
-from tdsl.schedule.tiled.chips import chip_among
+from tdsl.schedule.tiled.cores import Cores, tile_number
+from tdsl.schedule.tiled.costs import multicast
 from tdsl.schedule.tiled.geometry import length_of
-from tdsl.schedule.tiled.nests import UNIT, Streamed
+from tdsl.schedule.tiled.nests import Streamed
 from tdsl.schedule.tiled.pages import page_buffer
 from tdsl.schedule.tiled.placement import Addresses, Placed, check_dram, place
 from tdsl.schedule.tiled.search import Choice
@@ -36,42 +38,65 @@ class TiledKernel(Kernel):
     spilled: tuple[Expr, ...]  # would have stayed in L1, had there been room
     addresses: Addresses
     fidelity: str | None
-    chips: int  # each of which runs all of the split's units, on its own data
+    cores: Cores
+
+    @property
+    def chips(self) -> int:
+        """Each of them runs all of the split's units, on its own data."""
+        return self.cores.chips
 
     @property
     def units(self) -> Expr:
-        return constant(self.chips * self.choice.split.units)
+        return constant(self.chips * self.cores.shares)
+
+    @property
+    def cores_in_scratch(self) -> int:
+        return self.cores.count if self.cores.in_step else 1
 
     def work(self, context: Context) -> dict[Core, range]:
         return self.choice.split.work()
 
     def locate(self, unit: Expr) -> Statements:
-        split, body = self.choice.split, Statements()
-        if self.chips > 1:
-            body, unit = (
-                [Assign((chip_among(self.chips),), (unit // split.units,))],
-                unit % split.units,
-            )
-        numbers = split.tile_numbers(unit)
-        return [*body, Assign((UNIT, *map(_tile_number, numbers)), (unit, *numbers.values()))]
+        return self.cores.locate(unit)
 
-    def lower_body(self) -> Statements:
-        bodies, sweep = [self.lower_described(each) for each in self.nests], self.choice.sweep
+    def lower_unit(self, unit: Expr) -> Statements:
+        nests, sweep = cast("list[Streamed]", self.nests), self.choice.sweep
+        parts = [(bool(each.multicasts), self.lower_described(each)) for each in nests]
         if sweep is not None:
             steps = slice(sweep.steps.start, sweep.steps.stop)
-            # The host computes the blocks that a card would skip, since a NaN in their values
-            # reaches NumPy's result though its weight is zero.
-            inside: Statements = [each for body in bodies[steps] for each in body]
+            is_shared = any(shared for shared, _ in parts[steps])
+            inside = self._joined(parts[steps]) if is_shared else self._unless_masked(parts[steps])
             block = axis("key_block", sweep.blocks)
-            bodies[steps] = [loop(block, [Assign((_tile_number(sweep.axis),), (block,)), *inside])]
-        return [each for body in bodies for each in body]
+            number = Assign((tile_number(sweep.axis),), (block,))
+            parts[steps] = [(is_shared, loop(block, [number, *inside]))]
+        return self.cores.play(unit, self._joined(parts))
+
+    def _joined(self, parts: Sequence[tuple[bool, Statements]]) -> Statements:
+        """Each part comes with whether it takes all the cores along already."""
+        body: Statements = []
+        for is_shared, run in groupby(parts, lambda part: part[0]):
+            statements = [each for _, part in run for each in part]
+            body += statements if is_shared else self.cores.each(statements)
+        return body
+
+    def _unless_masked(self, parts: Sequence[tuple[bool, Statements]]) -> Statements:
+        sweep, tile = self.choice.sweep, self.choice.tile
+        assert sweep is not None and sweep.mixing is not None
+        body = [each for _, part in parts for each in part]
+        starts = {each: _grid_axis(each, length).start for each, length in tile.items()}
+        if (needed := sweep.needed(starts, tile)) is TRUE:
+            return body
+        step, term, totals = sweep.mixing
+        nans = cast("Streamed", self.nests[step]).spread_nans(term, totals)
+        note = Comment("on the host alone: a NaN reaches NumPy's result though its weight is zero")
+        return [If(needed, tuple(body), (note, *nans))]
 
     def particulars(self, buffers: Sequence[Expr]) -> object:
         storage = self.choice.streams[0].step.storage
         results, visible = dict(storage.results), storage.visible
         return (
             repr(self.choice.split),
-            *(tuple(stream.blocks.values()) for stream in self.choice.streams),
+            *((*stream.blocks.values(), len(stream.halos)) for stream in self.choice.streams),
             *(
                 (
                     storage.layouts[a],
@@ -87,12 +112,8 @@ class TiledKernel(Kernel):
         )
 
 
-def _tile_number(along: Expr) -> Expr:
-    return variable(f"{along.name}_tile", INDEX)
-
-
 def _grid_axis(along: Expr, tile: int) -> GridAxis:
-    start = _tile_number(along) * tile if tile < length_of(along) else ZERO
+    start = tile_number(along) * tile if tile < length_of(along) else ZERO
     count = minimum(tile, extent(along) - start) if length_of(along) % tile else constant(tile)
     return GridAxis(extent(along), constant(tile), start, count)
 
@@ -135,12 +156,16 @@ def _kernel(name: str, group: Group, placed: Placed, context: Context) -> TiledK
     choice = placed.choice
     axes = {each: _grid_axis(each, length) for each, length in choice.tile.items()}
     grid = [axes[each] for each in choice.split.tile]
+    split, streams = choice.split, choice.streams
+    in_step = any(multicast(s, each, split) > 1 for s in streams for each in s.step.transfers)
+    cores = Cores(split, chips_in(context.device), choice.bytes, in_step)
     nests = [
         Streamed(
             stream.step.stage,
             stream,
             axes,
             choice.local,
+            cores,
             scratch={each: constant(size) for each, size in stream.buffers().items()},
         )
         for stream in choice.streams
@@ -159,5 +184,5 @@ def _kernel(name: str, group: Group, placed: Placed, context: Context) -> TiledK
         tuple(sorted(group.local - choice.local.keys(), key=lambda each: each.name)),
         placed.addresses,
         context.schedule.fidelity or context.fidelity,
-        chips_in(context.device),
+        cores,
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tdsl.ir.expr.algebra import read
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis
 from tdsl.ir.records import record
-from tdsl.ir.stages.stage import Stage, extent
+from tdsl.ir.stages.stage import Kind, Stage, extent
 from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.tiled.streams import Step
 from tdsl.schedule.tiled.sweeps import Sweep
@@ -35,11 +35,12 @@ def arrangements(
     The stages have the axes `shared` in common, and no other kernel sees the buffers `private`.
     """
     fixed, swept = (sweep.buffers, sweep.steps) if sweep else (frozenset(), range(0))
+    reduces = any(each.kind is Kind.REDUCE for each in stages)
 
     def arranged(stages: list[Stage], held: set[Expr]) -> Arrangement:
         targets, held = (each for stage in stages for each in stage.targets), held | fixed
         return Arrangement(
-            [Step(stage, held, storage, k, k in swept) for k, stage in enumerate(stages)],
+            [Step(stage, held, storage, k, k in swept, reduces) for k, stage in enumerate(stages)],
             {each.buffer: each.indices for each in targets if each.buffer in held},
             sweep,
         )

@@ -14,6 +14,7 @@ from tdsl.ir.specs import TILE, tiles_in
 from tdsl.ir.stages.program import Group
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
+from tdsl.schedule.costs import Cost
 from tdsl.schedule.plan import ALIGNMENT
 from tdsl.schedule.tiled.arithmetic import is_wide
 from tdsl.schedule.tiled.choices import candidate_splits, leading_step, smallest_tile
@@ -38,6 +39,9 @@ class Choice:
         """How much of each axis is in L1 at a time."""
         return self.split.tile | ({self.sweep.axis: self.sweep.size} if self.sweep else {})
 
+    def with_halos(self) -> Choice:
+        return replace(self, streams=[each.with_halos(self.split.tile) for each in self.streams])
+
     def kept(self) -> dict[Expr, int]:
         """The elements of each buffer that passes from one stage to the next."""
         tile = self.tile
@@ -51,7 +55,7 @@ class Choice:
         own = max((_in_bytes(s.buffers()) for s in self.streams), key=lambda b: sum(b.values()))
         return _in_bytes(self.kept()) | own
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return sum(self.fullest().values())
 
@@ -67,6 +71,7 @@ class Option:
     arrangement: int
     split: Split
     depth: int
+    has_halos: bool
     bytes: int
     seconds: float
     dram_bytes: int
@@ -140,7 +145,8 @@ class Search:
         return None
 
     def choice(self, option: Option) -> Choice:
-        return self._choice(self._arrangements[option.arrangement], option.split, option.depth)
+        choice = self._choice(self._arrangements[option.arrangement], option.split, option.depth)
+        return choice.with_halos() if option.has_halos else choice
 
     def least(self, block: Sequence[int] | None, depth: int | None) -> Choice:
         """The choice that takes the least L1."""
@@ -155,17 +161,28 @@ class Search:
     def _costed(self, number: int) -> Iterator[Option]:
         arrangement, device = self._arrangements[number], self.context.device
         schedule, most = self.context.schedule, device.l1_bytes - device.l1_reserved_bytes
-        is_product = leading_step(arrangement.steps).geometry.contraction is not None
+        lead = leading_step(arrangement.steps)
+        is_product, depths = lead.geometry.contraction is not None, self._depths(schedule.depth)
+        if is_product and schedule.depth is None:
+            terms = lead.geometry.tiles_over(lead.stage.serial) // self.tuning.fewest_deep_steps
+            depths = (*depths, *(each for each in self.tuning.long_depths if each <= terms))
+        has_windows = any(each.windows for each in arrangement.steps)
         for split in self._splits(arrangement, schedule.block):
-            deepest = None
-            for depth in self._depths(schedule.depth):
-                choice = self._choice(arrangement, split, depth)
-                if (size := choice.bytes) > most:
-                    continue
-                # Outside products, a shallower block is only a way to make room.
-                if deepest is None or is_product:
-                    deepest = cost_of(choice.streams, split, device)
-                yield Option(number, split, depth, size, deepest.seconds, deepest.dram_bytes)
+            deepest: dict[bool, Cost] = {}
+            for depth in depths:
+                choices = {False: (plain := self._choice(arrangement, split, depth))}
+                halos = plain.with_halos() if has_windows else plain
+                if any(each.halos for each in halos.streams):
+                    # Fetching each window is only a way to make room.
+                    choices = {True: halos} | (choices if 2 * halos.bytes > most else {})
+                for has_halos, choice in choices.items():
+                    if (size := choice.bytes) > most:
+                        continue
+                    # And so is a shallower block, outside products.
+                    if is_product or has_halos not in deepest:
+                        deepest[has_halos] = cost_of(choice.streams, split, device)
+                    figures = size, deepest[has_halos].seconds, deepest[has_halos].dram_bytes
+                    yield Option(number, split, depth, has_halos, *figures)
 
     def _depths(self, depth: int | None) -> Sequence[int]:
         return self.tuning.depths if depth is None else (depth // TILE,)

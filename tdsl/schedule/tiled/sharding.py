@@ -7,7 +7,9 @@ import math
 from tdsl.ir.device import Device
 from tdsl.ir.expr.expression import TRUE, ZERO
 from tdsl.ir.specs import physical_shape, tiles_in
+from tdsl.schedule.grid import split_work
 from tdsl.schedule.tiled.geometry import Lengths, length_of, padded
+from tdsl.schedule.tiled.halos import Halo
 from tdsl.schedule.tiled.splits import Rectangles, Split
 from tdsl.schedule.tiled.streams import Transfer
 
@@ -57,6 +59,24 @@ def is_at_home(transfer: Transfer, split: Split) -> bool:
         split.row_wise,
         split.is_2d,
     )
+
+
+def own_bytes(halo: Halo, transfer: Transfer, split: Split) -> float:
+    """How much of its halos the cores find in their own shards, if those are bands of rows."""
+    spec, (rows, *columns) = transfer.spec, halo
+    if spec is None or (spec.memory.buffer, spec.memory.sharding, spec.ndim) != ("l1", "height", 2):
+        return 0
+    if rows.along is None or split.units != split.counts[rows.along]:
+        return 0
+    assert spec.memory.grid is not None and spec.shard_shape is not None
+    grid, height = spec.memory.grid, spec.shard_shape[0]
+    shards, own = split_work(grid, math.prod(grid), spec.memory.orientation == "row_major"), 0
+    for core, units in split.work().items():
+        if core in shards:
+            band = shards[core].start * height, shards[core].stop * height
+            first, stop = rows.covered[:, units.start : units.stop].clip(*band)
+            own += int((stop - first).sum())
+    return own * math.prod(each.total for each in columns) * transfer.element_bytes
 
 
 def holders(transfer: Transfer, device: Device) -> int:

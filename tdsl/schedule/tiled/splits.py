@@ -7,7 +7,7 @@ from collections.abc import Collection
 from functools import cached_property
 
 from tdsl.ir.expr.algebra import minimum, where
-from tdsl.ir.expr.expression import Expr, constant
+from tdsl.ir.expr.expression import ZERO, Expr, constant
 from tdsl.ir.records import record
 from tdsl.ir.specs import tiles_in
 from tdsl.schedule.grid import split_work
@@ -42,6 +42,16 @@ class Split:
 
     def tile_numbers(self, unit: Expr) -> dict[Expr, Expr]:
         return self._unfold(unit, tuple(self.tile))
+
+    def unit_of(self, core: Expr, turn: Expr) -> tuple[Expr, Expr]:
+        """The unit that a core has in a round, and whether it has one then."""
+        each, extra = divmod(self.units, min(self.units, math.prod(self.grid)))
+        unit = core * each + minimum(core, extra) + turn
+        return unit, (turn < each) | (core < extra)
+
+    def sender(self, core: Expr, axes: Collection[Expr]) -> Expr:
+        """The first of the cores that need the same block of an operand as this one."""
+        return ZERO
 
     def receivers(self, axes: Collection[Expr]) -> float:
         """How many cores, on average, need each block of an operand over `axes` at one time."""
@@ -107,22 +117,41 @@ class Rectangles(Split):
 
     def tile_numbers(self, unit: Expr) -> dict[Expr, Expr]:
         (repeats, height, width), (down, across) = self.folded, self.share
-
-        def clipped(size: int, whole: int, start: Expr) -> Expr:
-            return minimum(size, whole - start) if whole % size else constant(size)
-
         band = repeats * down * width
         top, rest = unit // band * down, unit % band
-        rows = clipped(down, height, top)
+        rows = _clipped(down, height, top)
         rectangle = repeats * across * rows
         left, rest = rest // rectangle * across, rest % rectangle
-        columns = clipped(across, width, left)
+        columns = _clipped(across, width, left)
         return {
             **self._unfold(rest // columns // rows, self.outer),
             **self._unfold(top + rest // columns % rows, self.rows),
             **self._unfold(left + rest % columns, self.columns),
         }
 
+    def _place(self, core: Expr) -> tuple[Expr, Expr, int]:
+        """Which rectangle it has, down and across, and how many there are across."""
+        across = tiles_in(self.folded[2], self.share[1])
+        return core // across, core % across, across
+
+    def unit_of(self, core: Expr, turn: Expr) -> tuple[Expr, Expr]:
+        """In a round, all are at one place in their rectangles. Those at an edge may lack it."""
+        (repeats, height, width), (down, across) = self.folded, self.share
+        y, x, _ = self._place(core)
+        rows, columns = _clipped(down, height, y * down), _clipped(across, width, x * across)
+        repeat, row, column = turn // (down * across), turn // across % down, turn % across
+        first = repeats * (y * down * width + x * across * rows)
+        return first + (repeat * rows + row) * columns + column, (row < rows) & (column < columns)
+
+    def sender(self, core: Expr, axes: Collection[Expr]) -> Expr:
+        y, x, across = self._place(core)
+        down, along = (not set(side).isdisjoint(axes) for side in (self.rows, self.columns))
+        return y * (across * down) + x * int(along)
+
     def receivers(self, axes: Collection[Expr]) -> float:
         sides = zip((self.rows, self.columns), self.folded[1:], self.share, strict=True)
         return math.prod(count / own for side, count, own in sides if set(side).isdisjoint(axes))
+
+
+def _clipped(size: int, whole: int, start: Expr) -> Expr:
+    return minimum(size, whole - start) if whole % size else constant(size)

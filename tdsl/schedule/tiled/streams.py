@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import field, replace
 from functools import cached_property
 
 from tdsl.ir.device import Device
@@ -23,6 +24,7 @@ from tdsl.schedule.tiled.geometry import (
     plane_of,
     spread,
 )
+from tdsl.schedule.tiled.halos import Halo, elements_in, halo_of
 
 BLOCKS_DEEP = 2  # the reader fills one block of a circular buffer while the other is in use
 
@@ -46,6 +48,12 @@ class Transfer:
         return self.spec is None or self.spec.memory.buffer == "dram"
 
     @property
+    def halo(self) -> Expr:
+        """The buffer for its halo, if it has one."""
+        assert self.circular is not None
+        return buffer(f"{self.circular.name}_halo", self.circular.dtype, "local")
+
+    @property
     def is_tiled(self) -> bool:
         return self.spec is not None and self.spec.layout == "tile"
 
@@ -54,9 +62,16 @@ class Step:
     """What is known of one stage of a kernel before its blocks are chosen."""
 
     def __init__(
-        self, stage: Stage, local: set[Expr], storage: Storage, number: int, is_swept: bool = False
+        self,
+        stage: Stage,
+        local: set[Expr],
+        storage: Storage,
+        number: int,
+        is_swept: bool,
+        approximates: bool,
     ) -> None:
         self.stage, self.storage, self.is_swept = stage, storage, is_swept
+        self.approximates = approximates
         self.geometry: Geometry = geometry_of(stage, storage)
         self.pads = has_tile_layout(storage)
         deep = self.geometry.deep
@@ -83,7 +98,7 @@ class Step:
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
-        return Arithmetic(self.stage, self.geometry, self.storage, self.pads, self.is_swept)
+        return Arithmetic(self.stage, self.geometry, self.storage, self.pads, self.approximates)
 
     def in_block_order(self, axes: tuple[Expr, ...]) -> tuple[Expr, ...]:
         return tuple(sorted(axes, key=lambda each: each is self.along))
@@ -106,6 +121,20 @@ class Step:
         circular = None if is_direct else buffer(name, source.dtype, "local")
         sizes = each_bytes, elements * each_bytes, int(whole)
         self.transfers.append(Transfer(access, axes, plane, spec, is_write, circular, *sizes))
+
+    @cached_property
+    def windows(self) -> list[Transfer]:
+        """The reads whose terms are those of neighbouring results too."""
+        sides = self.stage.axes, self.stage.serial
+
+        def overlaps(access: Expr, axes: tuple[Expr, ...]) -> bool:
+            slides = any(not any(map(at.free.isdisjoint, sides)) for at in access.indices)
+            size = self.storage.layouts[access.buffer].size
+            return slides and size.is_constant and 2 * volume(axes).value >= 3 * size.value
+
+        if self.stage.kind is not Kind.REDUCE or self.is_swept:
+            return []
+        return [each for each in self.transfers if overlaps(each.access, each.axes)]
 
     @cached_property
     def encoded_axes(self) -> set[Expr | None]:
@@ -150,6 +179,16 @@ class Stream:
     lengths: Lengths  # what one unit covers of each axis
     blocks: Lengths  # and what one turn of its loops covers
     visits: Visits | None = None  # if it runs for each block of a sweep
+    halos: dict[Expr, Halo] = field(default_factory=dict)  # by the read that each one serves
+
+    def with_halos(self, tile: Lengths) -> Stream:
+        """Wherever they are smaller than the windows."""
+        halos = {}
+        for each in self.step.windows:
+            halo = halo_of(each.access, self.step.storage.layouts[each.access.buffer].shape, tile)
+            if halo and elements_in(halo) < math.prod(self.lengths[a] for a in each.axes):
+                halos[each.access] = halo
+        return replace(self, halos=halos) if halos else self
 
     @property
     def repeats(self) -> float:
@@ -175,12 +214,19 @@ class Stream:
 
     def page_bytes(self, transfer: Transfer) -> float:
         """What one request moves: a tile, or the part of a row that is in a block."""
-        column = transfer.plane[1]
-        elements = TILE**2 if transfer.is_tiled else 1 if column is None else self.blocks[column]
+        column, halo = transfer.plane[1], self.halos.get(transfer.access)
+        elements = 1 if column is None else halo[-1].length if halo else self.blocks[column]
+        if not halo and any(each is transfer for each in self.step.windows):  # they start anywhere
+            width = self.step.storage.layouts[transfer.access.buffer].shape[-1].value
+            elements = min(elements, TILE if transfer.is_tiled else width, width)
+        elif transfer.is_tiled:
+            elements = TILE**2
         return elements * transfer.element_bytes
 
     def blocks_of(self, transfer: Transfer) -> int:
         """How many blocks it moves for one unit."""
+        if transfer.access in self.halos:
+            return 1
         return math.prod(map(self.turns, self.loops_around(transfer)))
 
     @cached_property
@@ -199,9 +245,11 @@ class Stream:
 
     def loops_around(self, transfer: Transfer) -> tuple[Expr, ...]:
         """A block moves inside the last loop that changes it, and stays for the loops within."""
-        axes = self.step.axes
-        changing = (k for k, a in enumerate(axes) if a in transfer.axes and self.turns(a) > 1)
-        return axes[: max(changing, default=-1) + 1]
+        axes, turns = self.step.axes, self._turns
+        for count in range(len(axes), 0, -1):
+            if turns[axes[count - 1]] > 1 and axes[count - 1] in transfer.axes:
+                return axes[:count]
+        return ()
 
     def buffers(self) -> dict[Expr, int]:
         """The elements of each buffer that it needs in L1."""
@@ -211,5 +259,7 @@ class Stream:
             for each in step.transfers
             if each.circular is not None
         }
+        for each in (each for each in step.windows if each.access in self.halos):
+            circular[each.halo] = elements_in(self.halos[each.access])
         totals = (each for state in step.totals for each in state)
         return circular | dict.fromkeys(totals, self.block_elements(step.stage.axes))

@@ -36,6 +36,8 @@ class Sweep:
     margins: tuple[Expr, ...]  # a score is masked unless all of these are at least 0
     steps: range  # the positions of the stages that run for each block
     buffers: frozenset[Expr]  # that cannot leave L1
+    # The position of the stage that weighs the terms, a term, and the running sum that it joins.
+    mixing: tuple[int, Expr, Expr] | None = None
 
     @property
     def blocks(self) -> int:
@@ -137,7 +139,9 @@ def expand_sweep(
     others = [each for each in stages if each is not product]
     place = others.index(found)
     steps = range(place + len(before), place + len(before) + len(inside))
-    sweep = Sweep(key, min(size, length_of(key)), tuple(_margins(score)), steps, frozenset(own))
+    mixing = steps[-3], term, mixed
+    margins = tuple(_margins(score))
+    sweep = Sweep(key, min(size, length_of(key)), margins, steps, frozenset(own), mixing)
     return [*others[:place], *before, *inside, *after, *others[place + 1 :]], sweep
 
 

@@ -57,6 +57,8 @@ def _kernel_lines(kernel: TiledKernel) -> list[str]:
         lines.append(f"{step.stage.kind:8} {step.stage.name}: {nest.describe()}")
         for transfer in step.transfers:
             line = _format_transfer(transfer, stream, split)
+            if halo := stream.halos.get(transfer.access):
+                line += f"; windows from a halo of {by([each.length for each in halo])}"
             if (circular := transfer.circular) is not None:
                 block = sizes[circular] // BLOCKS_DEEP * circular.dtype.bytes
                 line += f"; circular buffer {circular.name}, {BLOCKS_DEEP} x {block:,} bytes"

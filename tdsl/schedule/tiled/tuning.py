@@ -31,5 +31,8 @@ class TiledTuning(Tuning):
     block_tiles: tuple[int, ...] = (16, 8, 4, 2, 1)  # along each side of a batch's block
     most_block_tiles: int = 64
     depths: tuple[int, ...] = (4, 2, 1)  # tiles at a time along a streamed axis
+    # A long product may go deeper, to wait for fewer blocks, as long as it has this many steps.
+    long_depths: tuple[int, ...] = (8, 16)
+    fewest_deep_steps: int = 32
     as_fast: float = 1.02  # the model cannot tell times apart that are this close
     host_lanes: int = 4  # a rough rate for the host that runs the model, to decide on threads
