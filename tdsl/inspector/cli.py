@@ -69,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--stage", action="append", default=[], help="print what this pass makes")
     add("--diff", nargs=2, metavar=("BEFORE", "AFTER"), help="compare two stages")
     add("--html", metavar="FILE", help="save the whole inspector as one file")
+    add("--tt-lang", metavar="FILE", help="save the plan as a TT-Lang module, or print it for -")
     add("--traceback", action="store_true", help="show where an error was raised")
     command("devices", _devices)
     command("cache", _cache)("--clear", action="store_true", help="remove its entries")
@@ -100,6 +101,11 @@ def _inspect(options: argparse.Namespace) -> None:
         program = _compile_function(options.target, chosen, args, kwargs)
     for name in (*options.stage, *(options.diff or ())):
         program.ir(name)  # an unknown one fails before anything is written
+    if options.tt_lang == "-":
+        print(program.to_tt_lang(), end="")
+    elif options.tt_lang is not None:
+        Path(options.tt_lang).write_text(program.to_tt_lang(), encoding="utf-8")
+        print(f"wrote {options.tt_lang}", file=sys.stderr)
     if options.html is not None:
         program.save_html(options.html)
     for stage in options.stage:
@@ -110,7 +116,7 @@ def _inspect(options: argparse.Namespace) -> None:
         print(json.dumps(_as_json(program), indent=1))
     if options.html is not None:
         print(f"wrote {options.html}", file=sys.stderr)
-    elif not (options.stage or options.diff or options.json):
+    elif not (options.stage or options.diff or options.json or options.tt_lang):
         program.show()
 
 

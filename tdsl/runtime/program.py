@@ -196,6 +196,16 @@ class Program:
         with open(path, "w", encoding="utf-8", errors="replace") as file:
             file.write(page)
 
+    def to_tt_lang(self) -> str:
+        """The plan for a modeled device, as the source of a module in Tenstorrent's TT-Lang.
+
+        Its `run(device, *tensors)` takes tiled ttnn tensors, and returns a tuple of them.
+        """
+        from tdsl import tt_lang
+
+        with host.compiling():
+            return tt_lang.format_module(self._compilation.after("fused")[0], *self._plan())
+
     def _repr_html_(self) -> str:
         from tdsl import inspector
 
