@@ -68,7 +68,8 @@ class Program:
         self, entry: Callable[..., Any], dispatcher: Dispatcher, row: Sequence[Any]
     ) -> None:
         self._entry, self._dispatcher, self._name = entry, dispatcher, dispatcher.recorder.name
-        self._parts = self._named(row).keys()
+        parts = self._named(row)
+        self._parts = parts.keys()
         with host.compiling():
             recording, context, given = dispatcher.record(row)
             self._hints = context.sizes.hints
@@ -80,6 +81,12 @@ class Program:
             name: spec or TensorSpec(leaf.shape, leaf.dtype)
             for name, leaf, spec in zip(names, leaves, stored_specs(leaves), strict=True)
             if isinstance(leaf, np.ndarray | TensorSpec)
+        }
+        self._arrays = [x for x in parts if x in self._specs or getattr(parts[x], "shape", ())]
+        self._captured = {
+            name: leaf
+            for name, leaf in zip(names, given, strict=True)
+            if name in self._specs and name not in parts
         }
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -203,8 +210,12 @@ class Program:
         """
         from tdsl import tt_lang
 
+        inputs: dict[str, Any] = dict.fromkeys(self._specs)
+        for name, leaf in self._captured.items():
+            inputs[name] = leaf.numpy() if type(leaf) is DeviceTensor else leaf
         with host.compiling():
-            return tt_lang.format_module(self._compilation.after("fused")[0], *self._plan())
+            fused = self._compilation.after("fused")[0]
+            return tt_lang.format_module(fused, *self._plan(), inputs, self._arrays)
 
     def _repr_html_(self) -> str:
         from tdsl import inspector

@@ -8,18 +8,18 @@ buffer share their blocks too.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import substitute
 from tdsl.ir.expr.expression import ZERO, Expr, axis
 from tdsl.ir.specs import TILE, tiles_in
 from tdsl.schedule.tiled.geometry import length_of
-from tdsl.schedule.tiled.search import Choice
 from tdsl.schedule.tiled.splits import Rectangles, Split
 from tdsl.tt_lang.layouts import Tiled, moves_elements
-from tdsl.tt_lang.steps import Step
+from tdsl.tt_lang.steps import Launch, Step
 from tdsl.tt_lang.tensors import Classes, Frame, Tensor, driver
 
 
@@ -27,9 +27,11 @@ class Blocks:
     """Lengths are in tiles along an axis that runs through tiles, and in elements along others."""
 
     def __init__(
-        self, choice: Choice, steps: Sequence[Step], tiled: Tiled, tensors: Mapping[Expr, Tensor]
+        self, launch: Launch, tiled: Tiled, tensors: Mapping[Expr, Tensor], leading: tuple[int, ...]
     ) -> None:
+        choice, steps = launch.choice, launch.steps
         self.steps, self.tiled, self.tensors, self.sweep = steps, tiled, tensors, choice.sweep
+        self.leading = leading  # the ones in front of every block's shape
         common = {a: self.granule(x, a) for x in steps for a in x.axes if a in choice.tile}
         self.split = _in_whole_tiles(choice.split, common)
         self.counts = {a: tiles_in(length_of(a), size) for a, size in common.items()}
@@ -37,7 +39,7 @@ class Blocks:
         if sweep := self.sweep:
             most = tiles_in(sweep.size, common[sweep.axis])
             self.spans[sweep.axis] = _divisors(self.counts[sweep.axis], most)[0]
-        self.granules = common
+        self.granules, self.planned = common, choice
         self.held = [each for each in choice.local if self._is_read_as_written(each)]
         self.queues: list[Expr] = []
         self.sizes: dict[tuple[Step, Expr], int] = {}
@@ -58,9 +60,8 @@ class Blocks:
     def turns(self, step: Step, along: Expr) -> int:
         return self.span(step, along) // self.sizes[step, along]
 
-    def shape(self, step: Step, frame: Frame) -> tuple[int, int]:
-        down, across = (1 if each is None else self.sizes[step, each] for each in frame)
-        return down, across
+    def shape(self, step: Step, frame: Frame) -> tuple[int, ...]:
+        return *self.leading, *(1 if each is None else self.sizes[step, each] for each in frame)
 
     def loops(self, step: Step) -> list[Expr]:
         return [each for each in step.axes if self.turns(step, each) > 1]
@@ -77,8 +78,26 @@ class Blocks:
                 return
             self.queues.remove(late)
 
+    def departures(self) -> Iterator[str]:
+        """Each way in which it moves other bytes than the plan counts."""
+        planned = self.planned
+        if planned.streams and self.split != planned.split:
+            yield "units are widened to whole tiles"
+        if any(self.counts[each] % span for each, span in self.spans.items()):
+            yield "the last unit along an axis overlaps the one before"
+        if (sweep := self.sweep) and sweep.margins and self.spans[sweep.axis] * TILE < sweep.size:
+            yield f"masked keys are skipped {self.spans[sweep.axis] * TILE} at a time"
+        for source in (each for each in planned.local if each not in self.queues):
+            yield f"{self.tensors[source].name} goes through DRAM"
+        for step, stream in zip(self.steps, planned.streams, strict=False):
+            for access in (each for each in step.stage.reads if each.buffer not in planned.local):
+                own = _repeats(step, access, partial(self.turns, step))
+                if own != (before := _repeats(step, access, stream.turns)):
+                    name = self.tensors[access.buffer].name
+                    yield f"a unit reads {name} {own} times over, and not {before}"
+
     def _size_blocks(self, most: int, most_in_products: int) -> None:
-        classes, whole = Classes(), set()
+        classes, whole = Classes(), set[tuple[Step, Expr]]()
         for source in self.queues:
             uses = self.uses(source)
             for place in range(len(self.tensors[source].shape)):
@@ -168,6 +187,13 @@ def strays(position: Expr, length: int) -> bool:
     """Whether an index can leave its tensor, as one under a mask does."""
     low, high = index.bounds(position)
     return low < 0 or high >= length
+
+
+def _repeats(step: Step, access: Expr, turns: Callable[[Expr], int]) -> int:
+    """The turns of the loops around a block's read that do not change the block."""
+    loops = [each for each in step.axes if turns(each) > 1]
+    level = max((k for k, each in enumerate(loops) if each in access.free), default=0)
+    return math.prod(turns(each) for each in loops[:level] if each not in access.free)
 
 
 def _divisors(length: int, most: int) -> list[int]:

@@ -61,23 +61,20 @@ class Buffers:
 class Masks:
     """For each offset, a block that tells where `offset + steps . (row, column)` is at least 0."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     steps: tuple[int, int]
     offsets: range
 
-    @property
-    def spec(self) -> TensorSpec:
-        down, across = self.shape
-        return TensorSpec((len(self.offsets) * down * TILE, across * TILE), "bfloat16", "tile")
-
 
 def masks_for(
-    margin: Expr, frame: Frame, shape: tuple[int, int], corner: Mapping[Expr, Expr]
+    margin: Expr, frame: Frame, shape: tuple[int, ...], corner: Mapping[Expr, Expr]
 ) -> tuple[Masks, Expr]:
     """A table and the entry for the block at `corner`. Blocks far from the edge share an entry."""
     terms = index.polynomial(margin)
     down, across = (0 if each is None else terms.get((each,), 0) for each in frame)
-    reach = [step * (tiles * TILE - 1) for step, tiles in zip((down, across), shape, strict=True)]
+    reach = [
+        step * (tiles * TILE - 1) for step, tiles in zip((down, across), shape[-2:], strict=True)
+    ]
     all_false, all_true = -1 - sum(max(x, 0) for x in reach), -sum(min(x, 0) for x in reach)
     offset = substitute(margin, corner)
     stride = math.gcd(*(n for factors, n in index.polynomial(offset).items() if factors)) or 1

@@ -33,7 +33,7 @@ def framed(op: str, *terms: Term) -> Expr:
 class Printer:
     """It names what is used twice or would make a line too long, in `lines`."""
 
-    def __init__(self, shape: Callable[[Frame], tuple[int, int]], leaf: Leaf, names: Names) -> None:
+    def __init__(self, shape: Callable[[Frame], tuple[int, ...]], leaf: Leaf, names: Names) -> None:
         self.shape, self.leaf, self.names = shape, leaf, names
         self.lines: list[str] = []
         self.stems: dict[Expr, str] = {}
@@ -88,6 +88,8 @@ class Printer:
         if op == "select":
             return "{}", [(selected(*expr.args), frame)], -1
         terms = [(each, frame) for each in expr.args]
+        if op == "where":
+            return "ttl.block.where({}, {}, {})", terms, _ATOM
         if op == "negative":
             return "-{}", terms, _PRODUCT
         if op in OPERATORS:
@@ -136,7 +138,7 @@ def _has_frames(expr: Expr) -> bool:
 
 
 def _lost(frame: Frame, kept: Frame) -> list[int]:
-    return [side for side in (0, 1) if frame[side] is not kept[side]]
+    return [side for side in (-2, -1) if frame[side] is not kept[side]]
 
 
 def format_number(value: float) -> str:

@@ -3,56 +3,84 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import TypeAlias
 
 from tdsl.ir.errors import ScheduleError
 from tdsl.ir.expr.expression import Expr
-from tdsl.tt_lang.steps import Step, refusal
+from tdsl.tt_lang.steps import Launch, Step, refusal
 from tdsl.tt_lang.tensors import Classes, Frame, Tensor, driver, within
 
-Tiled = dict[Step, frozenset[Expr]]
+Tiled: TypeAlias = dict[Step, frozenset[Expr]]
 
 
 def moves_elements(step: Step) -> ScheduleError:
-    return refusal(
-        "this, since it moves elements between tiles or within one",
-        step.stage.sources,
-        "cut and join at multiples of 32, and reduce with keepdims=True",
-    )
+    what = "a move of elements within a tile, or from one tile to another"
+    return refusal(what, step.stage.sources, "slice, join and reshape at multiples of 32")
 
 
-def lay_out(
-    kernels: Sequence[tuple[Sequence[Step], Collection[Expr]]], tensors: Mapping[Expr, Tensor]
-) -> Tiled:
-    """Give each tensor its plane. A kernel is its steps and the axes that they have in common."""
-    classes, owners = Classes(), {}
-    for number, (own, common) in enumerate(kernels):
-        owners |= {(x, a): (number if a in common else x, a) for x in own for a in x.axes}
-    steps = [step for own, _ in kernels for step in own]
-    for step in steps:
-        for access in step.stage.accesses:
-            for place, position in enumerate(access.indices):
-                if (along := driver(position)) is not None:
-                    classes.join([(access.buffer, place), owners[step, along]])
-    given = [(source, x) for source, x in tensors.items() if x.is_given]
-    roots = {classes.find((source, place)) for source, each in given for place in each.sides}
+class Links:
+    """The axes of steps and of tensors, in classes that follow one another."""
 
-    def is_tiled(member: Hashable) -> bool:
-        return classes.find(member) in roots
+    def __init__(self, launches: Sequence[Launch], tensors: Mapping[Expr, Tensor]) -> None:
+        self.classes, self.tensors = Classes(), tensors
+        self.owners: dict[tuple[Step, Expr], Hashable] = {}
+        self.steps = [step for each in launches for step in each.steps]
+        for each in launches:
+            for step in each.steps:
+                for along in step.axes:
+                    self.owners[step, along] = each if along in each.choice.tile else step, along
+        for step in self.steps:
+            for access in step.stage.accesses:
+                for place, position in enumerate(access.indices):
+                    if (along := driver(position)) is not None:
+                        self.classes.join([(access.buffer, place), self.owners[step, along]])
+        self.given = {source: each for source, each in tensors.items() if each.is_given}
+        self.stacked = {
+            root for source, x in self.given.items() for root in self._roots(source, x.stacked)
+        }
 
-    tiled = {x: frozenset(a for a in x.axes if is_tiled(owners[x, a])) for x in steps}
-    # A step that only fills a block has no say in how it lies.
-    for step in sorted(steps, key=lambda each: not each.stage.reads):
-        for access in step.stage.accesses:
-            if (tensor := tensors[access.buffer]).plane is not None:
-                continue
-            places = [k for k in range(len(tensor.shape)) if is_tiled((access.buffer, k))]
-            if len(places) > 2:
-                raise moves_elements(step)
-            down, across = (None, None, *places)[-2:]
-            along = None if across is None else driver(access.indices[across])
-            is_column = down is None and along is not None and along is widest(step, tensors)[0]
-            tensor.plane = (across, None) if is_column else (down, across)
-    return tiled
+    def _roots(self, source: Expr, places: Collection[int | None]) -> list[Hashable]:
+        shape = self.tensors[source].shape
+        return [self.classes.find((source, k)) for k in places if k is not None and shape[k] > 1]
+
+    def clashes(self) -> dict[Expr, list[int]]:
+        """The axes of the user's tensors that are in tiles there, and stacked in another."""
+        found = {
+            source: [
+                place
+                for place in range(len(tensor.shape))[-2:]
+                if self.stacked.intersection(self._roots(source, [place]))
+            ]
+            for source, tensor in self.given.items()
+        }
+        return {source: places for source, places in found.items() if places}
+
+    def lay_out(self) -> Tiled:
+        """Give each tensor its plane."""
+        tensors, find = self.tensors, self.classes.find
+        roots = {x for source, each in self.given.items() for x in self._roots(source, each.sides)}
+        every = [self._roots(source, range(len(each.shape))) for source, each in tensors.items()]
+        for own, tensor in zip(every, tensors.values(), strict=True):
+            for root in reversed(own) if tensor.role == "constant" else ():
+                has_room = all(sum(x == root or x in roots for x in each) < 3 for each in every)
+                roots.update([root] if has_room and root not in self.stacked else ())
+        tiled = {
+            step: frozenset(each for each in step.axes if find(self.owners[step, each]) in roots)
+            for step in self.steps
+        }
+        # A step that only fills a block has no say in how it lies.
+        for step in sorted(self.steps, key=lambda each: not each.stage.reads):
+            for access in step.stage.accesses:
+                if (tensor := tensors[access.buffer]).plane is not None:
+                    continue
+                places = [k for k in range(len(tensor.shape)) if find((access.buffer, k)) in roots]
+                if len(places) > 2:
+                    raise moves_elements(step)
+                down, across = (None, None, *places)[-2:]
+                along = None if across is None else driver(access.indices[across])
+                is_column = down is None and along is not None and along is widest(step, tensors)[0]
+                tensor.plane = (across, None) if is_column else (down, across)
+        return tiled
 
 
 def widest(step: Step, tensors: Mapping[Expr, Tensor]) -> Frame:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import base64
 import textwrap
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from tdsl.ir.device import Device
 from tdsl.ir.errors import ScheduleError
+from tdsl.ir.expr.expression import ZERO, Expr
 from tdsl.ir.specs import TILE, Memory, TensorSpec, l1_bytes_of
 from tdsl.ir.stages.program import Fused
 from tdsl.schedule.context import Context
@@ -19,14 +22,20 @@ from tdsl.schedule.tiled.planning import TiledKernel
 from tdsl.tt_lang.blocks import Blocks
 from tdsl.tt_lang.buffers import Masks
 from tdsl.tt_lang.expressions import format_number
-from tdsl.tt_lang.layouts import lay_out
+from tdsl.tt_lang.layouts import Links, Tiled
 from tdsl.tt_lang.operations import fitted, format_operation, parameters
-from tdsl.tt_lang.source import WIDTH, Names, call, comment, indented
-from tdsl.tt_lang.steps import Translator, refusal
-from tdsl.tt_lang.tensors import Tensor
+from tdsl.tt_lang.restacking import restacked
+from tdsl.tt_lang.source import WIDTH, Names, call, comment, indented, mentions
+from tdsl.tt_lang.steps import Launch, Translator, refusal
+from tdsl.tt_lang.tensors import FORMATS, Tensor
 from tdsl.tt_lang.threads import Threads
 
 _MOST_LITERALS = 64  # a larger constant is compressed
+
+_EXCEPTIONS = {
+    "ttl.block.squeeze": "drops the leading axes of a block",
+    "ttl.block.where": "selects from a tensor that may hold NaN",
+}
 
 # The module has those of these that it calls.
 _HELPERS = {
@@ -38,9 +47,10 @@ def decoded(text):
     "tiled": '''
 def tiled(planes, dtype, device):
     """A stack of matrices as one, with each padded to whole tiles."""
-    _, height, width = planes.shape
+    height, width = planes.shape[-2:]
     padded = torch.nn.functional.pad(planes, (0, -width % 32, 0, -height % 32))
-    return ttnn.from_torch(padded.flatten(0, 1), dtype, layout=ttnn.TILE_LAYOUT, device=device)
+    stack = padded.flatten(-3, -2)
+    return ttnn.from_torch(stack, dtype, layout=ttnn.TILE_LAYOUT, device=device)
 ''',
     "position_masks": '''
 def position_masks(shape, steps, offsets, device):
@@ -48,10 +58,10 @@ def position_masks(shape, steps, offsets, device):
 
     So min(x, mask) keeps x only there, and max(min(x, mask), min(y, -mask)) has y elsewhere.
     """
-    rows, columns = torch.arange(32 * shape[0])[:, None], torch.arange(32 * shape[1])
+    rows, columns = torch.arange(32 * shape[-2])[:, None], torch.arange(32 * shape[-1])
     holds = torch.cat([offset + steps[0] * rows + steps[1] * columns >= 0 for offset in offsets])
     return ttnn.from_torch(
-        torch.where(holds, INF, -INF),
+        torch.where(holds, INF, -INF).reshape(*shape[:-2], *holds.shape),
         ttnn.bfloat16,
         layout=ttnn.TILE_LAYOUT,
         device=device,
@@ -61,36 +71,86 @@ def position_masks(shape, steps, offsets, device):
 }
 
 
-def format_module(fused: Fused, plan: Plan, context: Context) -> str:
+def format_module(
+    fused: Fused,
+    plan: Plan,
+    context: Context,
+    inputs: Mapping[str, np.ndarray[Any, Any] | None],
+    order: Sequence[str],
+) -> str:
+    """`inputs` names the plan's arguments, with the values of those that the function captures.
+
+    `run` takes the arrays that `order` names, whether the function uses them or not.
+    """
     _check_program(fused, plan, context)
     device, names = context.device, Names()
     kernels = [each for each in plan.kernels if isinstance(each, TiledKernel)]
-    layouts = fused.storage.layouts.copy()
+    names.taken.update(each.name for each in kernels)
+    signature = {each: names.new(each) for each in order}
+    buffers = dict(zip(inputs, fused.storage.arguments, strict=True))
+    captured = {
+        buffers[name]: np.asarray(array) for name, array in inputs.items() if array is not None
+    }
+    layouts = {}
     for each in kernels:  # a kernel's own buffers are declared as it is planned
-        layouts = each.choice.streams[0].step.storage.layouts | layouts
-    storage = replace(fused.storage, layouts=layouts, stored=plan.storage.stored)
+        layouts |= each.choice.streams[0].step.storage.layouts
+    storage = replace(
+        fused.storage,
+        layouts=layouts | fused.storage.layouts,
+        stored=plan.storage.stored,
+        arguments=[each for each in buffers.values() if each not in captured],
+        constants=fused.storage.constants | captured,
+    )
     translator = Translator(storage, context.sizes.hints, names)
-    steps, tensors = [*map(translator.steps, kernels)], translator.tensors
-    translator.name_tensors([step for own in steps for step in own])
-    tiled = lay_out([(x, k.choice.tile) for x, k in zip(steps, kernels, strict=True)], tensors)
-    likes = {each: names.new(f"like_{each}") for each in ("float32", "bfloat16", "bfloat8_b")}
-    titles = [names.new(each.name) for each in kernels]
-    touched = [{tensors[x.buffer] for step in own for x in step.stage.accesses} for own in steps]
-    built: list[Threads] = []
-    for number, kernel in enumerate(kernels):
-        alive = set().union(*touched[: number + 1]) & set().union(*touched[number:])
-        alive.update(each for each in tensors.values() if each.is_given)
+    launches, tensors = [*map(translator.launch, kernels)], translator.tensors
+    arguments = {new: tensors.get(buffers.get(old, ZERO)) for old, new in signature.items()}
+    for name, tensor in arguments.items():
+        if tensor is not None:
+            tensor.name = name
+    results = [tensors[each] for each, _ in storage.results]
+    translator.name_tensors([step for each in launches for step in each.steps])
+    launches = restacked(launches, tensors, names, device.grid)
+    tiled = Links(launches, tensors).lay_out()
+    likes = {each: names.new(f"like_{each}") for each in FORMATS}
+    # Blocks have the rank that all the user's tensors have, unless one has to be transposed.
+    ranks = {len(each.shape) for each in tensors.values() if each.is_given}
+    for rank in dict.fromkeys([*ranks, 2] if len(ranks) == 1 else [2]):
+        built = _build(launches, tiled, tensors, names, device, (1,) * (rank - 2))
+        parts = [format_operation(name, threads, likes) for name, threads in built.items()]
+        if not _calls(parts, "ttl.block.transpose"):
+            break
+    parts.append(_run(built, arguments, results, likes))
+    helpers = [text.strip().split("\n") for name, text in _HELPERS.items() if _calls(parts, name)]
+    parts = [*parts[:-1], *helpers, parts[-1]]
+    parts.insert(0, _header(plan.name, device.name, parts, bool(helpers)))
+    return "\n\n\n".join("\n".join(each) for each in parts) + "\n"
+
+
+def _calls(parts: Sequence[Sequence[str]], function: str) -> bool:
+    return mentions([line for part in parts for line in part], [function])
+
+
+def _build(
+    launches: Sequence[Launch],
+    tiled: Tiled,
+    tensors: Mapping[Expr, Tensor],
+    names: Names,
+    device: Device,
+    leading: tuple[int, ...],
+) -> dict[str, Threads]:
+    """Each kernel's buffers share L1 with the tensors that lie there while it runs."""
+    for each in tensors.values():
+        each.leading = leading
+    touched = [
+        {tensors[x.buffer] for step in each.steps for x in step.stage.accesses} for each in launches
+    ]
+    given, built = {each for each in tensors.values() if each.is_given}, {}
+    for number, launch in enumerate(launches):
+        alive = given.union(*touched[: number + 1]) & given.union(*touched[number:])
         resident = sum(l1_bytes_of(each.spec, device) for each in alive if each.planned)
         room = device.l1_bytes - device.l1_reserved_bytes - resident
-        built.append(fitted(Blocks(kernel.choice, steps[number], tiled, tensors), names, room))
-    arguments = [tensors[each] for each in storage.arguments]
-    results = [tensors[each] for each, _ in storage.results]
-    parts = [format_operation(*pair, likes) for pair in zip(titles, built, strict=True)]
-    parts.append(_run(dict(zip(titles, built, strict=True)), arguments, results, likes))
-    code = "\n".join(line for part in parts for line in part if not line.lstrip().startswith("#"))
-    helpers = [text.strip().split("\n") for name, text in _HELPERS.items() if f"{name}(" in code]
-    parts = [_header(plan.name, device.name, code, bool(helpers)), *parts[:-1], *helpers, parts[-1]]
-    return "\n\n\n".join("\n".join(each) for each in parts) + "\n"
+        built[launch.name] = fitted(Blocks(launch, tiled, tensors, leading), names, room)
+    return built
 
 
 def _check_program(fused: Fused, plan: Plan, context: Context) -> None:
@@ -105,49 +165,55 @@ def _check_program(fused: Fused, plan: Plan, context: Context) -> None:
             f"{plan.name} is spread over {storage.chips} chips, and TT-Lang's simulator runs a "
             "kernel once for a whole mesh, with no pipes between chips; export it for one chip"
         )
-    for verdict in plan.verdicts if any(not isinstance(x, int) for x in plan.steps) else ():
-        raise refusal("a loop or a branch around kernels", [x for x in [verdict.source] if x])
     sources = [each for stage in fused.stages for each in stage.sources]
-    if any(not isinstance(each, int) for each in plan.steps):
-        raise refusal("a loop, a branch or a check around kernels", sources)
-    for stage in (
-        each for each in fused.stages if not storage.checks.keys().isdisjoint(each.written)
+    for stage in fused.stages:
+        if not storage.checks.keys().isdisjoint(stage.written):
+            raise refusal("a check that can raise an error", stage.sources)
+    if any(not isinstance(each, int) for each in plan.steps) or any(
+        x.routine for x in fused.groups
     ):
-        raise refusal("a check that can raise", stage.sources)
+        loops = [each.source for each in plan.verdicts if each.source]
+        raise refusal("a loop or a branch that is compiled as one", loops or sources)
     for each in (*storage.arguments, *dict(storage.results)):
         if storage.layouts[each].size.value == 0:
             raise refusal(f"an empty tensor, such as {storage.label(each)} in {plan.name}", sources)
 
 
-def _header(name: str, device: str, code: str, needs_torch: bool) -> list[str]:
+def _header(name: str, device: str, parts: Sequence[Sequence[str]], needs_torch: bool) -> list[str]:
     lines = [comment(f"{name} for {device}, in TT-Lang, as tdsl planned it.")]
-    if "ttl.block.squeeze(" in code:
-        lines += [
-            "#",
-            "# ttl.block.squeeze drops the leading axes of a block. TT-Lang's functionality matrix",
-            "# does not list it for the compiler, where a slice can fill a 2-D block directly.",
-        ]
-    lines += ["", "import base64", "import zlib"] * ("decoded(" in code)
+    for function, use in _EXCEPTIONS.items():
+        note = (
+            f"{function} {use}. TT-Lang's functionality matrix does not list it for the compiler."
+        )
+        lines += ["#", *map(comment, textwrap.wrap(note, WIDTH - 2))] * _calls(parts, function)
+    lines += ["", "import base64", "import zlib"] * _calls(parts, "decoded")
     lines += ["", *["import torch"] * needs_torch, "import ttl", "import ttnn"]
-    return lines + ["", 'INF = float("inf")'] * ("INF" in code or "position_masks(" in code)
+    return lines + ["", 'INF = float("inf")'] * _calls(parts, "INF")
 
 
 def _run(
     kernels: dict[str, Threads],
-    arguments: Sequence[Tensor],
+    arguments: Mapping[str, Tensor | None],
     results: Sequence[Tensor],
     likes: dict[str, str],
 ) -> list[str]:
-    body = ['"""The tensors are in tile layout, and their padding may be anything but NaN.', ""]
-    body += [f"{each.name}: {each.dtype}, {each.shape}, {each.spec.memory}" for each in arguments]
+    body = ['"""The tensors are in tile layout, and their padding holds finite numbers.', ""]
+    for name, each in arguments.items():
+        body.append(
+            f"{name}: " + (f"{each.dtype}, {each.shape}, {each.spec.memory}" if each else "unused")
+        )
     body.append('"""')
     buffers = [x for threads in kernels.values() for x in threads.buffers.all if x.like is None]
     for dtype in dict.fromkeys(each.dtype for each in buffers):
         shapes = [each.shape for each in buffers if each.dtype == dtype]
-        shape = tuple(TILE * max(side) for side in zip(*shapes, strict=True))
+        *leading, down, across = map(max, zip(*shapes, strict=True))
+        shape = *leading, TILE * down, TILE * across
         body += ["# Buffers take their dtype from a tensor."] * (dtype == buffers[0].dtype)
         body += _empty(likes[dtype], TensorSpec(shape, dtype, "tile"))
-    made, last_use = set(arguments), {x: name for name, each in kernels.items() for x in each.used}
+    made, last_use = (
+        set(arguments.values()),
+        {x: name for name, each in kernels.items() for x in each.used},
+    )
     for name, threads in kernels.items():
         body += [""] * (body[-1] != '"""')
         for tensor in (each for each in threads.used if each not in made):
@@ -161,7 +227,7 @@ def _run(
         body += [f"del {', '.join(freed)}"] * (bool(freed) and name != [*kernels][-1])
     returned = [each.name for each in results]
     body += [f"return ({returned[0]},)"] if len(returned) == 1 else call("return (", returned, 4)
-    *head, last = call("def run(", ["device", *(each.name for each in arguments)], 1)
+    *head, last = call("def run(", ["device", *arguments], 1)
     return [*head, f"{last}:", *indented(body)]
 
 
@@ -217,6 +283,9 @@ def _constant(tensor: Tensor) -> list[str]:
             base64.b64encode(zlib.compress(flat.tobytes())).decode(),
         )
         lines = [f'"{text[at : at + WIDTH - 10]}"' for at in range(0, len(text), WIDTH - 10)]
-    name, shape = tensor.name, (-1, *(1 if k is None else tensor.shape[k] for k in tensor.sides))
+    name, shape = (
+        tensor.name,
+        (*tensor.leading, -1, *(1 if k is None else tensor.shape[k] for k in tensor.sides)),
+    )
     upload = f"{name} = tiled({name}.reshape{shape}, ttnn.{tensor.dtype}, device)"
     return [f"{name} = {head}", *indented(lines), close, upload]

@@ -108,6 +108,8 @@ def _summary(threads: Threads) -> str:
     text += f"{len(threads.work.work)} of {by(split.grid)} cores. "
     text += f"Shapes and slices count {TILE} x {TILE} tiles. "
     text += f"The buffers take {threads.buffers.bytes:,} bytes of L1."
-    if any(blocks.counts[each] % span for each, span in blocks.spans.items()):
-        text += " The last unit along an axis overlaps the one before, to keep its blocks whole."
+    if not blocks.planned.streams:
+        text += " The plan has no such kernel: TT-Lang needs it to move single rows of tiles."
+    if departures := "; ".join(dict.fromkeys(blocks.departures())):
+        text += f" Unlike in the plan, {departures}."
     return text

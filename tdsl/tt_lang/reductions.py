@@ -54,7 +54,7 @@ def reduction(
     name, value = part.combiner.name, part.values[0]
     deep = [each for each in tiled if each in step.stage.serial]
     if name == "softmax_mean" and not deep:
-        return _merged_softmax(*part.values, edges(tiled))
+        return _merged_softmax(part.values, edges(tiled))
     if name == "sum" and len(deep) == 1 and (part.is_product or len(tiled) > 2):
         product = _product(value, deep[0], target)
         if product is not None:
@@ -76,47 +76,42 @@ def reduction(
 
 
 def _product(value: Expr, deep: Expr, target: Frame) -> Expr | None:
-    conditions, factors = [], []
-
-    def take(factor: Expr, axes: set[Expr | None]) -> None:
-        if factor.op == "select" and factor.args[2] is number(0):
-            conditions.append(factor.args[0])
-            take(factor.args[1], axes)
-        elif factor.op == "multiply" and (axes <= factor.free or not factors and factor is bare):
-            for each in factor.args:
-                take(each, axes)
-        else:
-            factors.append(factor)
-
-    bare = value
-    while bare.op == "select" and bare.args[2] is number(0):
-        bare = bare.args[1]
-    for row, column in (target, target[::-1]):
-        conditions[:], factors[:] = [], []
-        take(value, {row, column} - {None})
-        is_right = [column in x.free if row is None else row not in x.free for x in factors]
-        sides = []
-        for side, (frame, other) in enumerate((((row, deep), column), ((deep, column), row))):
-            own = [x for x, right in zip(factors, is_right, strict=True) if right == side]
-            if not own or any(other in each.free for each in own):
-                break
-            holds = both([*(x for x in conditions if other not in x.free), *edges([deep])])
-            whole = guarded(select(holds, reduce(multiply, own), 0), edges(frame))
-            sides.append((whole, frame))
-        if len(sides) == 2 and not any({row, column} <= each.free for each in conditions):
-            return framed("matmul", *sides)
-    return None
+    """If each factor, and each condition that makes it zero, belongs to a row or to a column."""
+    row, column = target
+    conditions, factors = _factors(value, {row, column} - {None})
+    on_right = [column in each.free if row is None else row not in each.free for each in factors]
+    sides = []
+    for is_right, frame, other in ((False, (row, deep), column), (True, (deep, column), row)):
+        own = [each for each, right in zip(factors, on_right, strict=True) if right is is_right]
+        if not own or any(other in each.free for each in own):
+            return None
+        holds = both([*(each for each in conditions if other not in each.free), *edges([deep])])
+        sides.append((guarded(select(holds, reduce(multiply, own), 0), edges(frame)), frame))
+    return None if any({row, column} <= x.free for x in conditions) else framed("matmul", *sides)
 
 
-def _merged_softmax(top: Expr, total: Expr, mean: Expr, padding: list[Expr]) -> Reduction:
+def _factors(value: Expr, axes: set[Expr | None]) -> tuple[list[Expr], list[Expr]]:
+    """The conditions under which it is not zero, and its factors, as far as they span `axes`."""
+    if value.op == "select" and value.args[2] is number(0):
+        conditions, factors = _factors(value.args[1], axes)
+        return [value.args[0], *conditions], factors
+    if value.op == "multiply" and axes <= value.free:
+        left, right = (_factors(each, axes) for each in value.args)
+        return left[0] + right[0], left[1] + right[1]
+    return [], [value]
+
+
+def _merged_softmax(terms: Sequence[Expr], padding: list[Expr]) -> Reduction:
     """Each term is the largest score of a chunk of keys, its weights' sum and its weighted mean."""
+
+    top, total, mean = terms
 
     def combine(state: Sequence[Expr]) -> list[Expr]:
         largest = operation("maximum", state[0], top)
         old, new = (operation("exp", subtract(x, finite(largest))) for x in (state[0], top))
         weight = multiply(new, total)
-        terms = zip(state[1:], (weight, multiply(weight, mean)), strict=True)
-        return [largest, *(add(multiply(kept, old), term) for kept, term in terms)]
+        pairs = zip(state[1:], (weight, multiply(weight, mean)), strict=True)
+        return [largest, *(add(multiply(kept, old), term) for kept, term in pairs)]
 
     def finish(state: Sequence[Expr]) -> Expr:
         return divide(state[2], select(both(padding), state[1], 1))

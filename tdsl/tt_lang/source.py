@@ -97,12 +97,12 @@ def for_thread(program: Sequence[Code], thread: str) -> list[str]:
         if not code.text:
             notes = ["", *code.notes] if code.notes and body else []
             lines = [*notes, *body, *lines]
-        elif code.thread or body or (not code.body and _mentions(lines, code.binds)):
+        elif code.thread or body or (not code.body and mentions(lines, code.binds)):
             lines = [*code.text.split("\n"), *indented(body[body[:1] == [""] :]), *lines]
     return lines
 
 
-def _mentions(lines: Sequence[str], names: Sequence[str]) -> bool:
+def mentions(lines: Sequence[str], names: Sequence[str]) -> bool:
     text = "\n".join(each for each in lines if not each.lstrip().startswith("#"))
     return any(re.search(rf"\b{name}\b", text) for name in names)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INDEX
+from tdsl.ir.dtypes import BOOL, FLOAT32, INDEX
 from tdsl.ir.errors import ScheduleError
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import cast, evaluate, read
@@ -22,9 +22,10 @@ from tdsl.ir.stages.storage import Layout, Storage
 from tdsl.schedule.tiled.costs import multicast
 from tdsl.schedule.tiled.geometry import length_of, logical_indices
 from tdsl.schedule.tiled.planning import TiledKernel
+from tdsl.schedule.tiled.search import Choice
 from tdsl.tt_lang import values
 from tdsl.tt_lang.source import Names, text_at
-from tdsl.tt_lang.tensors import Tensor
+from tdsl.tt_lang.tensors import FORMATS, Tensor
 from tdsl.tt_lang.values import NO, YES, both, inequality, number, operation, select
 
 _RESULTS = {"sum": "total", "max": "largest", "min": "smallest", "softmax_mean": "attended"}
@@ -44,6 +45,13 @@ class Step:
         return *self.stage.axes, *self.stage.serial
 
 
+@dataclass(eq=False)
+class Launch:
+    name: str
+    choice: Choice
+    steps: list[Step]
+
+
 def refusal(what: str, sources: Sequence[Source], remedy: str = "", op: str = "") -> ScheduleError:
     """It names the call among `sources` that is most like `op`, or else the last."""
     like = [each for each in sources if op and op in each.function.replace("arc", "a")]
@@ -60,8 +68,10 @@ class Translator:
         self.storage, self.scalars, self.names = storage, scalars, names
         self.tensors: dict[Expr, Tensor] = {}
         self.sources: Sequence[Source] = ()
+        self.lowest: dict[Expr, float] = {}  # for buffers that are known not to be negative
+        self.unsafe: set[Expr] = set()  # buffers that may hold NaN even if no argument does
         for each in storage.arguments:
-            self._declare(each, storage.layouts[each].shape, "argument").name = names.new(each.name)
+            self._declare(each, storage.layouts[each].shape, "argument")
         for each, shape in storage.results:
             self._declare(each, shape, "result")
 
@@ -71,11 +81,12 @@ class Translator:
         dtype = spec.dtype if spec and isinstance(spec.dtype, BlockFloat) else source.dtype.numpy
         is_truth = source.dtype is BOOL and role not in ("argument", "result")
         tensor = Tensor(source.name, extents, "bfloat16" if is_truth else dtype.name, role, spec)
-        if role == "constant" and tensor.dtype != "bfloat16":
-            tensor.dtype = "float32"
+        if not tensor.is_given and tensor.dtype not in FORMATS:
+            is_float = role == "constant" or source.dtype.is_float
+            tensor.dtype = "float32" if is_float else tensor.dtype
         return self.tensors.setdefault(source, tensor)
 
-    def steps(self, kernel: TiledKernel) -> list[Step]:
+    def launch(self, kernel: TiledKernel) -> Launch:
         choice, steps = kernel.choice, []
         swept = choice.sweep.steps if choice.sweep else range(0)
         for place, stream in enumerate(choice.streams):
@@ -91,7 +102,7 @@ class Translator:
             steps.append(Step(stage, stream.blocks, frozenset(sent), place in swept))
         if swept:
             _end_sweep(steps, swept)
-        return steps
+        return Launch(kernel.name, choice, steps)
 
     def _part(self, part: Part, is_swept: bool) -> Part:
         name = part.combiner.name if part.combiner else None
@@ -99,7 +110,13 @@ class Translator:
             raise refusal(f"the reduction {name}", self.sources, op=name)
         terms = _Terms(self, is_swept)
         targets = tuple(map(self.access, part.targets))
-        return replace(part, targets=targets, values=tuple(terms.of(x) for x in part.values))
+        part = replace(part, targets=targets, values=tuple(terms.of(x) for x in part.values))
+        value, source = part.values[0], targets[0].buffer
+        self.lowest[source] = min(values.lowest(value, self.lowest), 0)
+        is_made = any(map(values.may_leave_domain, postorder([value])))
+        if name is None and (is_made or not self.unsafe.isdisjoint(value.free)):
+            self.unsafe.add(source)
+        return part
 
     def access(self, access: Expr) -> Expr:
         """Without its mask, and with an index for each axis of the user's array."""
@@ -111,7 +128,7 @@ class Translator:
             self._declare(source, storage.layouts[source].shape, role)
             self.tensors[source].values = storage.constants.get(source)
         tensor, indices = self.tensors[source], logical_indices(access, storage)
-        if tensor.dtype not in ("float32", "bfloat16", "bfloat8_b"):
+        if tensor.dtype not in FORMATS:
             raise refusal(
                 f"a tensor of {tensor.dtype}", self.sources, "use float32, bfloat16 or bfloat8_b"
             )
@@ -189,20 +206,17 @@ def _literal(value: Any, like: Expr) -> Expr:
 
 
 def _end_sweep(steps: list[Step], swept: range) -> None:
-    def change(step: Step, value: Expr) -> Step:
-        part = replace(step.stage.parts[0], values=(value,))
-        return replace(step, stage=replace(step.stage, parts=(part,)))
-
-    top, first = steps[swept.stop].stage, steps[swept.stop]
-    value, later = top.values[0], [x for each in steps[swept.stop :] for x in each.stage.reads]
+    """Adapt the step after a sweep, which divides the weighted sum by the sum of the weights."""
+    stage = steps[swept.stop].stage
+    value, later = stage.values[0], [x for each in steps[swept.stop :] for x in each.stage.reads]
+    carried = [each for place in swept for each in steps[place].stage.targets]
     before = (each for step in steps[: swept.start] for each in step.stage.targets)
-    carried = {each for place in swept for each in steps[place].stage.targets}.intersection(before)
-    unread = carried.difference(later)
+    unread = [each for each in before if each in carried and each not in later]
     if not unread:  # the keys come in chunks, and all of this one's may be masked
         value = values.divide(value.args[0], operation("maximum", value.args[1], 1))
-    for each in unread:  # a block has to be read before it is popped
+    for each in unread:  # this changes nothing, but a block has to be read before it is popped
         value = operation("maximum", value, operation("minimum", each, NO))
-    steps[swept.stop] = change(first, value)
+    steps[swept.stop].stage = replace(stage, parts=(replace(stage.parts[0], values=(value,)),))
 
 
 class _Terms:
@@ -223,15 +237,15 @@ class _Terms:
         if op == "constant":
             return _literal(expr.value, expr)
         if op == "read":
-            is_known = _conjuncts(expr.mask) <= _conjuncts(known) | {TRUE}
-            mask = YES if is_known else self.of(expr.mask)
+            mask = both(self.of(x) for x in _conjuncts(expr.mask) if x not in _conjuncts(known))
             return select(mask, owner.access(expr), NO if expr.dtype is BOOL else 0)
         if op in ("less", "equal") and args[0].dtype is INDEX and _is_affine(args[1] - args[0]):
             gap = args[1] - args[0]
             return inequality(gap - 1) if op == "less" else both(map(inequality, (gap, -gap)))
-        foreign = [x.dtype for x in (expr, *args) if x.dtype not in (FLOAT32, BFLOAT16, BOOL)]
-        read_from = (each for each in expr.free if each.op == "buffer")
-        if all(each in owner.storage.constants for each in read_from) and (foreign or not args):
+        foreign = [x.dtype for x in (expr, *args) if not (x.dtype.is_float or x.dtype is BOOL)]
+        read_from = [each for each in expr.free if each.op == "buffer"]
+        is_known = all(each in owner.storage.constants for each in read_from)
+        if is_known and (foreign or not read_from):
             return owner.table(expr)
         if foreign:
             for each in accesses([expr]):
@@ -245,9 +259,11 @@ class _Terms:
         ):
             return values.finite(self.of(args[2], known))
         if op == "where":
-            return select(
-                self.of(args[0]), self.of(args[1], known & args[0]), self.of(args[2], known)
-            )
+            sides = self.of(args[1], known & args[0]), self.of(args[2], known)
+            if owner.unsafe.isdisjoint(args[1].free | args[2].free):
+                return select(self.of(args[0]), *sides)
+            # Only TT-Lang's own `where` can leave out a NaN that is stored already.
+            return operation("where", select(self.of(args[0]), 1, 0), *sides)
         if op == "cast" and expr.dtype is BOOL:
             return self.of(cast(args[0], FLOAT32).differs(0), known)
         operands = [self.of(each, known) for each in args]
@@ -255,7 +271,7 @@ class _Terms:
             return select(operands[0], 1, 0) if args[0].dtype is BOOL else operands[0]
         op = _TRUTHS.get(op, op) if args[0].dtype is BOOL else op
         if op in values.FUNCTIONS or op in values.OPERATORS or op == "negative":
-            return operation(op, *operands)
+            return values.marked(operation(op, *operands), owner.lowest)
         if op in values.COMPOSED and (composed := values.COMPOSED[op](*operands)) is not None:
             return composed
         name = (
@@ -264,11 +280,9 @@ class _Terms:
         raise refusal(f"the function {name}", owner.sources, op=name)
 
 
-def _conjuncts(condition: Expr) -> set[Expr]:
-    found = postorder([condition], lambda each: each.op != "bitwise_and")
-    return {condition, *(x for each in found for x in each.args)} - {
-        each for each in postorder([condition]) if each.op == "bitwise_and"
-    }
+def _conjuncts(condition: Expr) -> list[Expr]:
+    is_joint = condition.op == "bitwise_and"
+    return [x for each in condition.args for x in _conjuncts(each)] if is_joint else [condition]
 
 
 def _is_affine(position: Expr) -> bool:

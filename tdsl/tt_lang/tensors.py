@@ -15,6 +15,8 @@ from tdsl.ir.expr.expression import REMEMBERED, Expr, axis
 from tdsl.ir.specs import TILE, Memory, TensorSpec, tiles_in
 from tdsl.schedule.tiled.geometry import length_of
 
+FORMATS = ("float32", "bfloat16", "bfloat8_b")
+
 Frame: TypeAlias = tuple[Expr | None, Expr | None]  # the axes that run down a block, and across
 
 
@@ -32,6 +34,7 @@ class Tensor:
     planned: TensorSpec | None
     values: np.ndarray[Any, Any] | None = None
     plane: tuple[int | None, int | None] | None = None
+    leading: tuple[int, ...] = ()  # ones in front of that matrix, if blocks have them too
 
     def __post_init__(self) -> None:
         if self.is_given:
@@ -62,7 +65,7 @@ class Tensor:
         if self.is_given:
             return self.shape
         planes = math.prod(self.shape[each] for each in self.stacked)
-        return planes * self.tiles[0] * TILE, self.tiles[1] * TILE
+        return *self.leading, planes * self.tiles[0] * TILE, self.tiles[1] * TILE
 
     @property
     def spec(self) -> TensorSpec:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from tdsl.ir.dtypes import FLOAT32, INDEX
 from tdsl.ir.expr.algebra import evaluate, maximum, minimum, substitute
-from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, postorder, variable
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, variable
 from tdsl.ir.specs import TILE, tiles_in
 from tdsl.ir.stages.stage import Kind
 from tdsl.schedule.tiled.splits import Core
@@ -20,9 +21,8 @@ from tdsl.tt_lang.expressions import Printer, Term
 from tdsl.tt_lang.layouts import moves_elements, widest
 from tdsl.tt_lang.reductions import edges, reduction
 from tdsl.tt_lang.source import COMPUTE, READER, WRITER, Code, Names, let, loop, quoted
-from tdsl.tt_lang.steps import Step
 from tdsl.tt_lang.tensors import Frame, Tensor
-from tdsl.tt_lang.values import NO, YES, both, guarded, select
+from tdsl.tt_lang.values import both, guarded, select
 from tdsl.tt_lang.work import Work
 
 
@@ -164,7 +164,8 @@ class _StepCode:
             raise moves_elements(self.step)
         if stage.kind is Kind.MAP:
             values = [guarded(each, edges(self.tiled)) for each in stage.values]
-            start, body, finish = [], self._store(list(zip(values, frames, strict=True))), []
+            start, finish = list[Code](), list[Code]()
+            body = self._store(list(zip(values, frames, strict=True)))
         else:
             start, body, finish = self._reduce(frames, outside < len(self.loops))
         for level in reversed(range(len(self.taking))):
@@ -199,8 +200,8 @@ class _StepCode:
                 result = found.finish(state)
             else:
                 result = found.combine([variable("", FLOAT32)])[0].args[1]
-            if not (part.is_sum or self.step.is_swept) and self._has_infinity():
-                result = select(both(edges(frame)), result, 0)  # or a later step makes a NaN
+            if not (part.is_sum or self.step.is_swept):
+                result = select(both(edges(frame)), result, 0)  # infinity would soon make a NaN
             results.append((result, frame))
         lines, texts = self._format(empty)
         start = [
@@ -218,10 +219,6 @@ class _StepCode:
             return start, body, []
         return start, body, self._store(results)
 
-    def _has_infinity(self) -> bool:
-        values = (each for step in self.threads.steps for each in step.stage.values)
-        return any(each is NO or each is YES for each in postorder(values))
-
     def _is_epilogue_next(self) -> bool:
         """Whether the one block of a product is read only by the next step, so needs no buffer."""
         threads, (source,), after = self.threads, self.stage.written, self.place + 1
@@ -233,11 +230,10 @@ class _StepCode:
         )
 
     def _block_name(self, stem: str) -> str:
-        name = f"{stem}_blk"
-        while self.threads.label(name) in {*self.own_names, *self.threads.in_hand.values()}:
-            name = f"new_{name}"
-        self.own_names.add(self.threads.label(name))
-        return self.threads.label(name)
+        taken = {*self.own_names, *self.threads.in_hand.values()}
+        names = (self.threads.label(f"{stem}_blk{k if k > 1 else ''}") for k in itertools.count(1))
+        self.own_names.add(name := next(each for each in names if each not in taken))
+        return name
 
     def _store(self, terms: Sequence[Term]) -> list[Code]:
         threads = self.threads
@@ -310,7 +306,7 @@ class _StepCode:
     def _read_mask(self, expr: Expr, frame: Frame) -> str:
         threads, shape = self.threads, self.blocks.shape(self.step, frame)
         masks, entry = masks_for(expr.args[0], frame, shape, self.corner)
-        stem = {(0, 1): "column_mask", (1, 0): "row_mask"}.get(tuple(map(abs, masks.steps)), "mask")
+        stem = "mask" if all(masks.steps) else "row_mask" if masks.steps[0] else "column_mask"
         if masks not in threads.masks:
             threads.masks[masks] = threads.names.new(f"{stem}s")
         table, block = threads.masks[masks], self._block_name(stem)
@@ -319,7 +315,8 @@ class _StepCode:
         if entry.args and entry.op != "axis":
             self.taking[self._level(expr)].append(let(threads.label("entry"), entry))
             entry = variable(threads.label("entry"), INDEX)
-        where = f"{_range(entry * shape[0], shape[0])}, {_range(ZERO, shape[1])}"
+        starts = *(ZERO for _ in shape[2:]), entry * shape[-2], ZERO
+        where = ", ".join(map(_range, starts, shape))
         self._take(
             expr, name, block, READER, [Code(f"ttl.copy({table}[{where}], {block}).wait()", READER)]
         )
@@ -327,13 +324,13 @@ class _StepCode:
 
     def _read_tensor(self, access: Expr) -> str:
         tensor, source = self.tensors[access.buffer], access.buffer
-        leading = len(tensor.stored_shape) - 2
+        leading = len(tensor.stored_shape) - 2 - len(self.blocks.leading)
         shape = (1,) * leading + self.blocks.shape(self.step, tensor.frame(access))
         # What this kernel has written is fetched by the thread that knows it has arrived.
         thread = WRITER if source in self.threads.written else READER
         name = self._buffer(tensor, shape, BLOCKS_DEEP, (thread, COMPUTE))
         block = self._block_name(tensor.name)
-        filling = [Code(f"ttl.copy({self._slice(access, leading > 0)}, {block}).wait()", thread)]
+        filling = [Code(f"ttl.copy({self._slice(access, is_read=True)}, {block}).wait()", thread)]
         is_term = not access.free.isdisjoint(self.stage.serial)
         if thread == READER and is_term and source in self.step.multicast:
             filling = self._multicast(access, block, filling)
@@ -405,27 +402,27 @@ class _StepCode:
         others = (each for each in self.stage.reads if each.buffer is access.buffer)
         return all(each is access or each in self.leaves for each in others)
 
-    def _slice(self, access: Expr, keeps_rank: bool = False) -> str:
+    def _slice(self, access: Expr, is_read: bool = False) -> str:
         """A block that a mask leaves out is read from the nearest place inside the tensor."""
         tensor, starts = self.tensors[access.buffer], {}
-        lengths = dict(
-            zip(tensor.sides, self.blocks.shape(self.step, tensor.frame(access)), strict=True)
-        )
+        shape = self.blocks.shape(self.step, tensor.frame(access))[-2:]
+        lengths = dict(zip(tensor.sides, shape, strict=True))
         for place, (position, length) in enumerate(zip(access.indices, tensor.shape, strict=True)):
-            granule = TILE if place in tensor.sides else 1
+            granule = TILE if place in lengths else 1
             starts[place] = substitute(position, self.corner) // granule
             if strays(position, length):
                 last = tiles_in(length, granule) - lengths.get(place, 1)
                 starts[place] = minimum(maximum(starts[place], 0), last)
         down, across = (ZERO if each is None else starts[each] for each in tensor.sides)
-        shape = self.blocks.shape(self.step, tensor.frame(access))
-        leading = [_range(starts[k], 1) if keeps_rank else str(starts[k]) for k in tensor.stacked]
+        leading = [starts[each] for each in tensor.stacked]
         if not tensor.is_given:
-            plane, leading = ZERO, []
+            plane, leading = ZERO, [ZERO for _ in tensor.leading]
             for each in tensor.stacked:
                 plane = plane * tensor.shape[each] + starts[each]
             down += plane * tensor.tiles[0]
-        return f"{tensor.name}[{', '.join([*leading, *map(_range, (down, across), shape)])}]"
+        keeps_rank = is_read or self.blocks.leading
+        texts = [_range(each, 1) if keeps_rank else str(each) for each in leading]
+        return f"{tensor.name}[{', '.join([*texts, *map(_range, (down, across), shape)])}]"
 
 
 def _range(start: Expr, length: int) -> str:

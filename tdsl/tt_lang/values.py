@@ -8,7 +8,7 @@ an operation that could make one is given a harmless operand wherever its result
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 
 from tdsl.ir.dtypes import FLOAT32
@@ -88,6 +88,37 @@ def finite(largest: Expr) -> Expr:
     return operation("maximum", largest, -3e38)
 
 
+_SAFE = "safe"  # marks an operation whose operand is known to be in its domain
+
+
+def lowest(expr: Expr, known: Mapping[Expr, float]) -> float:
+    """A bound that is 0 or more, or else -1. `known` has those of some buffers."""
+    if expr.op in ("constant", "read"):
+        return float(expr.value if expr.is_constant else known.get(expr.buffer, -1))
+    if expr.op in ("square", "abs", "relu", "exp", "exp2", "sigmoid", "sqrt"):
+        return 0
+    if expr.op in ("add", "multiply", "divide", "select"):
+        last = lowest(expr.args[-1], known)
+        first = lowest(expr.args[-2], known) if last >= 0 else -1
+        return -1 if first < 0 else first + last if expr.op == "add" else 0
+    return -1
+
+
+def marked(expr: Expr, known: Mapping[Expr, float]) -> Expr:
+    """With a mark if its operand cannot leave its domain, as in `1 / sqrt(x * x + 1e-5)`."""
+    if expr.op not in _PARTIAL - {"asin", "acos"}:
+        return expr
+    operand = expr.args[-1]
+    is_root = operand.op == "sqrt" and lowest(operand.args[0], known) > 0
+    least = lowest(operand, known)
+    is_safe = is_root or least > 0 or (least == 0 and expr.op == "sqrt")
+    return make(expr.op, FLOAT32, expr.args, _SAFE) if is_safe else expr
+
+
+def may_leave_domain(expr: Expr) -> bool:
+    return expr.op in _PARTIAL and expr.value is None and not expr.args[-1].is_constant
+
+
 def guarded(root: Expr, padding: Iterable[Expr] = ()) -> Expr:
     """`root`, making no NaN on a side that is not selected, nor where one of `padding` is false."""
     edges = tuple(padding)
@@ -105,11 +136,11 @@ def guarded(root: Expr, padding: Iterable[Expr] = ()) -> Expr:
         else:
             args = [visit(each, taken) for each in expr.args]
         real = [each for each in edges if each.free <= args[-1].free]
-        if expr.op in _PARTIAL and not args[-1].is_constant:
+        if may_leave_domain(expr):
             args[-1] = select(both([*real, *taken]), args[-1], 1)
         elif expr.op in _OVERFLOWING:
             args[-1] = select(both(real), args[-1], NO)
-        done[expr, taken] = make(expr.op, FLOAT32, tuple(args))
+        done[expr, taken] = make(expr.op, FLOAT32, tuple(args), expr.value)
         return done[expr, taken]
 
     return visit(root, ())

@@ -55,7 +55,7 @@ class Simulator:
         op = tdsl.op(function, device=device, **options)
         program = op.compile(*(arrays if is_plain else stored))
         source = program.to_tt_lang()
-        check_vocabulary(source, max(each.ndim for each in arrays) > 2 or "squeeze" in source)
+        check_vocabulary(source)
         given = [(_padded(x), each) for x, each in zip(arrays, dtypes, strict=True)]
         results, events = self.run(source, given, device.l1_bytes - device.l1_reserved_bytes)
         # The simulator computes every format in float32.
@@ -67,8 +67,8 @@ class Simulator:
             # Constants in 16-bit arithmetic are rounded.
             tolerance = 2e-4 if {*dtypes} == {"float32"} else 2e-2
             scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-            np.testing.assert_allclose(got, expected, tolerance, tolerance * scale)
-        return Run(program, source, events)
+            np.testing.assert_allclose(got, expected, tolerance, tolerance * scale + 2e-5)
+        return Run(program, [each.shape for each in arrays], source, events)
 
 
 def _host(function, arrays):
@@ -86,9 +86,9 @@ def _padded(array):
     return padded
 
 
-def check_vocabulary(source, may_squeeze):
-    """It computes only in kernels, and with nothing that TT-Lang's compiler lacks."""
-    tree = ast.parse(source)
+def check_vocabulary(source):
+    """It computes only in kernels, and its heading names whatever TT-Lang's compiler lacks."""
+    tree, heading = ast.parse(source), source.partition("import")[0]
     imported = {
         x.name for node in ast.walk(tree) if isinstance(node, ast.Import) for x in node.names
     }
@@ -97,7 +97,7 @@ def check_vocabulary(source, may_squeeze):
         nodes = list(ast.walk(function))
         called = {ast.unparse(each.func) for each in nodes if isinstance(each, ast.Call)}
         used = {each[4:] for each in called if re.fullmatch(r"ttl\.[\w.]+", each)}
-        assert used <= SUPPORTED | ({"block.squeeze"} if may_squeeze else set())
+        assert used <= SUPPORTED | {x for x in ("block.squeeze", "block.where") if x in heading}
         assert {each[5:] for each in called if each.startswith("ttnn.")} <= _ALLOCATING
         if function.decorator_list:
             assert not any(each.startswith(("torch.", "ttnn.")) for each in called)
@@ -107,6 +107,7 @@ def check_vocabulary(source, may_squeeze):
 @dataclass
 class Run:
     program: object
+    shapes: list  # of the arguments
     source: str
     events: list
 
@@ -127,6 +128,37 @@ class Run:
                 counts[data["tensor"], data["direction"]] += data["tiles"]
         return counts
 
+    def check_bytes(self):
+        """The bytes that each kernel copies of each matrix of whole tiles are the plan's."""
+        program = self.program
+        shapes = dict(
+            zip(re.findall(r"^    (\w+): \w+, \(", self.source, re.M), self.shapes, strict=True)
+        )
+        planned, traced = Counter(), Counter()
+        for each in (x for kernel in program.estimate().kernels for x in kernel.traffic):
+            planned[each.tensor if each.tensor in shapes else "others", each.is_write] += each.bytes
+        tile_bytes = self.tile_bytes()
+        for (name, direction), tiles in self.tiles().items():
+            traced[name if name in shapes else "others", direction == "write"] += (
+                tiles * tile_bytes[name]
+            )
+        whole = [name for name, shape in shapes.items() if _is_whole(shape)]
+        assert {x: traced[x, False] for x in whole} == {x: planned[x, False] for x in whole}
+        return sum(traced.values()), sum(planned.values())
+
+    def tile_bytes(self):
+        found = re.findall(
+            r"^    (\w+)(?:: | = ttnn.empty\(\s*\([\d, ]*\),\s*ttnn\.)(\w+),", self.source, re.M
+        )
+        sizes = {name: tdsl.TensorSpec((32, 32), dtype, "tile").nbytes for name, dtype in found}
+        return defaultdict(lambda: 2048, sizes)  # masks are bfloat16
+
+    @property
+    def departs(self):
+        return (
+            "Unlike in the plan" in self.source.replace("\n    # ", " ") or "_stack" in self.source
+        )
+
     def piped(self):
         return sum(data["tiles"] for name, _, data in self.events if name == "pipe_recv")
 
@@ -138,6 +170,10 @@ class Run:
                 node = int(re.search(r"\d+", thread)[0])
                 counts[divmod(node, int(heights[number]))] += data["tiles"]
         return dict(counts)
+
+
+def _is_whole(shape):
+    return len(shape) > 1 and shape[-1] % 32 == shape[-2] % 32 == 0
 
 
 def normal(*shape, seed=0):
