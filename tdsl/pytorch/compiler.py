@@ -16,7 +16,9 @@ import tdsl
 from tdsl.pytorch.decompositions import decompositions, mark_fresh_draws
 from tdsl.pytorch.partition import Partition
 from tdsl.pytorch.segments import Segment
+from tdsl.pytorch.tensors import value_of
 from tdsl.pytorch.updates import update_early
+from tdsl.schedule.targets import target_for
 
 _DEFAULTS = {"device": "cpu", "fallback": True}
 
@@ -46,6 +48,7 @@ def backend(
         raise ValueError(f"unknown options {unknown}; tdsl takes {' and '.join(_DEFAULTS)}")
     device = settings["device"]
     device = tdsl.Device.named(device) if isinstance(device, str) else device
+    partition_of = functools.partial(Partition, is_modeled=target_for(device).is_modeled)
     default_float = torch.get_default_dtype()  # Dynamo compiles again if it changes
     reported: set[str] = set()
 
@@ -64,17 +67,21 @@ def backend(
     def split(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         # Both directions at once: one warning, and no error half way through a step.
         graphs = min_cut_rematerialization_partition(joint, *args, **kwargs)
-        report(list(dict.fromkeys(name for each in graphs for name in Partition(each).lacking)))
+        report(list(dict.fromkeys(name for each in graphs for name in partition_of(each).lacking)))
         return graphs
 
     def compile_graph(
         name: str, graph: GraphModule, inputs: Sequence[Any], keeps_results: bool = True
     ) -> Any:
         update_early(graph.graph, keeps_results)
-        partition = Partition(graph)
+        partition = partition_of(graph)
         report(partition.lacking)
-        segment = functools.partial(Segment, name, device=device, default_float=default_float)
-        return make_boxed_func(partition.build(segment).forward)
+        segment = functools.partial(
+            Segment, name, routines=partition.routines, device=device, default_float=default_float
+        )
+        built = partition.build(segment)
+        _resolve_gradients(built)
+        return make_boxed_func(built.forward)
 
     compile_both = aot_autograd(
         inference_compiler=functools.partial(compile_graph, "forward", keeps_results=False),
@@ -86,3 +93,18 @@ def backend(
     )
     mark_fresh_draws(module)
     return compile_both(module, example_inputs)
+
+
+def _resolve_gradients(module: GraphModule) -> None:
+    """No guard says whether a gradient arrives as a lazy conjugate or negation."""
+    for node in module.graph.find_nodes(op="placeholder"):
+        if node.name.startswith("tangents") and isinstance(value_of(node), torch.Tensor):
+            with module.graph.inserting_after(module.graph.find_nodes(op="placeholder")[-1]):
+                resolved = module.graph.call_function(_resolved)
+            node.replace_all_uses_with(resolved)
+            resolved.args = (node,)
+    module.recompile()
+
+
+def _resolved(x: torch.Tensor) -> torch.Tensor:
+    return x.resolve_conj().resolve_neg()

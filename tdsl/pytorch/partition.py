@@ -13,9 +13,12 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from tdsl.lang.tracer import nested
+from tdsl.pytorch.extents import formula
+from tdsl.pytorch.library import is_routine
+from tdsl.pytorch.lowerings.complex_numbers import takes_complex
 from tdsl.pytorch.lowerings.table import lowering_of
-from tdsl.pytorch.segments import PYTHON_FUNCTIONS, value_of
-from tdsl.pytorch.tensors import DTYPES, has_gaps
+from tdsl.pytorch.segments import PYTHON_FUNCTIONS
+from tdsl.pytorch.tensors import DTYPES, has_gaps, used_results, value_of
 from tdsl.pytorch.updates import base_of, is_update
 
 # Takes inputs, nodes and outputs.
@@ -43,46 +46,63 @@ def _is_free(node: Node) -> bool:
     )
 
 
-def _obstacle(node: Node) -> str | None:
-    """The node's operator, and the reason if there is another, unless it can be lowered."""
+def _obstacle(node: Node, is_modeled: bool) -> tuple[str | None, bool]:
+    """The node's operator, and the reason if there is another, unless it can be lowered.
+
+    Also tells whether it is lowered to a call of PyTorch's routine.
+    """
     name = str(node.args[1] if node.target is with_effects else node.target)
     args, kwargs = map_arg((node.args, node.kwargs), value_of)
-    for each in _tensors([list(args), dict(kwargs), value_of(node)]):
+    tensors = _tensors([list(args), dict(kwargs), value_of(node)])
+    for each in tensors:
         if each.device.type != "cpu":
-            return f"{name} (on {each.device.type})"
-        if each.dtype not in DTYPES or each.layout != torch.strided:
-            return f"{name} ({each.layout if each.dtype in DTYPES else each.dtype})"
-        if each.is_neg():
-            return f"{name} (of a negated view)"
-    if node.target in PYTHON_FUNCTIONS or is_update(node):
-        return None
+            return f"{name} (on {each.device.type})", False
+        is_known = each.dtype in DTYPES and not (is_modeled and each.is_complex())
+        if not is_known or each.layout != torch.strided:
+            return f"{name} ({each.layout if is_known else each.dtype})", False
+    if node.target in PYTHON_FUNCTIONS:
+        return None, False
+    if is_update(node):
+        return (name if args[0].is_conj() or args[0].is_neg() else None), False
     if node.target is aten.as_strided.default and base_of(node).op == "placeholder":
-        return name  # it reads the input's storage, and no guard says where in that the input is
-    lowering = lowering_of(node.target)
-    if lowering is None or _writes(node):
-        return name
-    if lowering.accepts is not None and not lowering.accepts(*args, **kwargs):
-        return f"{name} (with these arguments)"
-    return None
+        return name, False  # it reads the input's storage, and no guard says where in that it is
+    lowering, obstacle = lowering_of(node.target), None
+    if _writes(node):
+        return name, False
+    if lowering is None or (is_modeled and not lowering.is_basic):
+        obstacle = name
+    elif any(x.is_complex() for x in tensors) and not takes_complex(name):
+        obstacle = f"{name} (of complex numbers)"
+    elif (lowering.accepts is not None and not lowering.accepts(*args, **kwargs)) or (
+        lowering.gives is not None and not set(used_results(node)) <= set(lowering.gives)
+    ):
+        obstacle = f"{name} (with these arguments)"
+    if obstacle and not is_modeled and is_routine(node):
+        return None, True
+    return obstacle, False
 
 
 class Partition:
-    """`lacking` names the operators that stay in PyTorch."""
+    """`lacking` names the operators that stay in PyTorch, and a program calls the `routines`."""
 
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, is_modeled: bool) -> None:
         self._module = module
         self._lowered: set[Node] = set()
         self._graph = Graph()
         self._copies: dict[Node, Node] = {}  # in the new graph
         self.lacking: list[str] = []
+        self.routines: set[Node] = set()
         for node in module.graph.nodes:
             if node.op != "call_function":
                 continue
             if node.target is operator.getitem:
                 if node.args[0] in self._lowered:
                     self._lowered.add(node)
-            elif (obstacle := _obstacle(node)) is None:
+                continue
+            obstacle, is_called = _obstacle(node, is_modeled)
+            if obstacle is None:
                 self._lowered.add(node)
+                self.routines.update([node] if is_called else [])
             elif _is_computation(node) and obstacle not in self.lacking:
                 self.lacking.append(obstacle)
         self._free = set(filter(_is_free, self._lowered))
@@ -144,7 +164,7 @@ class Partition:
             for node in self._module.graph.find_nodes(op="placeholder")
             if isinstance(value := value_of(node), torch.SymInt)
         }
-        strides = [n.node.expr if isinstance(n, torch.SymInt) else n for n in expected.stride()]
+        strides = list(map(formula, expected.stride()))
         formulas, symbols = sympy.Tuple(*strides), list(sizes)
         if not formulas.free_symbols <= sizes.keys():
             return result  # a size that comes from data
@@ -172,4 +192,6 @@ def _writes(node: Node) -> bool:
 
 def _is_computation(node: Node) -> bool:
     """Assertions, arithmetic on Python numbers and updates of inputs have nothing to compile."""
+    if node.target is with_effects and node.args[1] is aten._linalg_check_errors.default:
+        return False
     return bool(_tensors(value_of(node))) and not (_is_free(node) or _writes(node))

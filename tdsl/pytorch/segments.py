@@ -7,24 +7,23 @@ import math
 import operator
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import sympy
 import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 import tdsl
-from tdsl.ir.expr.expression import Expr
 from tdsl.ir.graph.nodes import Source
 from tdsl.lang.tracer import nested
 from tdsl.lang.tracer.context import current
 from tdsl.lang.tracer.primitives import as_dtype
-from tdsl.lang.tracer.symbolic import unwrapped
+from tdsl.pytorch.extents import tie_extents
+from tdsl.pytorch.library import call_routine
 from tdsl.pytorch.lowerings.table import lowering_of
-from tdsl.pytorch.tensors import DTYPES, Borrower, inverse, memory_order
+from tdsl.pytorch.tensors import DTYPES, Borrower, inverse, memory_order, value_of
 from tdsl.pytorch.updates import is_update
 from tdsl.runtime.calls.torch_tensors import to_tensor
 
@@ -59,11 +58,6 @@ def record_programs() -> Iterator[list[tdsl.Program]]:
         _recordings[:] = [each for each in _recordings if each is not programs]
 
 
-def value_of(node: Node) -> Any:
-    """What PyTorch inferred: a fake tensor, a symbolic number, or a sequence of them."""
-    return node.meta.get("val")
-
-
 class Segment:
     """Computes `outputs` from `inputs` by way of `nodes`, some of which may update inputs."""
 
@@ -73,16 +67,24 @@ class Segment:
         inputs: Sequence[Node],
         nodes: Sequence[Node],
         outputs: Sequence[Node],
+        routines: Container[Node],
         device: tdsl.Device | str,
         default_float: torch.dtype,
     ) -> None:
         self.__name__ = name
         self._inputs, self._nodes, self._outputs = inputs, nodes, outputs
+        self._routines = routines
         self._default_float = as_dtype(DTYPES[default_float])
         self._updated = {node.args[0] for node in nodes if is_update(node)}
         self._borrowers = [
             Borrower(node in self._updated) if isinstance(value_of(node), torch.Tensor) else _number
             for node in inputs
+        ]
+        # A lazy `conj` or negation is not in memory.
+        self._lazy = [
+            position
+            for position, x in enumerate(map(value_of, inputs))
+            if isinstance(x, torch.Tensor) and (x.is_complex() or x.is_neg())
         ]
         self._orders = [memory_order(value_of(node)) for node in outputs]
         self._inverse_orders = list(map(inverse, self._orders))
@@ -94,7 +96,10 @@ class Segment:
         function.__name__ = function.__qualname__ = name
         self._op = tdsl.op(function, device=device, promotion="torch")
 
-    def __call__(self, *values: Any) -> list[torch.Tensor]:
+    def __call__(self, *given: Any) -> list[torch.Tensor]:
+        values = list(given)
+        for position in self._lazy:
+            values[position] = values[position].resolve_conj().resolve_neg()
         arguments = list(map(operator.call, self._borrowers, values))
         try:
             results = self._op(*arguments)
@@ -126,7 +131,7 @@ class Segment:
                 programs.append(self._programs[key])
 
     def _trace(self, arguments: Sequence[Any]) -> list[tdsl.Tensor]:
-        _tie_extents([value_of(node) for node in self._inputs], arguments)
+        tie_extents([value_of(node) for node in self._inputs], arguments)
         current().default_float = self._default_float
         given = dict(zip(self._inputs, arguments, strict=True))
         # Copies, so that the old values outlast the updates.
@@ -136,6 +141,9 @@ class Segment:
             if is_update(node):
                 tdsl.copyto(given[node.args[0]], values[node.args[1]], casting="unsafe")
                 values[node] = given[node.args[0]]
+            elif node in self._routines:
+                results = call_routine(node, values)
+                values[node] = results[0] if isinstance(value_of(node), torch.Tensor) else results
             else:
                 values[node] = _lower(node, values)
         pairs = zip(self._outputs, self._orders, strict=True)
@@ -151,43 +159,6 @@ def _source_of(node: Node) -> Source | None:
 
 def _number(value: Any) -> Any:
     return value
-
-
-def _tie_extents(examples: Sequence[Any], arguments: Sequence[Any]) -> None:
-    """Tell the trace what PyTorch knows: which extents are fixed, and which follow from others."""
-    pairs: list[tuple[Any, Any]] = []
-    for example, argument in zip(examples, arguments, strict=True):
-        if isinstance(example, torch.Tensor):
-            pairs += zip(example.shape, argument.shape, strict=True)
-        elif isinstance(example, int | torch.SymInt):
-            pairs.append((example, argument))
-    facts = [
-        (n.node.expr if isinstance(n, torch.SymInt) else sympy.Integer(n), m) for n, m in pairs
-    ]
-    symbols = {expr: extent for expr, extent in reversed(facts) if expr.is_Symbol}
-    for expr, extent in facts:
-        with contextlib.suppress(KeyError):
-            # The comparison is a guard, after which the trace has one name for both sides.
-            operator.eq(extent, _evaluate(expr, symbols))
-    changing = (unwrapped(extent) for expr, extent in facts if expr.free_symbols)
-    current().sizes.varying.update(*(each.free for each in changing if isinstance(each, Expr)))
-
-
-_SYMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "Add": lambda *terms: sum(terms),
-    "Mul": lambda *factors: math.prod(factors),
-    "Pow": operator.pow,
-    "FloorDiv": operator.floordiv,
-}
-
-
-def _evaluate(expr: sympy.Expr, symbols: dict[sympy.Expr, Any]) -> Any:
-    """Raises KeyError for a symbol or a function that is not known."""
-    if expr.is_Integer:
-        return int(expr)
-    if expr.is_Atom:
-        return symbols[expr]
-    return _SYMPY_FUNCTIONS[type(expr).__name__](*[_evaluate(arg, symbols) for arg in expr.args])
 
 
 def _lower(node: Node, values: dict[Node, Any]) -> Any:
@@ -210,7 +181,7 @@ def _lower(node: Node, values: dict[Node, Any]) -> Any:
     return list(map(_conformed, nested.leaves(result), expected))
 
 
-def _conformed(result: tdsl.Tensor, expected: torch.Tensor | None) -> tdsl.Tensor:
-    if expected is None or result.dtype == DTYPES[expected.dtype]:
+def _conformed(result: tdsl.Tensor | None, expected: torch.Tensor | None) -> tdsl.Tensor | None:
+    if result is None or expected is None or result.dtype == DTYPES[expected.dtype]:
         return result
     return result.astype(DTYPES[expected.dtype])

@@ -8,11 +8,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from tdsl.ir.dtypes import TENSOR_DTYPES
+from tdsl.ir.dtypes import ALL_DTYPES
 
-DTYPES = {getattr(torch, each.numpy.name): each.numpy for each in TENSOR_DTYPES}
+DTYPES = {getattr(torch, each.numpy.name): each.numpy for each in ALL_DTYPES}
+
+
+def value_of(node: Node) -> Any:
+    """What PyTorch inferred: a fake tensor, a symbolic number, or a sequence of them."""
+    return node.meta.get("val")
+
+
+def used_results(node: Node) -> list[int]:
+    """The positions of those that the graph reads."""
+    if not isinstance(value_of(node), tuple | list):
+        return [0]
+    return sorted({each.args[1] for each in node.users})
 
 
 def memory_order(x: torch.Tensor) -> tuple[int, ...]:
@@ -69,6 +82,6 @@ def _array_at(
         "data": (address, not writable),
         "shape": tuple(shape),
         "strides": tuple(each * dtype.itemsize for each in strides),
-        "typestr": np.dtype(f"u{dtype.itemsize}").str,
+        "typestr": f"|V{dtype.itemsize}",
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(DTYPES[dtype])

@@ -21,6 +21,7 @@ OPERATORS = {".".join(filter(None, (op.name, op.variant_test_name))): op for op 
 UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty"}
 UNINITIALIZED |= {"new_empty_strided", "resize_", "resize_as_"}
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+TOLERANCES |= {torch.complex128: 1e-9, torch.complex64: 1e-4}
 
 
 class NotCompiled(Exception):
@@ -52,7 +53,7 @@ def with_gradients(results, inputs):
     if not outputs or not inputs:
         return results
     torch.manual_seed(1)
-    seeds = [torch.randn(each.shape).to(each.dtype) for each in outputs]
+    seeds = [torch.randn(each.shape, dtype=each.dtype) for each in outputs]
     gradients = torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True)
     return [*results, *gradients]
 
@@ -113,7 +114,7 @@ def check(name, sample, dynamic=False, layout=None):
     actual = with_gradients(compiled(*copies()), inputs)
     for got, wanted in zip(actual, expected, strict=True):
         tolerance = TOLERANCES.get(wanted.dtype, 0)
-        finite = wanted.detach().double().nan_to_num(0, 0, 0).abs()
+        finite = wanted.detach().to(torch.complex128).abs().nan_to_num(0, 0, 0)
         scale = min(max(finite.max().item(), 1), 1e3) if wanted.numel() else 1
         torch.testing.assert_close(
             got, wanted, rtol=tolerance, atol=tolerance * scale / 10, equal_nan=True

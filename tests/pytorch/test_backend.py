@@ -86,8 +86,8 @@ def test_weights_are_neither_copied_nor_kept(monkeypatch):
 
 
 def with_lacking_operators(x):
-    values, order = torch.sort(x * 2)
-    return torch.fft.rfft(values + 1).abs().sum() + torch.sort(x.exp())[0] * order
+    values, order = torch.cummax(x * 2, -1)
+    return (values + 1j).sigmoid().abs().sum() + torch.cummax(x.exp(), -1)[0] * order
 
 
 def test_lacking_operators_are_named_in_one_warning():
@@ -97,15 +97,15 @@ def test_lacking_operators_are_named_in_one_warning():
         actual = torch.compile(with_lacking_operators, backend="tdsl")(x)
         (gradient,) = torch.autograd.grad(actual.sum(), x)
     (message,) = [str(each.message) for each in caught if each.category is FallbackWarning]
-    assert message.count("aten.sort") == 1
-    assert "aten._fft_r2c.default (torch.complex64)" in message
+    assert message.count("aten.cummax") == 1
+    assert "aten.sigmoid.default (of complex numbers)" in message
     assert programs
     expected = with_lacking_operators(x)
     assert_close((actual, gradient), (expected, *torch.autograd.grad(expected.sum(), x)))
 
 
 def test_lacking_operators_raise_without_fallback():
-    with pytest.raises(Exception, match=r"UnsupportedError: tdsl cannot compile aten\.sort"):
+    with pytest.raises(Exception, match=r"UnsupportedError: tdsl cannot compile aten\.cummax"):
         whole(with_lacking_operators)(torch.randn(3, 8))
 
 

@@ -37,7 +37,7 @@ def by_scatter(cache, at, rows):
 
 def before_an_operator_of_pytorch(cache, at, rows):
     cache[:, :, at] = rows
-    return (rows * 2).sort().values + cache[:, :, 4:6]
+    return (rows * 2).cummax(-1).values + cache[:, :, 4:6]
 
 
 @pytest.mark.parametrize(
@@ -62,10 +62,10 @@ def swap(a, b):
 
 
 def old_and_new(a, b):
-    before = a.t()[1:].sort().values
+    before = a.t()[1:].cummax(-1).values
     b += a
     a.mul_(3)
-    return before, a.sort().values + b, a[0], a.clone()
+    return before, a.cummax(-1).values + b, a[0], a.clone()
 
 
 def shifted(a, b):

@@ -71,25 +71,38 @@ def pivots(a: Tensor) -> list[Tensor]:
 
 def solve(a: Tensor, b: Tensor) -> Tensor:
     """The operands have one batch shape, and `b` holds columns."""
-    upper, sides, _ = _eliminate(a, b)
-    is_singular = functools.reduce(operator.or_, [row[0] == 0 for row in upper])
+    solution, diagonal = unchecked_solve(a, b)
+    is_singular = functools.reduce(operator.or_, [each == 0 for each in diagonal])
     add_check(is_singular.any().node, LinAlgError, "Singular matrix")
+    return solution
+
+
+def unchecked_solve(a: Tensor, b: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Also gives the diagonal of U, where a zero means that the matrix is singular."""
+    upper, sides, _ = _eliminate(a, b)
     known: list[Tensor] = []
     for row, side in zip(upper[::-1], sides[::-1], strict=True):
         for column in range(len(known), 0, -1):
             side = side - row[column] * known[column - 1]
         known.insert(0, side / row[0])
-    return stack([moveaxis(each, 0, -1) for each in known], -2)
+    return stack([moveaxis(each, 0, -1) for each in known], -2), [row[0] for row in upper]
 
 
 def cholesky(a: Tensor) -> Tensor:
     """Only the lower triangle is read."""
+    lower, corners = unchecked_cholesky(a)
+    failed = functools.reduce(operator.or_, [each <= 0 for each in corners])
+    add_check(failed.any().node, LinAlgError, "Matrix is not positive definite")
+    return lower
+
+
+def unchecked_cholesky(a: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Also gives the squares of the diagonal, which are positive if the matrix is definite."""
     block, side = moveaxis(a, (-2, -1), (0, 1)), operator.index(a.shape[-1])
-    columns, failed = [], as_tensor(False)
+    columns, corners = [], []
     for done in range(side):
-        corner = block[0, 0].real
-        failed = failed | (corner <= 0)
-        root = sqrt(corner)
+        corners.append(block[0, 0].real)
+        root = sqrt(corners[-1])
         is_first = iota((block.extents[0], *[ONE] * (a.ndim - 2)), lambda i, *_: i.equals(0))
         column = where(is_first, root, block[:, 0] / root)
         block = block[1:, 1:] - column[1:, None] * column[1:].conj()
@@ -102,5 +115,4 @@ def cholesky(a: Tensor) -> Tensor:
             fill=constant(0, a.element),
         )
         columns.append(padded)
-    add_check(failed.any().node, LinAlgError, "Matrix is not positive definite")
-    return fresh(stack(columns, -1))
+    return fresh(stack(columns, -1)), corners

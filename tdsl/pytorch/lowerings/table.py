@@ -18,19 +18,26 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Lowering:
     function: Callable[..., Any]
     accepts: Callable[..., bool] | None  # asked with the same arguments, as fake tensors
+    gives: tuple[int, ...] | None  # the positions of the results that it computes, if not all
+    is_basic: bool  # whether modeled devices have all that it needs
 
 
 # By "aten.add.Tensor" for one overload, or "aten.add" for the others.
 LOWERINGS: dict[str, Lowering] = {}
 
 
-def lowers(names: str, when: Callable[..., bool] | None = None) -> Callable[[Function], Function]:
+def lowers(
+    names: str,
+    when: Callable[..., bool] | None = None,
+    gives: tuple[int, ...] | None = None,
+    is_basic: bool = True,
+) -> Callable[[Function], Function]:
     """Register a function for operators, which are in `aten` unless they start with `prims`."""
 
     def register(function: Function) -> Function:
         for name in names.split():
             key = name if name.startswith("prims.") else f"aten.{name}"
-            LOWERINGS[key] = Lowering(function, when)
+            LOWERINGS[key] = Lowering(function, when, gives, is_basic)
         return function
 
     return register
