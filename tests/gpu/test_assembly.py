@@ -34,14 +34,14 @@ def ptx_of(function, *arguments):
     return tdsl.op(function, device="cuda").compile(*arrays).ir("asm")
 
 
-def assemble(ptx, directory, architecture="sm_90"):
+def assemble(ptx, directory, architecture="sm_90", spills=False):
     (ptxas,) = [each.locate() for each in files("nvidia-cuda-nvcc") if each.stem == "ptxas"]
     (directory / "in.ptx").write_text(ptx)
     command = [ptxas, f"-arch={architecture}", "-v", "in.ptx", "-o", "out.cubin"]
     run = subprocess.run(command, cwd=directory, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    spills = re.findall(r"(\d+) bytes spill", run.stderr)
-    assert spills and set(spills) == {"0"}, run.stderr
+    spilled = re.findall(r"(\d+) bytes spill", run.stderr)
+    assert spills or set(spilled) == {"0"}, run.stderr
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -100,3 +100,14 @@ def test_a_kernel_that_loops_and_fails_assembles(tmp_path, monkeypatch):
         ptx = drivers.op([drivers.launch([loop], 2)]).compile(np.arange(3), 1).ir("asm")
     assert "atom." in ptx
     assemble(ptx, tmp_path)
+
+
+def test_fusion_keeps_within_the_limit_on_parameters(tmp_path):
+    def total(*arrays):
+        return sum(arrays[1:], arrays[0])
+
+    arrays = [np.empty((5, 5, 5, 5, 5), np.float32)[::2, ::2, ::2, ::2, ::2] for _ in range(120)]
+    ptx = tdsl.op(total, device="cuda").compile(*arrays).ir("asm")
+    counts = [head.count(".param") for head in re.findall(r"\.entry [^)]*", ptx)]
+    assert sum(counts) > 544 and max(counts) <= 512
+    assemble(ptx, tmp_path, spills=True)

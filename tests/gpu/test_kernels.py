@@ -276,3 +276,17 @@ def test_complex_numbers_library_calls_and_shapes_from_data():
     z = x + 1j * x[::-1]
     for actual, expected in zip(run(function, z, x), function(z, x), strict=True):
         np.testing.assert_allclose(actual, expected, 1e-12, strict=True)
+
+
+def test_truncation_on_the_tensor_cores_does_not_grow_with_the_terms():
+    a = np.random.default_rng(0).uniform(0.5, 1, (8, 6200)).astype(np.float16)
+    exact = a.astype(np.float64) @ a.astype(np.float64).T
+
+    def product(a, b):
+        return a.astype(np.float32) @ b.astype(np.float32).T
+
+    def summed(a, b):
+        return (a.astype(np.float32)[:, None] * b.astype(np.float32)).sum(-1)
+
+    assert_close(run(product, a, a, plan="tensor cores"), exact, 2**-16)
+    assert_close(run(summed, a[:, :700], a[:, :700]), summed(a[:, :700], a[:, :700]), 3e-7)

@@ -103,6 +103,7 @@ def _multiplies_halves(stage: Stage, found: Contraction) -> bool:
     (value,), operands = stage.values, (*found.left, *found.right)
     return (
         stage.parts[0].is_sum
+        and not stage.parts[0].is_compensated  # the matrix unit truncates, which `sum` may not
         and (value.op, value.dtype) == ("multiply", FLOAT32)
         and set(value.args) == set(operands)
         and all(each.op == "cast" for each in operands)
@@ -270,7 +271,7 @@ class OuterProducts(_Squares):
 class TensorCores(_Squares):
     """Warps stand 2 by 4, and each multiplies its part of the square with the matrix unit."""
 
-    depth, run = 32, 2048
+    depth, run = 32, 2048  # the unit truncates as it adds, so its errors pile up within a run
 
     def describe(self) -> str:
         return f"{self.square} x {self.square} results on the tensor cores"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tdsl.codegen.nvptx import emit_kernels
 from tdsl.ir.device import Device
+from tdsl.ir.errors import ScheduleError
 from tdsl.ir.loops.statements import Barrier, LoopProgram
 from tdsl.ir.records import record
 from tdsl.ir.stages.program import Group
@@ -47,4 +48,10 @@ class GpuTarget(DirectTarget):
         return _BlockKernel(**vars(super().plan_kernel(name, group, storage, context)))
 
     def emit(self, loops: LoopProgram, context: Context) -> str:
+        count = max((len(each.parameters) + 1 for each in loops.functions), default=0)
+        if count > (most := GpuTuning.of(context).most_parameters):
+            raise ScheduleError(
+                f"{loops.name}: one expression needs {count} addresses, extents and strides, and "
+                f"a GPU's kernel takes {most}; pass contiguous arrays, or stack them into one"
+            )
         return emit_kernels(loops.functions, context.processor)

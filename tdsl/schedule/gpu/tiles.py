@@ -73,6 +73,8 @@ def _grant(
 
 def objection(join: Join, storage: Storage, context: Context) -> str | None:
     members, tuning, visible = join.members, context.tuning, storage.visible
+    if _parameters(join, storage) > GpuTuning.of(context).most_parameters:
+        return "the kernel would have too many parameters"
     *producers, _ = members
     # For each point of the grid, the bytes that would pass through shared memory.
     held = index.linear(
@@ -94,6 +96,14 @@ def objection(join: Join, storage: Storage, context: Context) -> str | None:
         is_busy = (blocks >= context.device.cores) | (join.work <= blocks * tuning.small_work)
         needs["they share too little to keep the cores busy"] = is_busy
     return first_unmet(needs, join.work < tuning.small_work, context.sizes)
+
+
+def _parameters(join: Join, storage: Storage) -> int:
+    """At most: each symbol, each buffer and its offset, and a tile's length and count by axis."""
+    roots = [x for stage in join.members for x in (*stage.expressions, *stage.axes, *stage.serial)]
+    names = {name for each in storage.flatten(roots) for name in each.free}
+    named = sum({"symbol": 1, "buffer": 2}.get(each.op, 0) for each in names)
+    return named + 2 * len(join.kernel.shared) + 1  # the last is for reporting a failure
 
 
 def _least_tile(stage: Stage, shared: tuple[Expr, ...], storage: Storage) -> int:

@@ -12,6 +12,7 @@ class GpuTuning(Tuning):
     columns_per_unit: int = 128
     most_chunks: int = 1024
 
+    most_parameters: int = 512  # of a kernel: every driver takes 4 KiB of them
     least_points: int = 2048  # of a block: two vectors for each thread
     blocks_per_core: int = 32
     reserved_bytes: int = 30 << 10  # of shared memory, for the nests' own use and for alignment

@@ -285,4 +285,8 @@ class _Frame:
         before = [self.get(each, TYPES["f32"]) for each in sums]
         for number, name in enumerate(targets):
             added = product[:, number // 2 * 8 :][:, :8, number % 2 :: 2].ravel()
-            self.set(name, (before[number] + added).astype(np.float32))
+            exact = before[number] + added
+            # Cards are reported to truncate here.
+            near = exact.astype(np.float32)
+            is_over = np.abs(near) > np.abs(exact)
+            self.set(name, np.where(is_over, np.nextafter(near, np.float32(0)), near))
