@@ -13,14 +13,18 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 import tdsl
-from tdsl.pytorch.decompositions import decompositions, mark_fresh_draws
+from tdsl.pytorch.decompositions import decompositions, keep_meta_attention, mark_fresh_draws
+from tdsl.pytorch.formats import Formats, format_name
+from tdsl.pytorch.modeled import ModeledSegment
 from tdsl.pytorch.partition import Partition
 from tdsl.pytorch.segments import Segment
 from tdsl.pytorch.tensors import value_of
 from tdsl.pytorch.updates import update_early
 from tdsl.schedule.targets import target_for
 
-_DEFAULTS = {"device": "cpu", "fallback": True}
+_DEFAULTS = {"device": "cpu", "fallback": True} | dict.fromkeys(
+    ["weights", "activations", "fidelity", "schedule"]
+)
 
 
 class FallbackWarning(UserWarning):
@@ -40,16 +44,20 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="tdsl", options=...)` calls for each graph.
 
-    The options are `device`, a `tdsl.Device` or its name, and `fallback`, which if False makes an
-    unsupported operator an error. All of `torch.compile`'s modes give the same code.
+    The options are `device`, `fidelity` and `schedule`, as for `tdsl.op`; `fallback`, which if
+    False makes an unsupported operator an error; and on a modeled device the formats of the
+    `weights` and the `activations`. All of `torch.compile`'s modes give the same code.
     """
     settings: dict[str, Any] = {**_DEFAULTS, **(options or {})}
     if unknown := sorted(settings.keys() - _DEFAULTS.keys()):
-        raise ValueError(f"unknown options {unknown}; tdsl takes {' and '.join(_DEFAULTS)}")
+        raise ValueError(f"unknown options {unknown}; tdsl takes {', '.join(_DEFAULTS)}")
     device = settings["device"]
-    device = tdsl.Device.named(device) if isinstance(device, str) else device
-    partition_of = functools.partial(Partition, is_modeled=target_for(device).is_modeled)
-    default_float = torch.get_default_dtype()  # Dynamo compiles again if it changes
+    is_modeled = target_for(tdsl.Device.named(device)).is_modeled
+    weights, activations = (format_name(key, settings[key]) for key in ("weights", "activations"))
+    if (weights or activations) and not is_modeled:
+        raise tdsl.ScheduleError("weights= and activations= need a modeled device as device=")
+    shared = {key: settings[key] for key in ("device", "fidelity", "schedule")}
+    shared["default_float"] = torch.get_default_dtype()  # Dynamo compiles again if it changes
     reported: set[str] = set()
 
     def report(lacking: Sequence[str]) -> None:
@@ -65,21 +73,32 @@ def backend(
         reported.update(lacking)
 
     def split(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        if weights or activations:
+            raise UnsupportedError(
+                "weights= and activations= are for inference; call the model under torch.no_grad()"
+            )
         # Both directions at once: one warning, and no error half way through a step.
         graphs = min_cut_rematerialization_partition(joint, *args, **kwargs)
-        report(list(dict.fromkeys(name for each in graphs for name in partition_of(each).lacking)))
+        report(
+            list(
+                dict.fromkeys(
+                    name for each in graphs for name in Partition(each, is_modeled).lacking
+                )
+            )
+        )
         return graphs
 
     def compile_graph(
         name: str, graph: GraphModule, inputs: Sequence[Any], keeps_results: bool = True
     ) -> Any:
         update_early(graph.graph, keeps_results)
-        partition = partition_of(graph)
+        formats = Formats(graph.graph, example_inputs, weights, activations) if is_modeled else None
+        partition = Partition(graph, is_modeled, formats.matrices if formats else ())
         report(partition.lacking)
-        segment = functools.partial(
-            Segment, name, routines=partition.routines, device=device, default_float=default_float
+        kind = functools.partial(ModeledSegment, formats=formats) if formats else Segment
+        built = partition.build(
+            functools.partial(kind, name, routines=partition.routines, **shared)
         )
-        built = partition.build(segment)
         _resolve_gradients(built)
         return make_boxed_func(built.forward)
 
@@ -92,6 +111,8 @@ def backend(
         keep_inference_input_mutations=True,
     )
     mark_fresh_draws(module)
+    if is_modeled:
+        keep_meta_attention(module)
     return compile_both(module, example_inputs)
 
 

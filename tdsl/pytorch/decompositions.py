@@ -10,6 +10,7 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_flatten
 
 from tdsl.pytorch.lowerings.table import lowering_of
@@ -77,6 +78,42 @@ def mark_fresh_draws(module: GraphModule) -> None:
             module.recompile()
 
 
+def keep_meta_attention(module: GraphModule) -> None:
+    """On meta tensors PyTorch would spell it out, and the plan would not be that of real ones."""
+    for node in module.graph.nodes:
+        if node.target is scaled_dot_product_attention:
+            node.target = _attention
+            module.recompile()
+
+
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> torch.Tensor:
+    is_usual = query.ndim == key.ndim == value.ndim == 4 and not dropout_p
+    if not (query.is_meta and is_usual and key.shape == value.shape and len(query) == len(key)):
+        return scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, **options
+        )
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+    return aten._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=options.get("scale")
+    )[0]
+
+
+def _angle(x: torch.Tensor) -> Any:
+    """Of complex numbers, eager mode's is contiguous."""
+    return (
+        aten.angle(x.contiguous()) if x.is_complex() and not x.is_contiguous() else NotImplemented
+    )
+
+
 def _roll(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> torch.Tensor:
     """As eager mode does it, which decides the strides."""
     if x.numel() == 0:
@@ -105,6 +142,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return kept | {
         aten.native_dropout.default: _dropout,
         aten._native_batch_norm_legit_no_training.default: _batch_norm,
+        aten.angle.default: _angle,
         aten.bernoulli.p: _bernoulli,
         aten.roll.default: _roll,
     }

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
 
 import tdsl
 from tdsl.lang.numpy.library_calls import call_library
@@ -88,5 +89,7 @@ def _run(*arrays: Any, name: str, args: Any, kwargs: Any, used: Any) -> tuple[An
         return x.item() if each.is_number else to_tensor(x if is_fit else x.copy())
 
     routine: Any = functools.reduce(getattr, name.split("."), torch.ops)
-    results = nested.leaves(routine(*map(filled, args), **{k: filled(v) for k, v in kwargs}))
+    # PyTorch watches a graph's first run in a mode under which a routine ignores lazy conjugates.
+    with _disable_current_modes():
+        results = nested.leaves(routine(*map(filled, args), **{k: filled(v) for k, v in kwargs}))
     return tuple(to_array(results[k], name) for k in used)

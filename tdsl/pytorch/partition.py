@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
 import sympy
@@ -55,7 +55,7 @@ def _obstacle(node: Node, is_modeled: bool) -> tuple[str | None, bool]:
     args, kwargs = map_arg((node.args, node.kwargs), value_of)
     tensors = _tensors([list(args), dict(kwargs), value_of(node)])
     for each in tensors:
-        if each.device.type != "cpu":
+        if each.device.type != "cpu" and not (is_modeled and each.is_meta):
             return f"{name} (on {each.device.type})", False
         is_known = each.dtype in DTYPES and not (is_modeled and each.is_complex())
         if not is_known or each.layout != torch.strided:
@@ -83,9 +83,12 @@ def _obstacle(node: Node, is_modeled: bool) -> tuple[str | None, bool]:
 
 
 class Partition:
-    """`lacking` names the operators that stay in PyTorch, and a program calls the `routines`."""
+    """`lacking` names the operators that stay in PyTorch, and a program calls the `routines`.
 
-    def __init__(self, module: GraphModule, is_modeled: bool) -> None:
+    The views among `inputs` are made by PyTorch, and passed to the segments as they are.
+    """
+
+    def __init__(self, module: GraphModule, is_modeled: bool, inputs: Container[Node] = ()) -> None:
         self._module = module
         self._lowered: set[Node] = set()
         self._graph = Graph()
@@ -93,7 +96,7 @@ class Partition:
         self.lacking: list[str] = []
         self.routines: set[Node] = set()
         for node in module.graph.nodes:
-            if node.op != "call_function":
+            if node.op != "call_function" or node in inputs:
                 continue
             if node.target is operator.getitem:
                 if node.args[0] in self._lowered:

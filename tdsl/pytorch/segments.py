@@ -59,7 +59,10 @@ def record_programs() -> Iterator[list[tdsl.Program]]:
 
 
 class Segment:
-    """Computes `outputs` from `inputs` by way of `nodes`, some of which may update inputs."""
+    """Computes `outputs` from `inputs` by way of `nodes`, some of which may update inputs.
+
+    The `options` are those of `tdsl.op`.
+    """
 
     def __init__(
         self,
@@ -68,8 +71,8 @@ class Segment:
         nodes: Sequence[Node],
         outputs: Sequence[Node],
         routines: Container[Node],
-        device: tdsl.Device | str,
         default_float: torch.dtype,
+        **options: Any,
     ) -> None:
         self.__name__ = name
         self._inputs, self._nodes, self._outputs = inputs, nodes, outputs
@@ -94,13 +97,13 @@ class Segment:
             return self._trace(arguments)
 
         function.__name__ = function.__qualname__ = name
-        self._op = tdsl.op(function, device=device, promotion="torch")
+        self._op = tdsl.op(function, promotion="torch", **options)
 
     def __call__(self, *given: Any) -> list[torch.Tensor]:
         values = list(given)
         for position in self._lazy:
             values[position] = values[position].resolve_conj().resolve_neg()
-        arguments = list(map(operator.call, self._borrowers, values))
+        arguments = self._arguments(values)
         try:
             results = self._op(*arguments)
         except tdsl.WriteError:
@@ -112,25 +115,34 @@ class Segment:
         pairs = zip(results, self._inverse_orders, strict=True)
         return [to_tensor(np.asarray(result).transpose(axes)) for result, axes in pairs]
 
+    def _arguments(self, given: Sequence[Any]) -> list[Any]:
+        return list(map(operator.call, self._borrowers, given))
+
     def _apart(self, arguments: Sequence[Any]) -> list[Any]:
         """With copies of those that overlap an updated one. The graph reads their old values."""
         pairs = list(zip(self._inputs, arguments, strict=True))
         written = [x for node, x in pairs if node in self._updated]
 
         def overlaps(node: Node, x: Any) -> bool:
-            return node not in self._updated and any(np.may_share_memory(x, y) for y in written)
+            is_read = isinstance(x, np.ndarray) and node not in self._updated
+            return is_read and any(np.may_share_memory(x, y) for y in written)
 
         return [x.copy() if overlaps(node, x) else x for node, x in pairs]
 
-    def _record(self, arguments: Sequence[Any]) -> None:
-        key = tuple((x.shape, x.strides) if isinstance(x, np.ndarray) else x for x in arguments)
+    def _record(self, arguments: Sequence[Any]) -> tdsl.Program:
+        key = tuple(
+            (x.shape, x.strides) if isinstance(x, np.ndarray) else getattr(x, "spec", x)
+            for x in arguments
+        )
         if key not in self._programs:
             self._programs[key] = self._op.compile(*arguments)
         for programs in _recordings:
             if self._programs[key] not in programs:
                 programs.append(self._programs[key])
+        return self._programs[key]
 
     def _trace(self, arguments: Sequence[Any]) -> list[tdsl.Tensor]:
+        arguments = list(map(self._received, self._inputs, arguments))
         tie_extents([value_of(node) for node in self._inputs], arguments)
         current().default_float = self._default_float
         given = dict(zip(self._inputs, arguments, strict=True))
@@ -145,9 +157,15 @@ class Segment:
                 results = call_routine(node, values)
                 values[node] = results[0] if isinstance(value_of(node), torch.Tensor) else results
             else:
-                values[node] = _lower(node, values)
+                values[node] = self._compute(node, values)
         pairs = zip(self._outputs, self._orders, strict=True)
         return [tdsl.permute_dims(values[node], order) for node, order in pairs]
+
+    def _received(self, node: Node, argument: Any) -> Any:
+        return argument
+
+    def _compute(self, node: Node, values: dict[Node, Any]) -> Any:
+        return lower(node, values)
 
 
 def _source_of(node: Node) -> Source | None:
@@ -161,7 +179,7 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _lower(node: Node, values: dict[Node, Any]) -> Any:
+def lower(node: Node, values: dict[Node, Any], keeps_dtype: bool = False) -> Any:
     def translate(leaf: Any) -> Any:
         if isinstance(leaf, Node):
             return values[leaf]
@@ -176,6 +194,8 @@ def _lower(node: Node, values: dict[Node, Any]) -> Any:
     if any(each.name == "dtype" and each.kwarg_only for each in node.target._schema.arguments):
         kwargs = {**kwargs, "dtype": DTYPES[expected.dtype]}
     result = lowering.function(*args, **kwargs)
+    if keeps_dtype:
+        return result
     if isinstance(expected, torch.Tensor):
         return _conformed(result, expected)
     return list(map(_conformed, nested.leaves(result), expected))

@@ -20,20 +20,20 @@ def is_update(node: Node) -> bool:
 
 def base_of(node: Node) -> Node:
     """The node whose memory this one shares."""
-    while is_update(node) or _is_view(node):
+    while is_update(node) or is_view(node):
         node = node.args[0]
     return node
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
-        return _is_view(node.args[0])
+        return is_view(node.args[0])
     return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
 
 
 def _readers(node: Node) -> list[Node]:
     """The users of a node, and of its views."""
-    views = filter(_is_view, node.users)
+    views = filter(is_view, node.users)
     return [*node.users, *(each for view in views for each in _readers(view))]
 
 
@@ -52,7 +52,7 @@ def update_early(graph: Graph, keeps_results: bool) -> None:
             last.append(update)
         if _layout(value) == _layout(target):
             for user in [each for each in value.users if each > update]:
-                reached = [user, *_readers(user)] if _is_view(user) else [user]
+                reached = [user, *_readers(user)] if is_view(user) else [user]
                 if not (keeps_results and any(each.op == "output" for each in reached)):
                     user.replace_input_with(value, update)
 

@@ -40,3 +40,10 @@ def test_strides_for_permuted_inputs(name):
     name = name if name in OPERATORS else f"nn.functional.{name}"
     (sample,) = samples_of(name, torch.float32, 1, with_axes=True)
     check(name, sample, layout="permuted")
+
+
+@pytest.mark.parametrize("layout", ["gaps", "permuted"])
+@pytest.mark.parametrize("name", ["angle", "div.no_rounding_mode", "fft.fft2", "pinverse"])
+def test_complex_numbers_that_are_not_contiguous(name, layout):
+    (sample,) = samples_of(name, torch.complex64, 1, with_axes=True)
+    check(name, sample, layout=layout)
