@@ -4,11 +4,23 @@ from __future__ import annotations
 
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import INDEX
-from tdsl.ir.expr.algebra import ceil_divide, load, minimum, substitute, swap, where
+from tdsl.ir.expr.algebra import ceil_divide, load, maximum, minimum, substitute, swap, where
 from tdsl.ir.expr.combiners import State
-from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, lane, postorder, variable
+from tdsl.ir.expr.expression import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    axis,
+    constant,
+    lane,
+    postorder,
+    variable,
+)
 from tdsl.ir.expr.index import coefficient
 from tdsl.ir.loops.statements import Assign, For, If, Store
+from tdsl.ir.loops.walk import rewritten
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Kind, Stage, accesses, cost, extent, volume
 from tdsl.schedule.accumulators import (
@@ -19,7 +31,7 @@ from tdsl.schedule.accumulators import (
     state_variables,
     store_state,
 )
-from tdsl.schedule.axes import is_contiguous
+from tdsl.schedule.axes import is_contiguous, stride
 from tdsl.schedule.contraction import Contraction
 from tdsl.schedule.cpu.prefetch import prefetch
 from tdsl.schedule.cpu.thin import is_thin
@@ -33,9 +45,8 @@ from tdsl.schedule.vectors import Lanes, Statements, at, loop, loops
 
 def _is_contiguous_load(value: Expr, along: Expr) -> bool:
     loads = value.args if value.op == "word" else (value,)
-    return all(each.op == "load" and each.mask is TRUE for each in loads) and runs_along(
-        value, along
-    )
+    is_plain = all(each.op == "load" and each.mask is TRUE for each in loads)
+    return is_plain and runs_along(value, along)
 
 
 def panel_width(processor: Processor, element_bytes: int) -> int:
@@ -48,17 +59,25 @@ def plan_contraction(stage: Stage, found: Contraction, site: Site) -> Nest | Non
         return None
     tuning, (part,) = CpuTuning.of(site.context), stage.parts
     row, column, term = found.rows[-1], found.columns[-1], stage.serial[-1]
-    few_rows = site.matters(extent(row) <= tuning.few_rows)
-    streamed = few_rows and all(_is_contiguous_load(each, column) for each in found.right)
     if is_thin(stage, found, site):
         return None
+    height, length = site.whole(extent(row)), site.whole(extent(column))
+    few_rows = site.matters(height <= tuning.few_rows)
+    is_small = site.matters(maximum(height, extent(term)) <= tuning.small_side)
+    is_loaded = all(_is_contiguous_load(each, column) for each in found.right)
+    streamed = (few_rows or is_small) and is_loaded
 
     processor, lanes = site.context.processor, site.lanes(stage)
-    vectors = panel_width(processor, 1) // processor.vector_bytes
-    length = site.whole(extent(column))
-    while vectors > 1 and length.is_constant and length.value <= lanes * vectors // 2:
+    vectors = most = panel_width(processor, 1) // processor.vector_bytes
+    while vectors > 1 and ((fits := length <= lanes * vectors // 2) is TRUE or site.matters(fits)):
         vectors //= 2
-    mr, nr = tuning.few_rows_mr if few_rows else tuning.mr, lanes * vectors
+    while streamed and lanes > 2 and (length <= lanes // 2) is TRUE:
+        lanes //= 2
+    nr, mr = lanes * vectors, tuning.mr if vectors == most else tuning.narrow_mr
+    if height.is_constant and height.value <= mr:
+        mr = height.value
+    elif few_rows or is_small:
+        mr = tuning.few_rows_mr
     kc = tuning.kc // 2 if part.values[0].dtype.bytes > 4 else tuning.kc
     run = tuning.summed_in_a_row
     is_short = volume(stage.serial) <= run
@@ -74,30 +93,58 @@ def plan_contraction(stage: Stage, found: Contraction, site: Site) -> Nest | Non
     fitting = min(processor.l2_cache_bytes // 3 // column_bytes, tuning.most_nc)
     nc = max(fitting // nr, 1) * nr
     if streamed:
-        kc, nc = tuning.streamed_kc, nc * tuning.streamed_blocks
+        kc, nc = tuning.small_side if is_small else tuning.streamed_kc, nc * tuning.streamed_blocks
 
     scratch: dict[Expr, Expr] = {}
     packed = {}
     ready = {a.buffer: site.packed[a.buffer].group for a in stage.reads if a.buffer in site.packed}
+
+    def is_compact(value: Expr, along: Expr, most: int) -> bool:
+        """Whether its terms are so close together that it lies as in a panel already."""
+        pitch = stride(value, term) if value.op == "load" and value.buffer not in ready else None
+        is_plain = pitch is not None and _is_contiguous_load(value, along)
+        return pitch is not None and is_plain and site.matters(abs(pitch) <= most)
+
     for each in () if streamed else found.right:
+        if is_compact(each, column, nr) and site.matters(height <= tuning.mc):
+            continue
         # Floats that panels hold narrow are decoded once, unless few rows would share that.
         is_decoded = each.dtype.is_float and each.op != "load" and not few_rows
         if is_decoded or each.free.isdisjoint(ready):
             packed[each] = site.declare(scratch, each.dtype, kc * nc)
     left = [a for a in found.left if term in a.free and not _is_contiguous_load(a, term)]
+    left = [a for a in left if not (is_small and a.op == "load") and not is_compact(a, row, nr)]
     keeps_left = bool(left) and not streamed and site.matters(length > 2 * nc)
     mc = tuning.kept_mc if keeps_left else tuning.mc
-    height = minimum(extent(row), mc) + TRANSPOSE_BLOCK
+    packed_rows = minimum(extent(row), mc) + TRANSPOSE_BLOCK
     for each in left:
-        packed[each] = site.declare(scratch, each.dtype, _pitch(kc, lanes) * height)
+        packed[each] = site.declare(scratch, each.dtype, _pitch(kc, lanes) * packed_rows)
     # If whole vectors of the last panel would be idle, it goes one vector at a time.
     idle_lanes = -length % nr // lanes * lanes
     ragged = vectors > 1 and site.matters(idle_lanes * tuning.most_idle_share > length)
+    right_bytes = length * extent(term) * part.values[0].dtype.bytes
+    is_distant = streamed and not is_small and site.matters(right_bytes >= tuning.followed_bytes)
     errors = None
     if compensates:
         errors = site.declare(scratch, part.values[0].dtype, extent(row) * extent(column))
-    choices = mr, nr, mc, nc, kc, lanes, ragged, keeps_left
+    choices = mr, nr, mc, nc, kc, lanes, ragged, keeps_left, is_small, is_distant
     return Blocked(stage, tuning, found, *choices, packed, ready, errors, scratch=scratch)
+
+
+def plan_vector_product(stage: Stage, site: Site) -> Nest | None:
+    """A vector times a matrix whose rows are contiguous, as a product with one row."""
+    (part, *others), value = stage.parts, stage.values[0]
+    if others or not (part.is_product and stage.axes and value.op in ("multiply", "dot")):
+        return None
+    column = stage.axes[-1]
+    left, right = sorted(value.args[:2], key=lambda each: column in each.free)
+    if column in left.free or not _is_contiguous_load(right, column) or stage.is_ragged(column):
+        return None
+    if site.lanes(stage) == 1 or not site.matters(extent(column) >= 4 * site.lanes(stage)):
+        return None
+    return plan_contraction(
+        stage, Contraction((axis("row", 1),), (column,), (left,), (right,)), site
+    )
 
 
 def _pitch(kc: int, lanes: int) -> int:
@@ -118,6 +165,8 @@ class Blocked(CpuNest):
     lanes: int
     ragged: bool
     keeps_left: bool
+    is_small: bool  # whether it is over before a prefetch would arrive
+    is_distant: bool  # whether the operand that it streams is too large for any cache
     packed: dict[Expr, Expr]  # the scratch for each operand that is packed
     ready: dict[Expr, int]  # buffers that were packed before the call, with the terms in a lane
     errors: Expr | None  # the scratch for what rounding has so far left out of each result
@@ -147,11 +196,12 @@ class Blocked(CpuNest):
         rows, columns, terms = found.rows[-1], found.columns[-1], stage.serial[-1]
         packs_left = any(each in self.packed for each in found.left)
         steps = {columns: self.nc, terms: self.kc} | ({rows: self.mc} if packs_left else {})
+        starts = {a: ZERO if (extent(a) <= n) is TRUE else a for a, n in steps.items()}
         inner = {
-            each: axis(f"{each.name}_in", minimum(extent(each) - each, size))
+            each: axis(f"{each.name}_in", minimum(extent(each) - starts[each], size))
             for each, size in steps.items()
         }
-        inside = {each: each + within for each, within in inner.items()}
+        inside = {each: starts[each] + within for each, within in inner.items()}
         slow, fast = (terms, columns) if self.keeps_left else (columns, terms)
         goes_on = fast + steps[fast] < extent(fast)
         ahead = {
@@ -177,15 +227,15 @@ class Blocked(CpuNest):
             operands[value], packing = pack(value, scratch)
             statements += packing
         target, value = at(stage.expressions, inside)
-        later = sum(stage.serial[:-1], terms) > 0
+        later = sum(stage.serial[:-1], starts[terms]) > 0
         body = block.products(target, swap(value, operands), later)
 
         def each_term_block(body: Statements) -> Statements:
-            return loops(stage.serial[:-1], loop(terms, body, self.kc))
+            return loops(stage.serial[:-1], _steps(terms, body, self.kc))
 
         def each_column_block(body: Statements) -> Statements:
             block = {rows: (ZERO, extent(rows) - 1), columns: (columns, columns + self.nc - 1)}
-            return loop(columns, _if_needed(stage.targets[0], block, body), self.nc)
+            return _steps(columns, _if_needed(stage.targets[0], block, body), self.nc)
 
         if self.keeps_left:
             body = each_term_block(pack_left + each_column_block(pack_right + body))
@@ -194,6 +244,15 @@ class Blocked(CpuNest):
             body = loop(rows, pack_left + body, self.mc) if packs_left else body
             body = each_column_block(each_term_block(pack_right + body))
         return loops([a for a in stage.axes if a is not rows and a is not columns], body)
+
+
+def _steps(position: Expr, body: Statements, step: int, most: int = 1) -> Statements:
+    """A loop, which is written out if it is known to have at most so many trips."""
+    length = extent(position)
+    if not length.is_constant or length.value > most * step:
+        return loop(position, body, step)
+    starts = map(constant, range(0, length.value, step))
+    return [each for k in starts for each in rewritten(body, lambda x, k=k: at(x, {position: k}))]
 
 
 def _if_needed(target: Expr, block: dict[Expr, tuple[Expr, Expr]], body: Statements) -> Statements:
@@ -224,6 +283,7 @@ class _Block:
         nest, (terms, columns) = self.nest, self.following
         statements: Statements = []
         operands = [a for a in nest.found.right if a in nest.packed or a.free & nest.ready.keys()]
+        operands, level = (list(nest.found.right), 2) if nest.is_distant else (operands, 1)
         for each, count in (strand for value in operands for strand in strands(value)):
             if each.buffer.is_local or not each.free.issuperset(self.following):
                 continue
@@ -233,7 +293,7 @@ class _Block:
                 across = self.column + self.term % nest.nr
                 step = {terms: self.term // nest.nr * nest.nr, columns: across}
             place = substitute(each.offset, {a: self.following[a] + step[a] for a in step})
-            statements += prefetch(each.buffer, place, nest.nr * count)
+            statements += prefetch(each.buffer, place, nest.nr * count, level)
         # The rounds of rows take turns, or they would ask faster than memory delivers. Only the
         # last ones do, since lines fetched sooner might not last.
         rounds, turns = ceil_divide(extent(self.row), nest.mr), ONE
@@ -280,8 +340,8 @@ class _Block:
         """`later` tells whether earlier terms have already left their total in `target`."""
         nest, column = self.nest, self.column
         if not nest.ragged:
-            body = loop(column, self._micro_kernel(target, value, later, nest.nr), nest.nr)
-            return loop(self.row, body, nest.mr)
+            body = _steps(column, self._micro_kernel(target, value, later, nest.nr), nest.nr)
+            return _steps(self.row, body, nest.mr)
         stop = (extent(column) + nest.lanes - 1) // nest.nr * nest.nr
         wide, narrow = (self._micro_kernel(target, value, later, n) for n in (nest.nr, nest.lanes))
         body = [
@@ -329,8 +389,9 @@ class _Block:
         fetch = [Assign(tuple(panels.values()), vectors)] if panels else []
         step = [*fetch, *self._fetch_following(), *assign_states(sums, steps)]
         body = assign_states(sums, places if in_order else [part.identity] * nest.mr)
-        for result, *_ in places:
+        for result, *_ in () if nest.is_small else places:
             body += prefetch(result.buffer, result.offset - lane(width), width)
+        unrolled = nest.tuning.short_axis if nest.is_small else 1
         if self.errors:
             totals = state_variables(f"{nest.stage.name}_total", places, width)
             body += self._in_runs(sums, totals, step)
@@ -339,9 +400,11 @@ class _Block:
                 add_block(part, (old, new[1]), (new[0] + error,)) for (old, error), new in pairs
             ]
         else:
-            body, totals = body + loop(self.term, step), sums
+            body, totals = body + _steps(self.term, step, 1, unrolled), sums
             joined = list(map(part.combine, places, sums))
-        body += [] if in_order else [If(later, tuple(assign_states(totals, joined)))]
+        body += (
+            [] if in_order or later is FALSE else [If(later, tuple(assign_states(totals, joined)))]
+        )
         body += [each for pair in zip(places, totals, strict=True) for each in store_state(*pair)]
         block = {row: (row, row + nest.mr - 1), self.column: (self.column, self.column + width - 1)}
         return _if_needed(target, block, body)

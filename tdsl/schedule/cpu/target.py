@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tdsl.ir.device import Device
-from tdsl.ir.expr.expression import Expr
+from tdsl.ir.expr.expression import TRUE, Expr
 from tdsl.ir.graph.nodes import Graph
 from tdsl.ir.stages.program import Fused, Group
 from tdsl.ir.stages.stage import Stage, extent
@@ -80,7 +80,8 @@ class CpuTarget(DirectTarget):
     def plan_reduction(self, stage: Stage, site: Site) -> Nest:
         if is_attention(stage):
             return plan_online_softmax(stage, site)
-        return plan_thin_product(stage, site) or reduction.plan_reduction(stage, site)
+        product = plan_thin_product(stage, site) or contraction.plan_vector_product(stage, site)
+        return product or reduction.plan_reduction(stage, site)
 
     def reuse_buffers(self, fused: Fused, context: Context) -> Fused:
         return overwrite_dying_buffers(read_through_copies(fused))
@@ -94,6 +95,9 @@ class CpuTarget(DirectTarget):
             shared = [each for each in shared if each not in whole]
         features = [each for stage in stages for each in features_of(stage)]
         tuning, shared = CpuTuning.of(context), [each for each in shared if each not in features]
+        lengths = [extent(each) <= tuning.short_axis for each in shared[-2:]]
+        if len(shared) > 2 and set(lengths) == {TRUE} and any(map(find_contraction, stages)):
+            shared = shared[:-2]  # a small matrix is one micro-kernel
         if (sliding := sliding_axis(shared, stages, context)) is not None:
             grid = super().lay_grid(shared, stages, group, context)
             for slot, each in enumerate(shared[: shared.index(sliding)]):

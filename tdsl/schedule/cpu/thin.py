@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tdsl.ir.expr.algebra import ceil_divide, maximum, minimum, rebuild, shuffle, substitute, where
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, constant, variable
@@ -41,14 +42,36 @@ def is_thin(stage: Stage, found: Contraction, site: Site) -> bool:
 
 
 def gather_operands(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:
-    """But not the quantized ones of a thin product, which decodes them where they lie."""
+    """But a thin product decodes its quantized operands where they lie."""
     result = []
     for stage in stages:
+        *turned, stage = _with_few_columns_turned(stage, storage, context)
+        result += turned
         flat = stage.transform(storage.flatten) if is_decoded(stage) else None
         found = flat and find_contraction(flat)
         stays = flat and found and is_thin(flat, found, Site(context, {}, "", stage.points))
         result += [stage] if stays else rewrites.gather_operands([stage], storage, context)
     return result
+
+
+def _with_few_columns_turned(stage: Stage, storage: Storage, context: Context) -> list[Stage]:
+    """Too few columns to fill a vector are copied to run along the sum, as the rows do."""
+    found = find_contraction(stage) if stage.parts[0].is_product else None
+    if not found or {*map(len, (found.left, found.right, found.columns, stage.serial))} != {1}:
+        return [stage]
+    (column,), (term,), (right,) = found.columns, stage.serial, found.right
+    flat_left, flat_right = storage.flatten([*found.left, right])
+    if not runs_along(flat_left, term) or runs_along(flat_right, term) or stage.points.is_dynamic:
+        return [stage]
+    tuning, site = CpuTuning.of(context), Site(context, {}, "", stage.points)
+    is_long = minimum(volume(found.rows), extent(term)) >= tuning.fewest_dot_terms
+    if not site.matters((2 * extent(column) <= site.lanes(stage)) & is_long):
+        return [stage]
+    right = right.args[0] if right.op == "cast" else right
+    axes = [each for each in (*stage.axes, term) if each in right.free]
+    copy = Stage.map(storage.new_target(right.dtype, axes), right, stage.sources)
+    reason = "every tile needs all of its turned operand"
+    return [copy, replace(stage.swap({right: copy.targets[0]}), apart=reason)]
 
 
 def plan_thin_product(stage: Stage, site: Site) -> Nest | None:

@@ -58,6 +58,7 @@ class CpuTuning(Tuning):
     # Contractions, in the terms of BLIS. The micro-kernel holds MR x NR results in registers, and
     # runs over packed blocks of MC x KC and KC x NC. NR follows from the processor.
     mr: int = 6
+    narrow_mr: int = 8  # if the columns fill half of NR, or less
     kc: int = 512  # terms of four bytes; it also bounds the rounding error
     mc: int = 96  # these rows stay in the L2 cache beside the packed columns
     most_nc: int = 512
@@ -68,6 +69,7 @@ class CpuTuning(Tuning):
     few_rows_mr: int = 4
     streamed_kc: int = 16
     streamed_blocks: int = 12
+    small_side: int = 32  # nor is anything packed for no more rows and terms than this
     fewest_dot_terms: int = 64  # from here on, a thin product is better as dot products
     thin_rows: int = 32  # the most that such a product has
     thin_rows_with_tables: int = 256  # the same, if four-bit weights are decoded by look-ups
