@@ -39,7 +39,8 @@ def expand_load(expr: Expr, processor: Processor) -> Expr | None:
 def _within_one_period(expr: Expr) -> Expr | None:
     """Where an offset divides the position, most vectors share one quotient, and need no gather."""
     source, mask, offset = expr.args
-    simpler, fits = {}, TRUE
+    simpler: dict[Expr, Expr] = {}
+    fits = TRUE
     for each in postorder([offset], lambda each: each.width == 1):
         if each.op in ("floor_divide", "remainder") and each.dtype is INDEX:
             dividend, divisor = each.args[0], each.args[1]

@@ -11,7 +11,6 @@ from tdsl.codegen.expansions import expand
 from tdsl.codegen.instructions import INSTRUCTIONS, binary, conversion
 from tdsl.codegen.lanes import terms_of
 from tdsl.codegen.memory import emit_load
-from tdsl.codegen.primitives import any_lane
 from tdsl.codegen.vectors import (
     assemble,
     constant_vector,
@@ -23,7 +22,7 @@ from tdsl.codegen.vectors import (
     splat,
 )
 from tdsl.ir.dtypes import BOOL, DType
-from tdsl.ir.expr.algebra import where
+from tdsl.ir.expr.algebra import any_lane, where
 from tdsl.ir.expr.expression import NAMES, Expr, postorder
 
 

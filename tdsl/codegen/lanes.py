@@ -5,9 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from tdsl.codegen.primitives import any_lane
 from tdsl.ir.dtypes import BOOL, INDEX, INT32
-from tdsl.ir.expr.algebra import all_of, evaluate
+from tdsl.ir.expr.algebra import all_of, any_lane, evaluate
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, constant, make, postorder
 from tdsl.ir.expr.index import bounds, linear
 

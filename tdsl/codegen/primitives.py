@@ -15,13 +15,6 @@ def rarely(condition: Expr, slow: Expr, fast: Expr) -> Expr:
     return make("rarely", fast.dtype, (condition, slow, fast))
 
 
-def any_lane(mask: Expr) -> Expr:
-    """A scalar: whether any lane is true."""
-    if mask.width == 1:
-        return mask
-    return make("shuffle", BOOL, (make("any", BOOL, (mask,)),), (0,))
-
-
 def pattern(numbers: Iterable[int], dtype: DType = INDEX) -> Expr:
     """A constant vector of whole numbers."""
     value = tuple(numbers)

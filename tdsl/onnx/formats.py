@@ -45,7 +45,7 @@ class Formats:
     def operands(self, operator: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
         kind, found = operator.rpartition(".")[2], list(inputs)
         for k in (_PRODUCTS | _TABLES).get(kind, ()) if self.weights else ():
-            x = inputs[k] if k < len(inputs) else None
+            x: Any = inputs[k] if k < len(inputs) else None
             if not _is_float_matrix(x) or (isinstance(x, Tensor) and is_data(x.node)):
                 continue
             if kind in _TABLES:

@@ -82,7 +82,8 @@ class Program:
             for name, leaf, spec in zip(names, leaves, stored_specs(leaves), strict=True)
             if isinstance(leaf, np.ndarray | TensorSpec)
         }
-        self._arrays = [x for x in parts if x in self._specs or getattr(parts[x], "shape", ())]
+        shapes = {name: getattr(each, "shape", ()) for name, each in parts.items()}
+        self._arrays = [name for name in parts if name in self._specs or shapes[name]]
         self._captured = {
             name: leaf
             for name, leaf in zip(names, given, strict=True)

@@ -36,8 +36,8 @@ def lower(plan: Plan, context: Context) -> LoopProgram:
         given = dict(zip(first, names, strict=True)) | _tile_arguments(kernel)
         arguments = tuple(resolve(given.get(each, each)) for each in function.parameters)
         scratch = scratch_bytes(kernel) * kernel.cores_in_scratch
-        sizes = map(resolve, (kernel.units, scratch, kernel.cycles))
-        return Launch(function, arguments, *sizes)
+        units, scratch, work = map(resolve, (kernel.units, scratch, kernel.cycles))
+        return Launch(function, arguments, units, scratch, work)
 
     steps = lower_driver(plan, launch, context.sizes)
     return LoopProgram(

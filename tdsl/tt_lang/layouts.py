@@ -32,8 +32,8 @@ class Links:
         for step in self.steps:
             for access in step.stage.accesses:
                 for place, position in enumerate(access.indices):
-                    if (along := driver(position)) is not None:
-                        self.classes.join([(access.buffer, place), self.owners[step, along]])
+                    if (moving := driver(position)) is not None:
+                        self.classes.join([(access.buffer, place), self.owners[step, moving]])
         self.given = {source: each for source, each in tensors.items() if each.is_given}
         self.stacked = {
             root for source, x in self.given.items() for root in self._roots(source, x.stacked)

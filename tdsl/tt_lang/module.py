@@ -91,7 +91,7 @@ def format_module(
     captured = {
         buffers[name]: np.asarray(array) for name, array in inputs.items() if array is not None
     }
-    layouts = {}
+    layouts: dict[Expr, Any] = {}
     for each in kernels:  # a kernel's own buffers are declared as it is planned
         layouts |= each.choice.streams[0].step.storage.layouts
     storage = replace(

@@ -76,7 +76,7 @@ FLOATS = [
     packed(4, sample(6, 3)),
     packed(8, codes(6, 3)),
     packed(2, None),
-    *[("MatMulBnb4", X, [codes(24), scales(3)], {"K": 16, "N": 3, "block_size": 16, "quant_type": k})
+    *[("MatMulBnb4", X, [codes(24), scales(3)], dict(K=16, N=3, block_size=16, quant_type=k))
       for k in (0, 1)],
     ("DynamicQuantizeMatMul", X, [codes(16, 7, dtype="int8"), scales(7), None, sample(7)], {}),
     ("MatMulIntegerToFloat", codes(3, 16), [codes(16, 7), SCALE, scales(7), ZERO, codes(7)], {}),

@@ -171,6 +171,13 @@ def shuffle(lanes: Iterable[int], *vectors: Expr) -> Expr:
     return make("shuffle", vectors[0].dtype, vectors, tuple(lanes))
 
 
+def any_lane(mask: Expr) -> Expr:
+    """A scalar: whether any lane is true."""
+    if mask.width == 1:
+        return mask
+    return make("shuffle", BOOL, (make("any", BOOL, (mask,)),), (0,))
+
+
 def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
     """`expr` with other arguments, simplified."""
     op = expr.op

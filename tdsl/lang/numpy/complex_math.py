@@ -105,10 +105,10 @@ def _sign(x: Tensor, y: Tensor) -> Pair:
 def _rescaled(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The parts over 4 ** n, such that their length neither overflows nor is subnormal; and n."""
     limits, size = np.finfo(x.dtype), real.fmax(abs(x), abs(y))
-    cases = [size > float(limits.max) / 4, size < float(limits.tiny) * 4]
+    is_huge, is_tiny = size > float(limits.max) / 4, size < float(limits.tiny) * 4
     scale, n = (
-        real.select(cases, [as_tensor(each, x.element) for each in values], default)
-        for *values, default in ((0.25, 4.0**30, 1.0), (1, -30, 0.0))
+        where(is_huge, huge, where(is_tiny, as_tensor(tiny, x.element), usual))
+        for huge, tiny, usual in ((0.25, 4.0**30, 1.0), (1, -30, 0.0))
     )
     return x * scale, y * scale, n
 

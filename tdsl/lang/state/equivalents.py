@@ -45,7 +45,8 @@ class Vectorized:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.pyfunc is None:  # as a decorator with options
-            return Vectorized(*args, self.otypes, None, self.excluded, False, self.signature)
+            (function,) = args
+            return Vectorized(function, self.otypes, None, self.excluded, False, self.signature)
         return _vectorized(self, args, kwargs)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,8 +72,10 @@ def _is_small(x: Any, *_: Any, check_errors: bool = False, **options: Any) -> bo
 
 def _first_failure(failures: Sequence[Tensor]) -> Tensor:
     """LAPACK's `info`: the step that failed, counted from 1, or else 0."""
-    steps = reversed(list(enumerate(failures, 1)))
-    return functools.reduce(lambda later, step: tdsl.where(step[1], step[0], later), steps, 0)
+    first: Any = 0
+    for step, fails in reversed(list(enumerate(failures, 1))):
+        first = tdsl.where(fails, step, first)
+    return first
 
 
 lowers("_linalg_det", when=_is_small, gives=(0,), is_basic=False)(lambda x: [tdsl.linalg.det(x)])

@@ -251,8 +251,11 @@ def _steps(position: Expr, body: Statements, step: int, most: int = 1) -> Statem
     length = extent(position)
     if not length.is_constant or length.value > most * step:
         return loop(position, body, step)
-    starts = map(constant, range(0, length.value, step))
-    return [each for k in starts for each in rewritten(body, lambda x, k=k: at(x, {position: k}))]
+
+    def trip(start: int) -> Statements:
+        return list(rewritten(body, lambda x: at(x, {position: constant(start)})))
+
+    return [each for start in range(0, length.value, step) for each in trip(start)]
 
 
 def _if_needed(target: Expr, block: dict[Expr, tuple[Expr, Expr]], body: Statements) -> Statements:

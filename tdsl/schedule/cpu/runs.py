@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tdsl.ir.dtypes import INDEX, INT64
 from tdsl.ir.expr.algebra import cast, load, minimum, substitute
-from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, wrap
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis
 from tdsl.ir.loops.statements import Foreign
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Kind, Part, Stage, accesses, cost, extent
@@ -70,7 +70,9 @@ def _foreign(stage: Stage, site: Site) -> Nest:
         for each in (*value.args[2:], target)
     ]
     starts = tuple(substitute(each, {operands.within: ZERO}) for each in arrays)
-    steps = tuple(x.dtype.bytes * wrap(stride(x, operands.within)) for x in arrays)
+    strides = [(x.dtype.bytes, stride(x, operands.within)) for x in arrays]
+    steps = tuple(size * step for size, step in strides if step is not None)
+    assert len(steps) == len(arrays)
     function, data = (cast(each, INDEX) for each in value.args[:2])
     call = Foreign(function, (starts, (extent(operands.within),), steps, data))
     return operands.nest(stage, outer, [call], value.value.name)

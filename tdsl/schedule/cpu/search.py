@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from tdsl.codegen.primitives import any_lane
 from tdsl.ir.dtypes import BOOL, INDEX, INTEGERS
-from tdsl.ir.expr.algebra import cast, maximum, minimum, substitute, where
+from tdsl.ir.expr.algebra import any_lane, cast, maximum, minimum, substitute, where
 from tdsl.ir.expr.combiners import COMBINERS
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, axis, constant, lane, variable
 from tdsl.ir.expr.index import coefficient

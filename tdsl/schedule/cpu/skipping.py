@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tdsl.codegen.primitives import any_lane
 from tdsl.ir.dtypes import BOOL, INDEX
-from tdsl.ir.expr.algebra import swap_all, where
+from tdsl.ir.expr.algebra import any_lane, swap_all, where
 from tdsl.ir.expr.expression import Expr, constant, postorder, variable
 from tdsl.ir.loops.statements import Assign, For, If, Statement, Store
 from tdsl.ir.stages.stage import cost

@@ -17,6 +17,8 @@ from tdsl.ir.expr.expression import ZERO, Expr
 from tdsl.ir.records import record
 from tdsl.schedule.tiled.geometry import Lengths, length_of
 
+_LONGEST = 1 << 24  # planning looks at every position
+
 
 @record(eq=False)
 class Reach:
@@ -38,7 +40,7 @@ Halo = tuple[Reach, ...]
 
 def halo_of(access: Expr, shape: tuple[Expr, ...], tile: Lengths) -> Halo | None:
     """None unless each index is a rising function of one axis of the grid, plus an offset."""
-    reaches = []
+    reaches: list[Reach] = []
     for position, whole in zip(access.indices, shape, strict=True):
         moving = [each for each in tile if each in position.free]
         if len(moving) > 1 or any(each.op != "axis" for each in position.free):
@@ -80,6 +82,3 @@ def _rising(base: Expr, along: Expr) -> np.ndarray[Any, Any] | None:
         return None
     values = np.asarray(evaluate(base, {along: np.arange(length_of(along))}))
     return values if (np.diff(values) >= 0).all() else None
-
-
-_LONGEST = 1 << 24  # planning looks at every position

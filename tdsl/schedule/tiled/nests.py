@@ -210,7 +210,7 @@ class _Loops:
 
         others = (each for each in self.step.axes if each not in term.free)
         spread = If(~zero.equals(zero), tuple(over(others, store(total, zero))))
-        test = [Assign((zero,), (self._in_block(term) * 0,)), spread]
+        test: Statements = [Assign((zero,), (self._in_block(term) * 0,)), spread]
         return over((each for each in self.step.axes if each in term.free), test)
 
     def _inside(self, axes: Sequence[Expr]) -> list[Expr]:
