@@ -18,6 +18,7 @@ from tdsl.inspector.quantities import counted, duration, scaled
 from tdsl.inspector.report import headline, kernel_facts, program_facts, source_line
 from tdsl.inspector.roofline import roofline
 from tdsl.inspector.summary import KernelSummary, Summary, by_line
+from tdsl.inspector.timeline import timeline
 from tdsl.ir.graph.nodes import Source
 
 # A notebook stores its outputs, so it gets this much of a large program.
@@ -50,8 +51,10 @@ def _page(
     summary: Summary, texts: Mapping[str, str], most_lines: int | None, most_pictures: int | None
 ) -> Markup:
     seconds = [kernel.estimate.seconds for kernel in summary.kernels]
+    is_long = most_lines is not None and len(seconds) > most_lines
     views = {
         "Kernels": _kernels(summary, most_pictures),
+        "Timeline": tag("p.quiet", f"{_REST} the timeline.") if is_long else timeline(summary),
         "Graph": dataflow(summary),
         "Stages": _stages(summary, texts, most_lines),
         "Roofline": roofline(summary, seconds, f"estimates ({summary.estimate.basis})"),

@@ -16,7 +16,7 @@ _SIDE = 256  # pixels
 _CORES_IN_A_ROW = 12  # of a device whose cores have no grid
 
 
-def _colour(number: int) -> str:
+def colour(number: int) -> str:
     """Steps of the golden angle keep neighbours apart, however many there are."""
     return f"hsl({(210 + 137.5 * number) % 360:.0f} 60% {(58, 70, 48)[number % 3]}%)"
 
@@ -40,7 +40,7 @@ def core_grid(kernel: KernelSummary, device: Device) -> Markup:
             continue
         cells.append(tag("rect.busy", title, fill_opacity=0.08 + 0.47 * units / most, **box))
         stripe = box | {"y": y + step - 5, "height": 4}
-        cells.append(tag("rect", fill=_colour(numbers[core]), **stripe))
+        cells.append(tag("rect", fill=colour(numbers[core]), **stripe))
         if 7 * len(str(units)) < step:
             cells.append(tag("text.middle", units, x=x + step // 2, y=y + step // 2 + 2))
     caption = f"{len(work)} of {counted(device.cores, 'core')} busy, shaded by their units of work."
@@ -65,7 +65,7 @@ def tile_map(kernel: KernelSummary) -> Markup:
         for owner, run in groupby(row):
             wide = len(list(run)) * across
             title = tag("title", f"core {cores[owner]}")
-            cells.append(tag("rect", title, x=x, y=y, width=wide, height=tall, fill=_colour(owner)))
+            cells.append(tag("rect", title, x=x, y=y, width=wide, height=tall, fill=colour(owner)))
             x += wide
         y += tall
     is_whole = owners.size == math.prod(kernel.counts)
@@ -81,17 +81,18 @@ def tile_map(kernel: KernelSummary) -> Markup:
 def memory_budget(kernel: KernelSummary, summary: Summary) -> Markup:
     device, room = summary.device, summary.device.local_memory_bytes
     parts = {"reserved": device.l1_reserved_bytes}
-    parts |= {f"tensor {name}": size for name, size in summary.residents.items()}
+    tensors = summary.residents | kernel.held
+    parts |= {f"tensor {name}": size for name, size in tensors.items()}
     parts |= dict(sorted(kernel.scratch.items(), key=lambda item: -item[1]))
-    used = device.l1_reserved_bytes + sum(summary.residents.values()) + kernel.info.local_bytes
+    used = device.l1_reserved_bytes + sum(tensors.values()) + kernel.info.local_bytes
     scale = _SIDE / max(used, room)
     bars = [tag("rect.idle", x=0, y=1, width=room * scale, height=28)]
     legend, x = [], 0.0
     for number, (name, size) in enumerate(item for item in parts.items() if item[1]):
-        colour = "gray" if name == "reserved" else _colour(number)
+        fill = "gray" if name == "reserved" else colour(number)
         title = tag("title", f"{name}: {size:,} bytes")
-        bars.append(tag("rect", title, x=x, y=4, width=size * scale, height=22, fill=colour))
-        swatch = tag("i.swatch", style=f"background:{colour}")
+        bars.append(tag("rect", title, x=x, y=4, width=size * scale, height=22, fill=fill))
+        swatch = tag("i.swatch", style=f"background:{fill}")
         legend.append(tag("tr", tag("td", swatch, name), tag("td.right", f"{size:,}")))
         x += size * scale
     caption = f"{used:,} of {room:,} bytes ({used / room:.1%})"

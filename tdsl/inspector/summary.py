@@ -51,6 +51,7 @@ class KernelSummary:
     estimate: Estimate
     stages: tuple[StageSummary, ...]
     scratch: dict[str, int]  # bytes by buffer
+    held: dict[str, int]  # and by tensor, for those that pass between kernels in local memory
     counts: tuple[int, ...]  # of tiles along each axis
     # Which core of `info.work` has each tile, or a sample of them. Leading axes fold into rows.
     owners: np.ndarray[Any, Any]
@@ -102,6 +103,7 @@ def summarize(
             cost,
             tuple(_stage(each, kernel, plan.storage, context) for each in kernel.group.members),
             scratch_parts(kernel, context),
+            kernel.held,
             tuple(map(sizes.hint, kernel.counts)),
             _owners(kernel, info, context),
         )

@@ -47,6 +47,11 @@ class Kernel:
         return 1
 
     @property
+    def held(self) -> dict[str, int]:
+        """The bytes of local memory that each tensor between kernels takes while this one runs."""
+        return {}
+
+    @property
     def is_scalar(self) -> bool:
         """Whether its time goes to arithmetic on single numbers, where LLVM's passes pay."""
         return False

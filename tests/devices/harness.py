@@ -167,7 +167,8 @@ def run_alone(program, tensors, change):
     launches = [step for step in loops.steps if isinstance(step, Launch)]
     for launch, kernel in zip(launches, program._plan()[0].kernels, strict=True):
         own = launch.function
-        function = replace(own, parameters=(*own.parameters, TALLY), body=tuple(change(own.body)))
+        body, parameters = tuple(change(own.body)), (*own.parameters, TALLY)
+        function = replace(own, parameters=parameters, body=body, polls=False)  # no runtime is here
         text = emit_functions([function], context.processor)
         code = load_object(compile_object(text, context.processor))
         size = launch.scratch_bytes.value

@@ -116,7 +116,8 @@ def test_masked_blocks_of_attention_are_not_fetched():
 
 WINDOWS = {
     "valid": lambda x, w: tdsl.conv2d(x, w),
-    "strided and padded": lambda x, w: tdsl.conv2d(x, w, stride=(2, 1), padding=(16, 0)),
+    "strided": lambda x, w: tdsl.conv2d(x, w, stride=(2, 1)),
+    "mostly padding": lambda x, w: tdsl.conv2d(x, w, stride=(2, 1), padding=(16, 0)),
     "dilated": lambda x, w: tdsl.conv2d(x, w, dilation=2, padding=1),
     "pooled": lambda x, w: tdsl.max_pool2d(tdsl.conv2d(x, w), 3, 1, 1) + 1,
 }
@@ -128,7 +129,8 @@ def test_windows_come_from_halos(name):
     tensors = [tdsl.to_device(each, TOY, layout="row_major") for each in arrays]
     program = compiled(WINDOWS[name], *tensors, device=TOY, schedule=tdsl.Schedule(fuse=False))
     np.testing.assert_array_equal(program(*tensors).numpy(), tdsl.op(WINDOWS[name])(*arrays))
-    assert check_moves(program, tensors)["gather"] > 0
+    # So much padding reaches back into the image before, and windows are then fetched one by one.
+    assert (check_moves(program, tensors)["gather"] > 0) == (name != "mostly padding")
 
 
 def test_only_halos_cross_between_cores():

@@ -53,6 +53,8 @@ def test_the_file_has_everything_and_needs_nothing(device, tmp_path):
         "cores by load",
         "tiles by core",
         "local memory by buffer",
+        "kernels in time",
+        "local memory in time",
         "stages by kernel",
         "roofline",
     }
@@ -118,6 +120,24 @@ def test_the_buffers_add_up_to_the_scratch(device):
     for kernel in two_kernels(device)._summary().kernels:
         padding = kernel.info.local_bytes - sum(kernel.scratch.values())
         assert 0 <= padding <= 63 * len(kernel.scratch)
+
+
+def test_the_timeline_has_the_tensors_in_l1_and_the_links_of_a_mesh():
+    shapes = [(32, 4096), (4096, 16384), (16384, 4096)]
+    op = tdsl.op(lambda x, up, down: tdsl.relu(x @ up) @ down, device=tdsl.Mesh.named("t3000"))
+    program = op.compile(*(tdsl.TensorSpec(shape, "bfloat16", "tile") for shape in shapes))
+    page = Page(program._repr_html_())
+    held = re.findall(r"tensor +(\w+: [\d,]+ bytes) of L1 from", program.ir("scheduled"))
+    assert held and all(f"tensor {each}" in page.text for each in held)
+    assert page.attributes.count(("r", "22.0")) == 8
+    assert "3.67 MB cross the links" in page.text  # 7 chips' sums of 32 x 4096 floats
+
+
+def test_extents_from_data_are_reported():
+    x = np.arange(5000.0)
+    program = tdsl.op(lambda x: np.tanh(x[x > 3][:, None] * x[:70]).sum(1)).compile(x)
+    assert Page(program._repr_html_()).tags["summary"] >= len(program.kernels)
+    assert len(program.profile(x).kernels) == len(program.kernels)
 
 
 @pytest.fixture(scope="module")

@@ -53,6 +53,10 @@ class TiledKernel(Kernel):
     def cores_in_scratch(self) -> int:
         return self.cores.count if self.cores.in_step else 1
 
+    @property
+    def held(self) -> dict[str, int]:
+        return {each.name: len(at) for each, at in self.addresses.items()}
+
     def work(self, context: Context) -> dict[Core, range]:
         return self.choice.split.work()
 
