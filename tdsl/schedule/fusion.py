@@ -163,6 +163,13 @@ class _Grouping:
         self.groups |= dict.fromkeys(group.members, group)
         self.awaited.update(earlier, [group] if is_awaited else [])
 
+    def _temporaries_of(self, group: Group) -> int:
+        """How many it reads that are as large as its result. They live until it runs."""
+        layouts, written = self.storage.layouts, [x for s in group.members for x in s.written]
+        read = {each.buffer for stage in group.members for each in stage.reads}
+        others = read.difference(written, self.storage.visible)
+        return sum(layouts[each].size is layouts[written[-1]].size for each in others)
+
     def _join(
         self, group: Group, stage: Stage, producer: Group, is_read: bool, latest: bool
     ) -> Group | str:
@@ -175,9 +182,12 @@ class _Grouping:
             return "a check has to pass before the update"
         cuts = self.storage.cuts.intersection(each.buffer for each in stage.reads)
         if any(not cuts.isdisjoint(each.written) for each in producer.members):
-            return "the schedule cuts between them"
+            is_sent = not cuts.isdisjoint(self.storage.exchanged)
+            return "the chips exchange it" if is_sent else "the schedule cuts between them"
         if producer in self.awaited and not latest:
             return "another kernel has to run between them"
+        if not latest and self._temporaries_of(producer) > tuning.most_held:
+            return "it would keep too many temporaries alive"
         if len(stages) > tuning.most_stages:
             return "the kernel is large enough"
         slots = [

@@ -18,6 +18,7 @@ from tdsl.ir.specs import TILE, Memory, TensorSpec, l1_bytes_of
 from tdsl.ir.stages.program import Fused
 from tdsl.schedule.context import Context
 from tdsl.schedule.plan import Plan
+from tdsl.schedule.targets import target_for
 from tdsl.schedule.tiled.planning import TiledKernel
 from tdsl.tt_lang.blocks import Blocks
 from tdsl.tt_lang.buffers import Masks
@@ -155,7 +156,7 @@ def _build(
 
 def _check_program(fused: Fused, plan: Plan, context: Context) -> None:
     device, storage = context.device, fused.storage
-    if device.kind != "tiled":
+    if not target_for(device).is_modeled:
         raise ScheduleError(
             f"{plan.name} is compiled for {device.name}, and TT-Lang is for modeled devices; "
             'pass one, such as device="wormhole_n150"'

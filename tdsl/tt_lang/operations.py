@@ -110,6 +110,6 @@ def _summary(threads: Threads) -> str:
     text += f"The buffers take {threads.buffers.bytes:,} bytes of L1."
     if not blocks.planned.streams:
         text += " The plan has no such kernel: TT-Lang needs it to move single rows of tiles."
-    if departures := "; ".join(dict.fromkeys(blocks.departures())):
+    if departures := "; ".join(dict.fromkeys(threads.departures)):
         text += f" Unlike in the plan, {departures}."
     return text

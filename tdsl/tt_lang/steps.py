@@ -176,7 +176,7 @@ class Translator:
             named.add(source)
             tensor, text = self.tensors[source], text_at(stage.sources[-1]) if stage.sources else ""
             assigned = re.match(r"(\w+)\s*[-+*/]?=(?!=)", text)
-            variable = assigned[1] if assigned else ""
+            variable = assigned[1] if assigned and "lambda" not in text else ""
             if not re.fullmatch(r"t\d+_*", source.name):
                 wanted = re.sub(r"^t\d+_", "", source.name)
             elif tensor.role == "result" or (variable and last[lines[source]] is source):

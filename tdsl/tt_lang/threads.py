@@ -41,6 +41,7 @@ class Threads:
         self.swept = [place for place, step in enumerate(self.steps) if step.is_swept]
         self.before_sweep: list[Code] = []
         self.after_sweep: list[Code] = []
+        self.departures = list(blocks.departures())
         self._labels: dict[str, str] = {}
         self.work = Work(blocks.split, {a: self._role(a) for a in blocks.split.tile}, names)
         self.starts = {a: self._start(a, number) for a, number in self.work.numbers.items()}
@@ -102,7 +103,10 @@ class Threads:
         grids = np.meshgrid(*(np.arange(x.args[0].value) for x in axes), indexing="ij", sparse=True)
         found = np.atleast_1d(evaluate(needed, dict(zip(axes, grids, strict=True))))
         # What a unit holds for its sweep has to be read, so none may skip every block.
-        return needed if found.any(-1).all() else needed | counter.equals(0)
+        if found.any(-1).all():
+            return needed
+        self.departures.append("a unit whose keys are all masked still takes its first block")
+        return needed | counter.equals(0)
 
     def next_use(self, source: Expr, place: int) -> int | None:
         """The step that next reads what step `place` leaves in a queue."""

@@ -11,6 +11,7 @@ from tests.tt_lang.harness import normal
 from tests.tt_lang.programs import Case
 
 TOY = tdsl.Device("toy", grid=(2, 3), l1_bytes=600 << 10)
+PAIR = tdsl.Device("pair", grid=(1, 2), l1_bytes=600 << 10)
 SMALL = tdsl.Device("small", grid=(2, 2), l1_bytes=100 << 10)
 SEEDS = int(os.environ.get("TDSL_TT_LANG_SEEDS", 16))
 
@@ -136,9 +137,15 @@ def test_buffers_have_the_plans_blocks_and_depths(simulator):
 
 def test_attention_skips_the_blocks_that_the_plan_does(simulator):
     schedule = tdsl.Schedule(block=(128, 256))
-    run = simulator.check(causal, *arrays(*[(512, 32)] * 3), device=TOY, schedule=schedule)
+    run = simulator.check(causal, *arrays(*[(768, 32)] * 3), device=PAIR, schedule=schedule)
     assert "are masked and skipped" in run.program.ir("scheduled") and not run.departs
     run.check_bytes()
+
+
+def test_cores_that_share_out_masked_keys_take_their_first_block(simulator):
+    schedule = tdsl.Schedule(block=(128, 256))
+    run = simulator.check(causal, *arrays(*[(512, 32)] * 3), device=TOY, schedule=schedule)
+    assert run.departs
 
 
 def test_rows_that_outgrow_l1_stream_through_dram(simulator):

@@ -97,7 +97,9 @@ def test_other_refusals(function, spec, device, cause):
 
 def test_too_many_buffers_are_refused():
     with pytest.raises(tdsl.ScheduleError, match="41 dataflow buffers"):
-        exported(lambda terms: sum(terms), [X] * 40)
+        exported(
+            lambda terms: sum(terms), [tdsl.TensorSpec((64, 96), layout="tile") for _ in range(40)]
+        )
 
 
 def test_the_command_line(tmp_path, capsys):
@@ -106,6 +108,7 @@ def test_the_command_line(tmp_path, capsys):
     assert capsys.readouterr().out == exported(centred, X)
     assert main([*arguments, str(tmp_path / "kernel.py"), "--device", WORMHOLE]) == 0
     assert (tmp_path / "kernel.py").read_text("utf-8") == exported(centred, X)
+    arguments[3] = "64x96:float32"  # and so for the host
     assert main([*arguments, str(tmp_path / "none.py")]) == 1
     assert not (tmp_path / "none.py").exists()
 

@@ -96,7 +96,8 @@ def repeat_by_counts(x: Tensor, counts: Tensor, axis: int) -> Tensor:
     if x.extents[axis] is ZERO:
         return fresh(x)
     # An output comes from the element whose number is that of the runs that have ended by then.
-    total = number(data_extent(counts.sum()))
+    is_vast = counts.sum(dtype="float64") > dynamic.FARTHEST / 2  # the exact sum might wrap
+    total = number(data_extent(where(is_vast, dynamic.FARTHEST // 2, counts.sum())))
     endings = zeros(total + 1, INT64)
     setitem(endings, counts.cumsum(), 1, "sum")
     return along(x, axis, endings[:total].cumsum())
