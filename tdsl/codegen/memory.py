@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from tdsl.codegen.accesses import contiguous_base, expand_store
 from tdsl.codegen.builder import Builder, Parts, Value, vector_type
 from tdsl.codegen.instructions import binary, conversion, select
-from tdsl.codegen.lanes import all_on, any_on, fits_32_bits, split, terms_of
+from tdsl.codegen.lanes import all_on, any_on, conjuncts, fits_32_bits, split, terms_of, threshold
 from tdsl.codegen.vectors import assemble, lanes_of, memory_type, part_lanes, resize, splat
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import BOOL, INT32, DType
-from tdsl.ir.expr.algebra import cast
+from tdsl.ir.expr.algebra import cast, maximum, minimum, where
 from tdsl.ir.expr.expression import FALSE, TRUE, Expr, constant
 from tdsl.ir.loops.statements import Store
 
@@ -231,6 +231,14 @@ class Access:
 
     def _copy_lanes(self, target: Value, source: Value, mask: Expr) -> None:
         """Copy the lanes that are on in a shared loop, which keeps the rare case small."""
+        scalar, vectors = conjuncts(mask)
+        known = threshold(vectors[0]) if len(vectors) == 1 else None
+        if known and known.keys == tuple(range(self.width)):  # as at the end of a short row
+            count = where(scalar, maximum(minimum(known.limit, self.width), 0), 0)
+            size = self.emitter.scalar(count * self.dtype.bytes)
+            self.builder.module.declare(_COPY_BYTES)
+            self.builder.line(f"call void @tdsl.copy_bytes({target}, {source}, {size})")
+            return
         kind = f"i{self.dtype.bits}"
         self.builder.module.declare(_COPY_LANES.replace("TYPE", kind))
         flags = self.spill([conversion(self.builder, "sext", on, kind) for on in self.exact(mask)])
@@ -238,6 +246,31 @@ class Access:
         self.builder.line(f"call void @tdsl.copy_lanes.{kind}({args})")
 
 
+# Pieces of the greatest size that fits; the last one ends with the bytes, and overlaps.
+_COPY_PIECES = """\
+  %fits.N = icmp uge i64 %size, N
+  br i1 %fits.N, label %piece.N, label %below.N
+piece.N:
+  %wanted.N = phi i64 [0, %BEFORE], [%next.N, %piece.N]
+  %last.N = sub i64 %size, N
+  %more.N = icmp ult i64 %wanted.N, %last.N
+  %at.N = select i1 %more.N, i64 %wanted.N, i64 %last.N
+  %from.N = getelementptr i8, ptr %from, i64 %at.N
+  %to.N = getelementptr i8, ptr %to, i64 %at.N
+  %bytes.N = load <N x i8>, ptr %from.N, align 1
+  store <N x i8> %bytes.N, ptr %to.N, align 1
+  %next.N = add i64 %wanted.N, N
+  br i1 %more.N, label %piece.N, label %done
+below.N:
+"""
+_COPY_BYTES = (
+    "define internal void @tdsl.copy_bytes(ptr %to, ptr %from, i64 %size) nounwind {\nbelow.32:\n"
+    + "".join(
+        _COPY_PIECES.replace("N", str(n)).replace("BEFORE", f"below.{2 * n}")
+        for n in (16, 8, 4, 2, 1)
+    )
+    + "  br label %done\ndone:\n  ret void\n}"
+)
 _COPY_LANES = """\
 define internal void @tdsl.copy_lanes.TYPE(ptr %to, ptr %from, ptr %flags, i64 %count) nounwind {
 entry:

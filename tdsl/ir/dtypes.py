@@ -20,6 +20,11 @@ def numpy_dtype(description: Any) -> np.dtype[Any]:
     return np.dtype(description)
 
 
+def is_numpy_number(value: Any) -> bool:
+    """Whether it is a numeric NumPy scalar. A bfloat16 is one, though it is no `np.number`."""
+    return isinstance(value, np.generic) and not isinstance(value, np.flexible | np.datetime64)
+
+
 @record(eq=False)
 class DType:
     """One of the instances below, so compare with `is`."""

@@ -4,13 +4,9 @@
 page, threads start for the least work, and results must have NumPy's bits.
 """
 
-import argparse
-import collections
-import faulthandler
 import linecache
 import random
 import sys
-import traceback
 import warnings
 from unittest import mock
 
@@ -19,11 +15,12 @@ import numpy as np
 import tdsl
 from tdsl.ir.graph.nodes import Loop
 from tdsl.ir.graph.regions import all_nodes
+from tests.fuzz import campaign
 from tests.fuzz.programs import array
 from tests.fuzz.runner import compare
 from tests.trust.fences import Fenced, fenced_runtime
 
-_OPENING = [
+OPENING = [
     "def program(a, b, m, p, t):",
     "    n = len(a)",
     "    v, w, c, s, k, kept = a[::-1], m.T, b * 2, a[0], 0, [b[0]]",
@@ -170,13 +167,13 @@ class Generator:
         return made
 
 
-def text_of(statements):
+def text_of(statements, opening=OPENING):
     def lines(block, indent):
         for line, inner in block:
             yield indent + line
             yield from lines(inner, indent + "    ")
 
-    return "\n".join([*_OPENING, *lines(statements, "    "), f"    {_RESULT}\n"])
+    return "\n".join([*opening, *lines(statements, "    "), f"    {_RESULT}\n"])
 
 
 def function_of(text):
@@ -243,46 +240,5 @@ def generate(seed):
     return generator.block([], 0), generator.dtype
 
 
-def _without_one(statements):
-    for k, (line, inner) in enumerate(statements):
-        if not line.endswith(("= -1", "+= 1")):  # a while loop needs those to end
-            yield statements[:k] + statements[k + 1 :]
-        for smaller in _without_one(inner):
-            yield [*statements[:k], (line, smaller), *statements[k + 1 :]]
-
-
-def shrink(statements, dtype, seed, error):
-    for smaller in _without_one(statements):
-        try:
-            check(text_of(smaller), dtype, seed)
-        except Exception as found:
-            if type(found) is type(error):
-                return shrink(smaller, dtype, seed, found)
-    return statements, error
-
-
-def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.fuzz.loops", description=__doc__)
-    parser.add_argument("--count", type=int, default=100, help="how many programs to run")
-    parser.add_argument("--seed", type=int, default=0, help="the first seed; each takes the next")
-    parser.add_argument("--verbose", action="store_true", help="print each seed and its outcome")
-    options = parser.parse_args()
-    faulthandler.enable()
-    tally = collections.Counter()
-    for seed in range(options.seed, options.seed + options.count):
-        statements, dtype = generate(seed)
-        try:
-            outcome = check(text_of(statements), dtype, seed)
-        except Exception as error:
-            outcome, (statements, error) = "fails", shrink(statements, dtype, seed, error)
-            cause = "".join(traceback.format_exception(error, limit=-2, chain=False)[1:])
-            print(f"# seed {seed} fails, on {dtype}\n{text_of(statements)}{cause}", flush=True)
-        if options.verbose:
-            print(f"# seed {seed}: {outcome}", flush=True)
-        tally[outcome] += 1
-    print(", ".join(f"{outcome}: {count}" for outcome, count in tally.most_common()))
-    return 1 if tally["fails"] else 0
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(campaign.main(sys.modules[__name__]))

@@ -15,6 +15,11 @@ def compare(actual, expected, tolerance):
     actual, expected = np.asarray(actual), np.asarray(expected)
     found, wanted = ((x.dtype.name, x.shape) for x in (actual, expected))
     assert found == wanted, f"is {found}, not {wanted}"
+    if expected.dtype.kind == "c":  # NumPy's own loops differ on the sign of a zero
+        compare(actual.real + 0, expected.real + 0, tolerance)
+        return compare(actual.imag + 0, expected.imag + 0, tolerance)
+    if expected.dtype.name == "bfloat16":
+        return compare(actual.astype("float32"), expected.astype("float32"), tolerance)
     right = actual == expected
     if expected.dtype.kind == "f":
         with np.errstate(all="ignore"):

@@ -281,3 +281,14 @@ def test_a_callback_gets_the_real_objects():
     assert_array_equal(seen, [X * 2, X * 2 + 2])
     with pytest.raises(tdsl.TraceError, match="the op changes seen"):
         tdsl.op(lambda x: (seen.append(1), tdsl.callback(len, None, seen)))(X)
+
+
+def test_a_bfloat16_scalar_is_a_number_like_any_other():
+    def add(totals, x):
+        totals["sum"] += x[0]
+
+    x, op = np.ones(3, tdsl.bfloat16), tdsl.op(add)
+    totals = {"sum": x[0]}
+    for _ in range(3):
+        op(totals, x)
+    assert (totals["sum"], type(totals["sum"]), x[0]) == (4, type(x[0]), 1)

@@ -99,5 +99,5 @@ def repeat_by_counts(x: Tensor, counts: Tensor, axis: int) -> Tensor:
     is_vast = counts.sum(dtype="float64") > dynamic.FARTHEST / 2  # the exact sum might wrap
     total = number(data_extent(where(is_vast, dynamic.FARTHEST // 2, counts.sum())))
     endings = zeros(total + 1, INT64)
-    setitem(endings, counts.cumsum(), 1, "sum")
+    setitem(endings, counts.cumsum().clip(0, total), 1, "sum")
     return along(x, axis, endings[:total].cumsum())

@@ -18,6 +18,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tdsl.ir.dtypes import is_numpy_number
 from tdsl.ir.expr.expression import Expr
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Argument
@@ -170,7 +171,7 @@ class Outside:
     def _is_array(self, value: Any, path: Path) -> bool:
         if isinstance(value, np.ndarray):
             return path.origin == "argument" or is_plain_array(value)
-        if isinstance(value, np.number | np.bool_):
+        if is_numpy_number(value):
             is_captured = path.origin == "captured" or path.is_fixed
             return not is_captured or (
                 not path.is_fixed and self.guards.has_changed(path, value, "number")

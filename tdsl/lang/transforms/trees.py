@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tdsl.ir.dtypes import is_numpy_number
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.graph.nodes import Node
 from tdsl.lang.state import ownership
@@ -18,7 +19,7 @@ from tdsl.lang.tracer.tensor import Tensor
 
 
 def is_array(leaf: Any) -> bool:
-    return is_number(leaf) or isinstance(leaf, Tensor | np.ndarray | np.number | np.bool_)
+    return is_number(leaf) or is_numpy_number(leaf) or isinstance(leaf, Tensor | np.ndarray)
 
 
 def parts_of(tree: Any) -> dict[Any, Any] | None:

@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir.dtypes import FROM_NUMPY, DType
+from tdsl.ir.dtypes import FROM_NUMPY, DType, is_numpy_number
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.specs import TensorSpec
 from tdsl.lang.tracer.foreign import require_plain
 from tdsl.runtime.calls.torch_tensors import is_tensor, to_array
 
-_NUMBERS = (int, float, complex, np.number, np.bool_)
 _PLAIN = frozenset({np.ndarray, int, float, bool, str, type(None)})
 
 
 def _holds_numbers(items: Sequence[Any]) -> bool:
     return len(items) > 0 and all(
-        isinstance(item, _NUMBERS) or (isinstance(item, list) and _holds_numbers(item))
+        isinstance(item, int | float | complex)
+        or is_numpy_number(item)
+        or (isinstance(item, list) and _holds_numbers(item))
         for item in items
     )
 

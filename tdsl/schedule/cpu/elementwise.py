@@ -39,7 +39,12 @@ def plan_elementwise(stage: Stage, site: Site) -> Nest:
     if not is_contiguous(target, inner) or (length.is_constant and length.value < lanes // 2):
         inner = best_axis(site, stage, stage.axes)
     width = unrolled_width(site, stage, inner, 2)
-    sweep = Sweep(stage, tuning, inner, width, _vector_loop(stage, inner, site))
+    vector_loop, length = _vector_loop(stage, inner, site), site.whole(extent(inner))
+    if length.is_constant and length.value > 1:
+        width = min(width, length.value)
+    while vector_loop is overlapping_loop and width > 2 and site.matters(length < width):
+        width //= 2
+    sweep = Sweep(stage, tuning, inner, width, vector_loop)
     return _transposing(sweep, inner, site) or sweep
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tdsl.ir.expr import index
 from tdsl.ir.expr.expression import ONE, Expr, postorder
 from tdsl.ir.records import record
-from tdsl.ir.stages.stage import cost
+from tdsl.ir.stages.stage import Kind, cost
 from tdsl.ir.stages.steps import trips_around
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.context import Context
@@ -50,6 +50,7 @@ class _LargeKernel(Kernel):
 
     def lower_nest(self, nest: Nest) -> Statements:
         body, values, tuning = tuple(nest.statements()), nest.stage.values, self.prefetching.tuning
-        if cost(values) > tuning.heavy_cost and any(e.op == "where" for e in postorder(values)):
+        may_skip = cost(values) > tuning.heavy_cost or nest.stage.kind is Kind.SCATTER
+        if may_skip and any(each.op == "where" for each in postorder(values)):
             body = Skipping(tuning).block(body)
         return list(self.prefetching.block(body))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tdsl.ir.dtypes import BOOL, INDEX
-from tdsl.ir.expr.algebra import any_lane, swap_all, where
+from tdsl.ir.expr.algebra import any_lane, load, swap_all, where
 from tdsl.ir.expr.expression import Expr, constant, postorder, variable
 from tdsl.ir.loops.statements import Assign, For, If, Statement, Store
 from tdsl.ir.stages.stage import cost
@@ -32,9 +32,16 @@ class Skipping:
             case Assign(variables, values) if found := self._branch(values):
                 before, changed = found
                 return self.block([*before, Assign(variables, tuple(changed))])
-            case Store(value=value) if found := self._branch([value]):
-                before, (value,) = found
-                return self.block([*before, replace(statement, value=value)])
+            case Store(value=value) if _is_masked_update(statement):
+                return (If(any_lane(value.args[0]), self._store(statement)),)
+            case Store():
+                return self._store(statement)
+        return (statement,)
+
+    def _store(self, statement: Store) -> tuple[Statement, ...]:
+        if found := self._branch([statement.value]):
+            before, (value,) = found
+            return self.block([*before, replace(statement, value=value)])
         return (statement,)
 
     def _branch(self, roots: Sequence[Expr]) -> tuple[Statements, list[Expr]] | None:
@@ -61,6 +68,13 @@ class Skipping:
                     taken = condition if is_taken else ~condition
                     return _choose(result, taken, costly, other), rest
         return None
+
+
+def _is_masked_update(store: Store) -> bool:
+    """Whether it is `x[mask] = value` with a given mask, which may well be sparse."""
+    value = store.value
+    is_given = value.op == "where" and value.args[0].op == "load" and value.args[0].width > 1
+    return is_given and value.args[2] is load(store.buffer, store.offset, store.mask)
 
 
 def _choose(result: Expr, taken: Expr, costly: Expr, other: Expr) -> Statements:

@@ -1,0 +1,52 @@
+"""Runs many seeds of a generator of nested statements, and shrinks those that fail."""
+
+import argparse
+import collections
+import faulthandler
+import traceback
+
+_PATIENCE = 60  # seconds, after which a program's stack is shown
+
+
+def _without_one(statements):
+    for k, (line, inner) in enumerate(statements):
+        if not line.endswith(("= -1", "+= 1")):  # a while loop needs those to end
+            yield statements[:k] + statements[k + 1 :]
+        for smaller in _without_one(inner):
+            yield [*statements[:k], (line, smaller), *statements[k + 1 :]]
+
+
+def shrink(fuzzer, statements, setting, seed, error):
+    for smaller in _without_one(statements):
+        try:
+            fuzzer.check(fuzzer.text_of(smaller), setting, seed)
+        except Exception as found:
+            if type(found) is type(error):
+                return shrink(fuzzer, smaller, setting, seed, found)
+    return statements, error
+
+
+def main(fuzzer):
+    """`fuzzer` is a module with `generate`, `text_of` and `check`."""
+    parser = argparse.ArgumentParser(description=fuzzer.__doc__)
+    parser.add_argument("--count", type=int, default=100, help="how many programs to run")
+    parser.add_argument("--seed", type=int, default=0, help="the first seed; each takes the next")
+    parser.add_argument("--verbose", action="store_true", help="print each seed and its outcome")
+    options = parser.parse_args()
+    faulthandler.enable()
+    tally = collections.Counter()
+    for seed in range(options.seed, options.seed + options.count):
+        statements, setting = fuzzer.generate(seed)
+        faulthandler.dump_traceback_later(_PATIENCE)
+        try:
+            outcome = fuzzer.check(fuzzer.text_of(statements), setting, seed)
+        except Exception as error:
+            outcome, (statements, error) = "fails", shrink(fuzzer, statements, setting, seed, error)
+            cause = "".join(traceback.format_exception(error, limit=-2, chain=False)[1:])
+            print(f"# seed {seed} fails, on {setting}", flush=True)
+            print(fuzzer.text_of(statements) + cause, flush=True)
+        if options.verbose:
+            print(f"# seed {seed}: {outcome}", flush=True)
+        tally[outcome] += 1
+    print(", ".join(f"{outcome}: {count}" for outcome, count in tally.most_common()))
+    return 1 if tally["fails"] else 0
