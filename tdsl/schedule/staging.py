@@ -366,12 +366,7 @@ class Builder:
             result = storage.declare(node.dtype, Layout.dense(node.shape))
         else:
             strides = self._strides_as_result(value, node, any_order)
-            if (
-                strides is None
-                and any_order
-                and isinstance(node, Reindex)
-                and node.mask is not TRUE
-            ):
+            if strides is None and any_order and _is_joined(node):
                 self.store(node, any_order)
                 strides = self._strides_as_result(self.values[node], node, any_order)
             if strides is None:
@@ -395,6 +390,13 @@ class Builder:
             steps = dict(zip(value.indices, layout.strides, strict=True))
             return tuple(steps.get(each, ONE) for each in axes)
         return None
+
+
+def _is_joined(node: Node) -> bool:
+    """Whether it pads a tensor, or puts pieces of one end to end."""
+    if not isinstance(node, Reindex):
+        return False
+    return node.mask is not TRUE or any(each.op == "where" for each in node.indices)
 
 
 def _apply_map(node: Map, inputs: list[Expr]) -> Expr:
