@@ -2,11 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 WINDOWS := .venv/windows
 WINDOWS_TESTS ?= tests/lang tests/ir tests/codegen tests/runtime
+QUICK_TESTS ?= tests/ir tests/schedule tests/control tests/state/test_programs.py \
+	tests/runtime/test_calls.py tests/fuzz -k 'not whole_language'
 
-.PHONY: demo test test-windows bench gpu tutorials
+.PHONY: demo quick test test-windows bench gpu tutorials
 
 demo: .venv/.installed
 	$(BIN)/python -m benchmarks.demo
+
+# The IR, the scheduler, loops, state and random programs, for everyday work.
+quick: .venv/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/python -m pytest -q -n 2 $(QUICK_TESTS)
 
 test: .venv/.installed-test
 	$(BIN)/ruff check .

@@ -1,85 +1,49 @@
-"""A transformer encoder layer of BERT-base size as one op, checked and timed against NumPy."""
+"""One simulation with a loop: timed against NumPy, differentiated, and planned for a grid."""
 
-import statistics
+import inspect
 import time
 
 import numpy as np
 
 import tdsl
 
-BATCH, TOKENS, WIDTH, HEADS, HIDDEN = 8, 128, 768, 12, 3072
+
+def misfit(rate, u, target, steps):
+    u = u.copy()
+    for _ in range(steps):
+        around = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
+        u[1:-1, 1:-1] += rate * (around - 4 * u[1:-1, 1:-1])
+    return np.sum((u - target) ** 2)
 
 
-def layer_norm(x, gain, bias):
-    centred = x - x.mean(axis=-1, keepdims=True)
-    return centred / np.sqrt((centred * centred).mean(axis=-1, keepdims=True) + 1e-5) * gain + bias
-
-
-def gelu(x):
-    return 0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
-
-
-def encoder_layer(x, weights):
-    """Plain NumPy code: it runs as it stands, and tdsl compiles it as it stands."""
-    batch, tokens, width = x.shape
-
-    def linear(name, value):
-        matrix, bias = weights[name]
-        return value @ matrix + bias
-
-    def heads(name):
-        return linear(name, x).reshape(batch, tokens, HEADS, -1).transpose(0, 2, 1, 3)
-
-    query, key, value = heads("query"), heads("key"), heads("value")
-    scores = query @ key.transpose(0, 1, 3, 2) * (WIDTH // HEADS) ** -0.5
-    exponentials = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    attended = exponentials / exponentials.sum(axis=-1, keepdims=True) @ value
-    joined = attended.transpose(0, 2, 1, 3).reshape(batch, tokens, width)
-    x = layer_norm(x + linear("output", joined), *weights["norm1"])
-    return layer_norm(x + linear("down", gelu(linear("up", x))), *weights["norm2"])
-
-
-def random_inputs(dtype):
-    generator = np.random.default_rng(0)
-
-    def normal(*shape, scale=1.0):
-        return (generator.standard_normal(shape) * scale).astype("float32").astype(dtype)
-
-    shapes = dict.fromkeys(["query", "key", "value", "output"], (WIDTH, WIDTH))
-    shapes |= {"up": (WIDTH, HIDDEN), "down": (HIDDEN, WIDTH)}
-    weights = {
-        name: (normal(rows, columns, scale=rows**-0.5), normal(columns, scale=0.1))
-        for name, (rows, columns) in shapes.items()
-    }
-    weights |= {name: (normal(WIDTH), normal(WIDTH)) for name in ("norm1", "norm2")}
-    return normal(BATCH, TOKENS, WIDTH), weights
-
-
-def median_seconds(function, arguments, repeats):
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        function(*arguments)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def timed(function, *arguments):
+    started = time.perf_counter()
+    result = function(*arguments)
+    return result, (time.perf_counter() - started) * 1e3
 
 
 def main():
-    arguments = random_inputs("float32")
-    compiled = tdsl.op(encoder_layer)
-    first = median_seconds(compiled, arguments, 1)
-    ours = median_seconds(compiled, arguments, 7)
-    theirs = median_seconds(encoder_layer, arguments, 7)
-    expected = encoder_layer(*random_inputs("float64"))
-    error = np.abs(compiled(*arguments) - expected).max() / np.abs(expected).max()
+    u, target = np.random.default_rng(0).random((2, 512, 512))
+    rate, others = 0.02, (u, target, 200)
+    print(inspect.getsource(misfit))
 
-    print(f"An encoder layer on {BATCH} x {TOKENS} x {WIDTH} float32\n")
-    print(compiled.compile(*arguments).ir("scheduled"))
-    print(f"largest error against NumPy in float64: {error:.1e} of the largest value")
-    print(f"tdsl  {ours * 1e3:7.1f} ms  (first call {first * 1e3:.0f} ms)")
-    print(f"NumPy {theirs * 1e3:7.1f} ms")
-    if not error < 1e-5:
-        raise SystemExit("the result is wrong")
+    op = tdsl.op(misfit)
+    (_, first), (value, ours) = (timed(op, rate, *others) for _ in range(2))
+    expected, theirs = timed(misfit, rate, *others)
+    np.testing.assert_allclose(value, expected, rtol=1e-12)
+    print(f"tdsl.op    {value:.6f} in {ours:.0f} ms ({first:.0f} ms on the first call)")
+    print(f"NumPy      {expected:.6f} in {theirs:.0f} ms\n")
+
+    gradient = tdsl.grad(misfit)
+    gradient(rate, *others)
+    slope, ours = timed(gradient, rate, *others)
+    difference = (misfit(rate + 1e-6, *others) - misfit(rate - 1e-6, *others)) / 2e-6
+    np.testing.assert_allclose(slope, difference, rtol=1e-5)
+    print(f"tdsl.grad  {slope:.2f} in {ours:.0f} ms; differences in NumPy give {difference:.2f}\n")
+
+    plate = tdsl.TensorSpec(u.shape, "float32", "tile")
+    planned = tdsl.op(misfit, device="wormhole_n150").compile(rate, plate, plate, 200)
+    print(planned.report().partition("\n\n")[0])
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def backend(
     """
     settings: dict[str, Any] = {**_DEFAULTS, **(options or {})}
     if unknown := sorted(settings.keys() - _DEFAULTS.keys()):
-        raise ValueError(f"unknown options {unknown}; tdsl takes {', '.join(_DEFAULTS)}")
+        raise tdsl.OptionError(f"unknown options {unknown}; tdsl takes {', '.join(_DEFAULTS)}")
     device = settings["device"]
     is_modeled = target_for(tdsl.Device.named(device)).is_modeled
     weights, activations = (format_name(key, settings[key]) for key in ("weights", "activations"))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tdsl
-from benchmarks import demo
 from benchmarks.workloads import WORKLOADS, row_softmax
+from tests.schedule import encoder
 
 
 def program_of(name, **options):
@@ -55,10 +55,10 @@ def test_a_refusal_gives_its_reason():
 
 
 def test_encoder_layer():
-    x, weights = demo.random_inputs("float32")
-    wide, wide_weights = demo.random_inputs("float64")
-    got = tdsl.op(demo.encoder_layer)(x[:2, :37], weights)
-    np.testing.assert_allclose(got, demo.encoder_layer(wide[:2, :37], wide_weights), atol=1e-4)
+    x, weights = encoder.random_inputs("float32")
+    wide, wide_weights = encoder.random_inputs("float64")
+    got = tdsl.op(encoder.encoder_layer)(x[:2, :37], weights)
+    np.testing.assert_allclose(got, encoder.encoder_layer(wide[:2, :37], wide_weights), atol=1e-4)
 
 
 def test_turns_of_an_unrolled_loop_share_code():
