@@ -1,7 +1,11 @@
 import logging
 import os
 import runpy
+import subprocess
+import sys
 import tempfile
+import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -41,3 +45,20 @@ def run_example(tmp_path, monkeypatch):
     yield run
     tdsl.set_num_threads(threads)
     logger.setLevel(level)
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    """Run source in a new interpreter, and give what it printed."""
+
+    def run(source, **variables):
+        script = tmp_path / "script.py"
+        script.write_text("import numpy as np\nimport tdsl\n" + textwrap.dedent(source))
+        environment = os.environ | {"PYTHONPATH": str(Path(tdsl.__file__).parents[1])} | variables
+        done = subprocess.run(
+            [sys.executable, script], capture_output=True, text=True, env=environment, timeout=120
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run

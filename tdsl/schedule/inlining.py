@@ -27,6 +27,7 @@ class Inlining:
             if isinstance(node, Reindex):
                 later = self.readers.pop(node, []) if _is_rearrangement(node) else []
                 self.readers.setdefault(node.inputs[0], []).extend([node, *later])
+        self.merged = _with_axes_merged(nodes)
         self.size_bounds: dict[Node, int] = {}  # on the terms of each expression
 
     def should_store(self, node: Node, value: Expr) -> bool:
@@ -88,7 +89,7 @@ class Inlining:
         positions = frozenset().union(*(each.free for each in reader.indices))
         used = [each in positions for each in axes]
         points, elements = index.product(reader.shape), index.product(source.shape)
-        if len(reader.inputs) == 1:
+        if len(reader.inputs) == 1 and reader not in self.merged:
             if used != sorted(used, reverse=True):
                 return True
             # Repeats along the last axes alone are free: the value is hoisted out of those loops.
@@ -107,6 +108,18 @@ def _is_view(node: Node) -> bool:
 
 def _is_rearrangement(node: Node) -> bool:
     return _is_view(node) and index.product(node.shape) is index.product(node.inputs[0].shape)
+
+
+def _with_axes_merged(nodes: Sequence[Node]) -> set[Node]:
+    """Nodes whose axes a later reshape runs together, which leaves no inner loop to hoist from."""
+    merged: set[Node] = set()
+    for node in reversed(nodes):
+        divides = isinstance(node, Reindex) and any(
+            x.op == "floor_divide" for x in postorder(node.indices)
+        )
+        if divides or (node in merged and isinstance(node, Map | Reindex)):
+            merged.update(node.inputs)
+    return merged
 
 
 def _used_in_several_places(nodes: Sequence[Node], stored: set[Node]) -> set[Node]:

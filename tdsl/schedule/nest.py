@@ -72,6 +72,7 @@ class Site:
         default_factory=dict
     )  # buffers that already lie in panels
     has_lanes: bool = True
+    is_repeated: bool = False  # by a loop of the user's, in the same kernel
 
     def whole(self, expr: Expr) -> Expr:
         first = {name: ZERO for name in expr.free if name.op == "axis"}

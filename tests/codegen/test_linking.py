@@ -20,7 +20,6 @@ from tdsl.pipeline import Compilation
 from tdsl.runtime.cpu.executor import CpuExecutor
 from tdsl.runtime.frame import lay_out
 from tdsl.runtime.native import compile_runtime, interfaces
-from tests.runtime.conftest import run_script  # noqa: F401
 
 PROCESSORS = {
     "macos-arm": processor_for("arm64-apple-darwin24.0.0", "apple-m1"),
@@ -126,7 +125,7 @@ def test_thousands_of_objects_take_few_mappings_and_their_pages_are_reused():
 
 
 @on_linux
-def test_running_out_of_mappings_is_a_memory_error(run_script):  # noqa: F811
+def test_running_out_of_mappings_is_a_memory_error(run_script):
     if int(Path("/proc/sys/vm/max_map_count").read_text()) > 1 << 20:
         pytest.skip("too many mappings to use up")
     source = """
@@ -152,7 +151,7 @@ def test_running_out_of_mappings_is_a_memory_error(run_script):  # noqa: F811
 
 
 @on_linux
-def test_forbidden_executable_memory_is_a_device_error(run_script):  # noqa: F811
+def test_forbidden_executable_memory_is_a_device_error(run_script):
     source = """
         import ctypes
         if ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))):  # PR_SET_MDWE

@@ -1,9 +1,4 @@
-import os
-import subprocess
-import sys
-import textwrap
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 
@@ -31,23 +26,6 @@ def threads():
     before = tdsl.get_num_threads()
     yield tdsl.set_num_threads
     tdsl.set_num_threads(before)
-
-
-@pytest.fixture
-def run_script(tmp_path):
-    """Run source in a new interpreter, and give what it printed."""
-
-    def run(source, **variables):
-        script = tmp_path / "script.py"
-        script.write_text("import numpy as np\nimport tdsl\n" + textwrap.dedent(source))
-        environment = os.environ | {"PYTHONPATH": str(Path(tdsl.__file__).parents[1])} | variables
-        done = subprocess.run(
-            [sys.executable, script], capture_output=True, text=True, env=environment, timeout=120
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout.strip()
-
-    return run
 
 
 @pytest.fixture

@@ -64,6 +64,7 @@ def plan_contraction(stage: Stage, found: Contraction, site: Site) -> Nest | Non
     height, length = site.whole(extent(row)), site.whole(extent(column))
     few_rows = site.matters(height <= tuning.few_rows)
     is_small = site.matters(maximum(height, extent(term)) <= tuning.small_side)
+    is_small = is_small and not (few_rows and site.matters(length > tuning.most_nc))
     is_loaded = all(_is_contiguous_load(each, column) for each in found.right)
     streamed = (few_rows or is_small) and is_loaded
 

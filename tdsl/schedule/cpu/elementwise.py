@@ -49,7 +49,8 @@ def plan_elementwise(stage: Stage, site: Site) -> Nest:
 
 
 def _vector_loop(stage: Stage, along: Expr, site: Site) -> VectorLoop:
-    if cost(stage.values, along) >= CpuTuning.of(site.context).heavy_cost:
+    is_heavy = cost(stage.values, along) >= CpuTuning.of(site.context).heavy_cost
+    if is_heavy and (has_masks(site) or not site.is_repeated):
         return masked_loop
     # Without mask registers, no instruction moves just some of a vector's bytes.
     is_narrow = min(each.dtype.bytes for each in stage.accesses) < 4

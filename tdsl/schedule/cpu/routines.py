@@ -79,7 +79,8 @@ def plan_routine(
     nests, cycles = {}, []
     for (stage, trips), whole in zip(trips_around(steps).items(), group.members, strict=True):
         site = Site(context, untiled, f"{stage.written[0].name}_scratch", whole.points)
-        nest = plan_nest(stage, replace(site, has_lanes=not _is_scattered(stage, context)))
+        has_lanes = not _is_scattered(stage, context)
+        nest = plan_nest(stage, replace(site, has_lanes=has_lanes, is_repeated=True))
         nests[stage] = replace(nest, scratch={x: _most(n) for x, n in nest.scratch.items()})
         sixteenths = round(16 * nest.cycles(site.lanes(stage) if whole.points is not ONE else 1))
         cycles.append((sixteenths + 1, typical(whole.points) * trips))
