@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tdsl.ir.dtypes import BOOL, INDEX, INT32
-from tdsl.ir.expr.algebra import all_of, any_lane, evaluate
+from tdsl.ir.expr.algebra import all_of, any_lane, evaluate, maximum, minimum, where
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr, constant, make, postorder
 from tdsl.ir.expr.index import bounds, linear
 
@@ -117,3 +117,17 @@ def any_on(mask: Expr) -> Expr:
     if len(vectors) == 1 and (known := threshold(vectors[0])):
         return scalar & known.passes(min(known.keys))
     return any_lane(mask)
+
+
+def run_of(mask: Expr) -> tuple[Expr, Expr] | None:
+    """The first lane that is on and how many are, if they are sure to lie together."""
+    scalar, vectors = conjuncts(mask)
+    start, stop, lanes = ZERO, constant(mask.width), range(mask.width)
+    for known in map(threshold, vectors):
+        if known and known.keys == tuple(lanes):
+            stop = minimum(stop, known.limit)
+        elif known and known.keys == tuple(-k for k in lanes):
+            start = maximum(start, 1 - known.limit)
+        else:
+            return None
+    return (start, where(scalar, maximum(stop - start, 0), 0)) if vectors else None

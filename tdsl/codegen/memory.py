@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from tdsl.codegen.accesses import contiguous_base, expand_store
 from tdsl.codegen.builder import Builder, Parts, Value, vector_type
 from tdsl.codegen.instructions import binary, conversion, select
-from tdsl.codegen.lanes import all_on, any_on, conjuncts, fits_32_bits, split, terms_of, threshold
+from tdsl.codegen.lanes import all_on, any_on, fits_32_bits, run_of, split, terms_of
 from tdsl.codegen.vectors import assemble, lanes_of, memory_type, part_lanes, resize, splat
 from tdsl.ir.device import Processor
 from tdsl.ir.dtypes import BOOL, INT32, DType
-from tdsl.ir.expr.algebra import cast, maximum, minimum, where
-from tdsl.ir.expr.expression import FALSE, TRUE, Expr, constant
+from tdsl.ir.expr.algebra import cast, substitute
+from tdsl.ir.expr.expression import FALSE, TRUE, ZERO, Expr, constant, lane
+from tdsl.ir.expr.index import coefficient
 from tdsl.ir.loops.statements import Store
 
 if TYPE_CHECKING:
@@ -152,10 +153,29 @@ class Access:
                 self._copy_lanes(first, slot, mask)
 
     def gather(self, source: Expr, offset: Expr, mask: Expr) -> Parts:
+        step = coefficient(offset, lane(self.width)) if mask is TRUE else None
+        if step is not None and not self._has_instruction("gather", "avx2"):
+            first = substitute(offset, {lane(self.width): ZERO})
+            if first.width == step.width == 1:
+                return self._strided(self._at(*address(self.emitter, source, first)), step)
         pointers = self._pointers(source, offset)
         if mask is not TRUE and not self._has_instruction("gather", "avx2"):
             pointers, mask = self._redirect(pointers, mask, self._zeros()), TRUE
         return self._masked_reads("gather", pointers, self.exact(mask))
+
+    def _strided(self, pointer: Value, step: Expr) -> Parts:
+        """One load at a time. LLVM would compute a vector of addresses, and take it apart again."""
+        builder, stride, parts = self.builder, self.emitter.scalar(step), []
+        for start in self.starts:
+            lanes = min(self.lanes, self.width - start)
+            part = Value(self.element, "poison", lanes)
+            for k in range(lanes):
+                loaded = self._plain_scalar(pointer)
+                text = f"insertelement {part}, {loaded}, i64 {k}"
+                part = builder.instruction(self.element, lanes, text) if lanes > 1 else loaded
+                pointer = advance(builder, pointer, self.element, stride)
+            parts.append(part)
+        return parts
 
     def scatter(self, target: Expr, offset: Expr, values: Parts, mask: Expr) -> None:
         pointers = self._pointers(target, offset)
@@ -231,11 +251,9 @@ class Access:
 
     def _copy_lanes(self, target: Value, source: Value, mask: Expr) -> None:
         """Copy the lanes that are on in a shared loop, which keeps the rare case small."""
-        scalar, vectors = conjuncts(mask)
-        known = threshold(vectors[0]) if len(vectors) == 1 else None
-        if known and known.keys == tuple(range(self.width)):  # as at the end of a short row
-            count = where(scalar, maximum(minimum(known.limit, self.width), 0), 0)
-            size = self.emitter.scalar(count * self.dtype.bytes)
+        if (run := run_of(mask)) is not None:  # as at the end of a short row, or of a piece
+            start, size = (self.emitter.scalar(each * self.dtype.bytes) for each in run)
+            target, source = (advance(self.builder, x, "i8", start) for x in (target, source))
             self.builder.module.declare(_COPY_BYTES)
             self.builder.line(f"call void @tdsl.copy_bytes({target}, {source}, {size})")
             return

@@ -204,7 +204,7 @@ def test_planes_become_channels_for_any_number_of_them():
         (lambda x: np.pad(x, ((4, 1), (2, 3), (0, 0))), (131, 107, 3), "in 3 pieces"),
         (lambda x: np.hstack([x, x[::-1]]), (131, 107, 3), "in 2 pieces"),
         (lambda x: np.concatenate([x, x]), (9001, 10), "in 2 pieces"),
-        (lambda x: np.concatenate([x.T] * 2), (301, 257), "transposed in registers, in 2"),
+        (lambda x: np.concatenate([x.T] * 2).copy(), (301, 257), "transposed in registers, in 2"),
         (lambda x: np.roll(x, (1, -1), (0, 1)) + np.roll(x, 2, 1), (301, 257), "in 3 pieces"),
     ],
 )
@@ -311,3 +311,9 @@ def test_a_costly_side_that_no_lane_selects_is_skipped(function, density):
     program = tdsl.op(function).compile(x, draws < density)
     np.testing.assert_allclose(program(x, draws < density), function(x, draws < density), 1e-14)
     assert "selected0" in program.ir("loops")
+
+
+def test_joined_rows_lie_in_memory_as_numpys_do():
+    x = integers((301, 257), "uint8").T
+    joined, expected = tdsl.op(lambda x: np.concatenate([x, x]))(x), np.concatenate([x, x])
+    assert joined.strides == expected.strides and np.array_equal(joined, expected)

@@ -158,8 +158,7 @@ def _transposing(sweep: Sweep, columns: Expr, site: Site) -> Nest | None:
             and (step := stride(each, columns)) is not None
             and not (step.is_constant and abs(step.value) <= tuning.short_axis)
         ]
-        short = extent(rows).is_constant and extent(rows).value < TRANSPOSE_BLOCK // 2
-        if crossing and not short:
+        if crossing and (site.whole(extent(rows)) < TRANSPOSE_BLOCK // 2) is not TRUE:
             scratch: dict[Expr, Expr] = {}
             size = tuning.transposed_rows * (tuning.transposed_columns + _ROW_PADDING)
             blocks = {

@@ -52,13 +52,16 @@ def plan_reduction(stage: Stage, site: Site) -> Nest:
     # The terms of a sliding window overlap those of its neighbours, so they are in the cache.
     steps = [stride(each, stage.serial[-1]) for each in stage.streamed if along in each.free]
     slides = bool(steps) and all(step is ONE or step is -ONE for step in steps)
-    if slides or bounds(terms)[1] <= tuning.few_terms:
+    is_few = bounds(terms)[1] <= tuning.few_terms or site.matters(terms <= tuning.rows_at_once)
+    if slides or is_few:
         if slides or terms.is_constant:
             width = unrolled_width(site, stage, along, vectors)
         return ColumnReduction(stage, tuning, along, width, (), usual_loop(site))
     # A row's cache line has to be used up in one visit: rows far apart evict one another.
     line = CACHE_LINE // min((each.dtype.bytes for each in stage.reads), default=CACHE_LINE)
     width = max(width, min(line, 4 * lanes)) if lanes > 1 else 1
+    if (length := site.whole(extent(along))).is_constant and length.value > 1:
+        width = min(width, length.value)
     scratch: dict[Expr, Expr] = {}
     padded = ceil_divide(extent(along), width) * width
     totals = tuple(
