@@ -45,7 +45,7 @@ $(WINDOWS)/.installed: pyproject.toml | $(BIN)/python
 		--prefix $(abspath $(WINDOWS))/python python=3.11
 	$(BIN)/python -m pip install -q --upgrade --only-binary :all: --platform win_amd64 \
 		--python-version 3.11 --target $(WINDOWS)/python/Lib/site-packages \
-		numpy llvmlite numba ml_dtypes rich pytest hypothesis mpmath colorama
+		numpy llvmlite numba ml_dtypes rich pytest hypothesis mpmath colorama scipy
 	touch $@
 
 $(BIN)/python:

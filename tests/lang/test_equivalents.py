@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from numpy import polynomial
 from numpy.lib.stride_tricks import as_strided
-from scipy import sparse, special
 
 import tdsl
 from tests.lang.harness import check, compiled, sample
+
+sparse = pytest.importorskip("scipy.sparse")
+special = pytest.importorskip("scipy.special")
 
 V, W, M = sample(12), abs(sample(13)[1:]) + 0.1, sample(6, 4)
 K = np.arange(12) * 7 % 5

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from scipy import special
 
 import tdsl
 from tests.lang.harness import assert_same, sample
+
+special = pytest.importorskip("scipy.special")
 
 
 def natively(function, *args, rtol=0.0):
