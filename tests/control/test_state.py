@@ -219,3 +219,30 @@ def test_a_captured_array_may_decide_what_python_needs():
     op = agree(run, (X,))
     settings[:] = 3, 1
     assert_same(op(X), run(X))
+
+
+def test_an_old_value_outlasts_an_update_under_two_conditions():
+    def changes(a):
+        x, total = a.copy(), 0.0
+        for j in range(len(a)):
+            old = x.copy()
+            if a[j] > 3:
+                if a[j] > 5:
+                    x[j] += a.sum()
+                x[0] += 1
+            total += (x - old).sum()
+        return total
+
+    def leaves(a):
+        count = 0
+        for j in range(len(a)):
+            for _ in range(len(a)):
+                if a[j] > 0:
+                    if count < 5:
+                        count += len(np.unique(a))
+                        continue
+                    return (a * a).sum()
+        return a[0]
+
+    assert tdsl.op(changes)(np.arange(20.0)) == 2676
+    assert tdsl.op(leaves)(np.arange(20.0)) == 2470

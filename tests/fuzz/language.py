@@ -66,6 +66,21 @@ class Generator(loops.Generator):
                 made.append((self.draw() if self.chance(0.1) else self.assignment([]), []))
         return made
 
+    def block(self, counters, depth):
+        """Often between a copy of something that it may change, and a use of that copy."""
+        made = super().block(counters, depth)
+        if self.chance(0.7):
+            return made
+        name, old = (
+            self.pick("a", "b", "c", "self.u", "s", "k"),
+            f"old{self.random.getrandbits(20)}",
+        )
+        keep, use = {
+            "s": (f"{old} = s", f"b[0] += s - {old}"),
+            "k": (f"{old} = k", f"self.calls += k - {old}"),
+        }.get(name, (f"{old} = {name}.copy()", f"m[{self.index(counters)}] += {name} - {old}"))
+        return [(keep, []), *made, (use, [])]
+
     def draw(self):
         return self.pick(
             "self.u += self.rng.integers(-2, 3, n).astype(a.dtype)",

@@ -235,7 +235,7 @@ class _RegionBuilder(Builder):
         condition, sides = self.values[node.inputs[0]], regions_of(node)
         if self._is_cheap(node):
             return self._add_both_sides(node, condition)
-        homes = []
+        homes, moved_out = [], dict[Node, Expr]()
         for position, base in enumerate(bases_of(node)):
             home, like = None, node.if_true.results[position]
             if ZERO in like.shape:
@@ -243,6 +243,8 @@ class _RegionBuilder(Builder):
             elif base is not None:
                 home = self._take_home(base, node, position, node.inputs)
             if home is not None and base is not None:
+                if ZERO not in like.shape and self.values[base] is not home:
+                    moved_out.setdefault(base, home)
                 for chain in (chain_of(side.results[position], side.nodes) for side in sides):
                     self.in_place.update(chain[:-1] if chain[-1] is base else ())
             homes.append(self._new_home(like) if home is None else home)
@@ -253,6 +255,10 @@ class _RegionBuilder(Builder):
                 # What only the branch uses is dead once this side is done with it.
                 for each in node.inputs:
                     self.uses[each] -= 1
+                # A copy serves what comes after the branch, so the side updates the home itself.
+                for base, home in moved_out.items():
+                    self.define(base, home, is_owner=True)
+                    self.uses[base] -= uses[base] - node.inputs.count(base)
                 self.run(side.nodes, set())
                 pairs = zip(homes, side.results, strict=True)
                 self.assign([pair for pair in pairs if ZERO not in pair[1].shape])
