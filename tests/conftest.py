@@ -40,6 +40,7 @@ def run_example(tmp_path, monkeypatch):
         runpy.run_path(str(script), run_name="manual")
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TDSL_CACHE_DIR", str(tmp_path / "cache"))  # examples count their compiles
     logger = logging.getLogger("tdsl")
     threads, level = tdsl.get_num_threads(), logger.level
     yield run

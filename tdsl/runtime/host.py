@@ -24,6 +24,8 @@ _runtime: Runtime | None = None
 _paused_collector = False
 _compile_lock = threading.RLock()
 _llvm_lock = ffi.lib._lock._lock  # llvmlite holds it during every call into LLVM
+_fork_holds_lock = False
+_FORK_PATIENCE = 10  # seconds
 
 
 @contextmanager
@@ -124,9 +126,23 @@ def cpu_quotas(membership: Path, root: Path) -> Iterator[int]:
                     yield math.ceil(quota / period)
 
 
+def _before_fork() -> None:
+    """Wait until no other thread compiles, since it may hold the lock of an import or of LLVM."""
+    global _fork_holds_lock
+    holds = _compile_lock.acquire(timeout=_FORK_PATIENCE)  # its trace might wait for this child
+    _llvm_lock.acquire()
+    _fork_holds_lock = holds
+
+
+def _after_fork_in_parent() -> None:
+    if _fork_holds_lock:
+        _compile_lock.release()
+    _llvm_lock.release()
+
+
 def _after_fork_in_child() -> None:
     global _compile_lock
-    _compile_lock = threading.RLock()  # the thread that held it is not in this process
+    _compile_lock = threading.RLock()  # a thread that held it is not in this process
     _llvm_lock.release()
     _resume_collector()
     if _runtime is not None:
@@ -134,10 +150,9 @@ def _after_fork_in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    # A fork waits until no thread is inside LLVM, whose own locks the child could never take.
     os.register_at_fork(
-        before=_llvm_lock.acquire,
-        after_in_parent=_llvm_lock.release,
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
         after_in_child=_after_fork_in_child,
     )
 
