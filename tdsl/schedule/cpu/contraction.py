@@ -64,7 +64,6 @@ def plan_contraction(stage: Stage, found: Contraction, site: Site) -> Nest | Non
     height, length = site.whole(extent(row)), site.whole(extent(column))
     few_rows = site.matters(height <= tuning.few_rows)
     is_small = site.matters(maximum(height, extent(term)) <= tuning.small_side)
-    is_small = is_small and not (few_rows and site.matters(length > tuning.most_nc))
     is_loaded = all(_is_contiguous_load(each, column) for each in found.right)
     streamed = (few_rows or is_small) and is_loaded
 
@@ -130,22 +129,6 @@ def plan_contraction(stage: Stage, found: Contraction, site: Site) -> Nest | Non
         errors = site.declare(scratch, part.values[0].dtype, extent(row) * extent(column))
     choices = mr, nr, mc, nc, kc, lanes, ragged, keeps_left, is_small, is_distant
     return Blocked(stage, tuning, found, *choices, packed, ready, errors, scratch=scratch)
-
-
-def plan_vector_product(stage: Stage, site: Site) -> Nest | None:
-    """A vector times a matrix whose rows are contiguous, as a product with one row."""
-    (part, *others), value = stage.parts, stage.values[0]
-    if others or not (part.is_product and stage.axes and value.op in ("multiply", "dot")):
-        return None
-    column = stage.axes[-1]
-    left, right = sorted(value.args[:2], key=lambda each: column in each.free)
-    if column in left.free or not _is_contiguous_load(right, column) or stage.is_ragged(column):
-        return None
-    if site.lanes(stage) == 1 or not site.matters(extent(column) >= 4 * site.lanes(stage)):
-        return None
-    return plan_contraction(
-        stage, Contraction((axis("row", 1),), (column,), (left,), (right,)), site
-    )
 
 
 def _pitch(kc: int, lanes: int) -> int:

@@ -80,8 +80,7 @@ class CpuTarget(DirectTarget):
     def plan_reduction(self, stage: Stage, site: Site) -> Nest:
         if is_attention(stage):
             return plan_online_softmax(stage, site)
-        product = plan_thin_product(stage, site) or contraction.plan_vector_product(stage, site)
-        return product or reduction.plan_reduction(stage, site)
+        return plan_thin_product(stage, site) or reduction.plan_reduction(stage, site)
 
     def reuse_buffers(self, fused: Fused, context: Context) -> Fused:
         return overwrite_dying_buffers(read_through_copies(fused))
