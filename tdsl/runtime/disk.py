@@ -27,7 +27,7 @@ def _compiler_digest() -> bytes:
     """Taken at import, so that it describes the code that is running even if that is edited."""
     versions = sys.version, np.__version__, llvmlite.__version__
     digest = hashlib.sha256(repr(versions).encode())
-    for folder, inner, files in os.walk(Path(__file__).parents[2]):
+    for folder, inner, files in os.walk(Path(__file__).parents[1]):
         inner[:] = sorted(name for name in inner if name != "__pycache__")
         for name in sorted(name for name in files if name.endswith(".py")):
             status = os.stat(os.path.join(folder, name))  # as Python checks its own bytecode

@@ -91,3 +91,10 @@ def test_a_new_process_runs_no_pass_and_imports_nothing_heavy(uses_disk, run_scr
     """
     assert run_script(source, PYTHONHASHSEED="1") == "20 1 0"
     assert run_script(source, PYTHONHASHSEED="2") == "20 0 1"
+
+
+def test_the_key_covers_the_package_and_nothing_around_it(monkeypatch):
+    walked = []
+    monkeypatch.setattr(os, "walk", lambda folder: walked.append(folder) or [])
+    disk._compiler_digest()
+    assert [os.fspath(each) for each in walked] == list(tdsl.__path__)
