@@ -17,10 +17,10 @@ import tdsl
 from tdsl import Tensor
 from tdsl.ir.errors import DTypeError
 from tdsl.ir.graph.nodes import Reindex
+from tdsl.ir.specs import BlockFloat, block_float
 from tdsl.onnx.extents import is_data
 
-_BLOCKS = ("bfloat8_b", "bfloat4_b")
-_FORMATS = (*_BLOCKS, "bfloat16", "float16", "float32")
+_FORMATS = (*BlockFloat, "bfloat16", "float16", "float32")
 # The inputs of each kind of product that may be weights.
 _PRODUCTS = {
     **dict.fromkeys(("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum"), (0, 1)),
@@ -66,7 +66,7 @@ class Formats:
         kind = operator.rpartition(".")[2]
         if not is_data(y.node) or (isinstance(y.node, Reindex) and kind not in _PRODUCTS):
             return y
-        if "Conv" in kind and self.activations in _BLOCKS:
+        if "Conv" in kind and block_float(self.activations):
             return tdsl.moveaxis(_rounded(tdsl.moveaxis(y, 1, -1), self.activations), -1, 1)
         # Blocks end a kernel, which is worth it only after a product.
         return _rounded(y, self.activations if kind in _PRODUCTS else _unblocked(self.activations))
@@ -77,11 +77,11 @@ def _is_float_matrix(x: Any) -> bool:
 
 
 def _unblocked(name: str | None) -> str | None:
-    return "bfloat16" if name in _BLOCKS else name
+    return "bfloat16" if block_float(name) else name
 
 
 def _rounded(x: Any, name: Any) -> Any:
-    if isinstance(x, np.ndarray) and name not in _BLOCKS:
+    if isinstance(x, np.ndarray) and not block_float(name):
         stored = np.array(x, getattr(tdsl, name))
         stored.flags.writeable = False
         return tdsl.astype(stored, x.dtype)
@@ -90,7 +90,7 @@ def _rounded(x: Any, name: Any) -> Any:
 
 def _in_rows(filters: Any, name: str | None, outputs: int) -> Any:
     """A convolution multiplies by a matrix that has a column for each output channel."""
-    if name not in _BLOCKS:
+    if not block_float(name):
         return _rounded(filters, name)
     axes = [*range(2, filters.ndim), 1 - outputs, outputs]
     turned = tdsl.transpose(filters, axes)

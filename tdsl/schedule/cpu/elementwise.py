@@ -14,6 +14,7 @@ from tdsl.schedule.axes import is_contiguous, positions_in, stride
 from tdsl.schedule.cpu.lanes import (
     VectorLoop,
     best_axis,
+    fitted_width,
     has_masks,
     masked_loop,
     overlapping_loop,
@@ -38,10 +39,8 @@ def plan_elementwise(stage: Stage, site: Site) -> Nest:
     length = extent(inner)
     if not is_contiguous(target, inner) or (length.is_constant and length.value < lanes // 2):
         inner = best_axis(site, stage, stage.axes)
-    width = unrolled_width(site, stage, inner, 2)
+    width = fitted_width(site, inner, unrolled_width(site, stage, inner, 2))
     vector_loop, length = _vector_loop(stage, inner, site), site.whole(extent(inner))
-    if length.is_constant and length.value > 1:
-        width = min(width, length.value)
     while vector_loop is overlapping_loop and width > 2 and site.matters(length < width):
         width //= 2
     sweep = Sweep(stage, tuning, inner, width, vector_loop)

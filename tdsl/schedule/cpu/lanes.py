@@ -74,6 +74,12 @@ def unrolled_width(site: Site, stage: Stage, along: Expr, vectors: int) -> int:
     return lanes if site.matters(length < 6 * lanes) else lanes * vectors
 
 
+def fitted_width(site: Site, along: Expr, width: int) -> int:
+    """No more lanes than an axis of constant length has, since the others would need a mask."""
+    length = site.whole(extent(along))
+    return min(width, length.value) if length.is_constant and length.value > 1 else width
+
+
 def best_axis(site: Site, stage: Stage, candidates: Sequence[Expr]) -> Expr:
     """The axis along which vectors load and store most cheaply; of equals, the last."""
     lanes, short_axis = site.lanes(stage), site.context.tuning.short_axis

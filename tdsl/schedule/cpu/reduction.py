@@ -25,6 +25,7 @@ from tdsl.schedule.axes import stride
 from tdsl.schedule.cpu.lanes import (
     VectorLoop,
     best_axis,
+    fitted_width,
     masked_loop,
     tail,
     unrolled_width,
@@ -60,8 +61,7 @@ def plan_reduction(stage: Stage, site: Site) -> Nest:
     # A row's cache line has to be used up in one visit: rows far apart evict one another.
     line = CACHE_LINE // min((each.dtype.bytes for each in stage.reads), default=CACHE_LINE)
     width = max(width, min(line, 4 * lanes)) if lanes > 1 else 1
-    if (length := site.whole(extent(along))).is_constant and length.value > 1:
-        width = min(width, length.value)
+    width = fitted_width(site, along, width)
     scratch: dict[Expr, Expr] = {}
     padded = ceil_divide(extent(along), width) * width
     totals = tuple(
