@@ -3,7 +3,10 @@
 import argparse
 import collections
 import faulthandler
+import gc
 import traceback
+
+from tests.fuzz.reuse import reusing_kernels
 
 _PATIENCE = 60  # seconds, after which a program's stack is shown
 
@@ -34,8 +37,17 @@ def main(fuzzer):
     parser.add_argument("--verbose", action="store_true", help="print each seed and its outcome")
     options = parser.parse_args()
     faulthandler.enable()
+    with reusing_kernels():
+        tally = _run(fuzzer, range(options.seed, options.seed + options.count), options.verbose)
+    print(", ".join(f"{outcome}: {count}" for outcome, count in tally.most_common()))
+    return 1 if tally["fails"] else 0
+
+
+def _run(fuzzer, seeds, verbose):
     tally = collections.Counter()
-    for seed in range(options.seed, options.seed + options.count):
+    for seed in seeds:
+        gc.collect()
+        gc.freeze()  # or the collector walks PyTorch's objects again and again
         statements, setting = fuzzer.generate(seed)
         faulthandler.dump_traceback_later(_PATIENCE)
         try:
@@ -45,8 +57,7 @@ def main(fuzzer):
             cause = "".join(traceback.format_exception(error, limit=-2, chain=False)[1:])
             print(f"# seed {seed} fails, on {setting}", flush=True)
             print(fuzzer.text_of(statements) + cause, flush=True)
-        if options.verbose:
+        if verbose:
             print(f"# seed {seed}: {outcome}", flush=True)
         tally[outcome] += 1
-    print(", ".join(f"{outcome}: {count}" for outcome, count in tally.most_common()))
-    return 1 if tally["fails"] else 0
+    return tally
