@@ -4,6 +4,7 @@ import argparse
 import collections
 import faulthandler
 import gc
+import signal
 import traceback
 
 from tests.fuzz.reuse import reusing_kernels
@@ -37,6 +38,7 @@ def main(fuzzer):
     parser.add_argument("--verbose", action="store_true", help="print each seed and its outcome")
     options = parser.parse_args()
     faulthandler.enable()
+    faulthandler.register(signal.SIGALRM)  # its watchdog thread crashes on a stack that changes
     with reusing_kernels():
         tally = _run(fuzzer, range(options.seed, options.seed + options.count), options.verbose)
     print(", ".join(f"{outcome}: {count}" for outcome, count in tally.most_common()))
@@ -49,7 +51,7 @@ def _run(fuzzer, seeds, verbose):
         gc.collect()
         gc.freeze()  # or the collector walks PyTorch's objects again and again
         statements, setting = fuzzer.generate(seed)
-        faulthandler.dump_traceback_later(_PATIENCE)
+        signal.alarm(_PATIENCE)
         try:
             outcome = fuzzer.check(fuzzer.text_of(statements), setting, seed)
         except Exception as error:
