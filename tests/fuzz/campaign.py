@@ -36,10 +36,12 @@ def main(fuzzer):
     parser.add_argument("--count", type=int, default=100, help="how many programs to run")
     parser.add_argument("--seed", type=int, default=0, help="the first seed; each takes the next")
     parser.add_argument("--verbose", action="store_true", help="print each seed and its outcome")
+    parser.add_argument("--quick", action="store_true", help="turn off LLVM's optimizations")
     options = parser.parse_args()
     faulthandler.enable()
     faulthandler.register(signal.SIGALRM)  # its watchdog thread crashes on a stack that changes
-    with reusing_kernels():
+    gc.disable()  # it runs between programs
+    with reusing_kernels(not options.quick):
         tally = _run(fuzzer, range(options.seed, options.seed + options.count), options.verbose)
     print(", ".join(f"{outcome}: {count}" for outcome, count in tally.most_common()))
     return 1 if tally["fails"] else 0

@@ -5,7 +5,7 @@ import re
 from unittest import mock
 
 from tdsl.codegen.loader import load_object
-from tdsl.codegen.machine import LINKED_MODULE, compile_object
+from tdsl.codegen.machine import LINKED_MODULE, OPTIMIZED, compile_object
 
 _KERNEL = re.compile(r"define (?:internal )?void @(kernel\d+)[(.]")
 _INCIDENTAL = re.compile(r"; .*|@kernel\d+")  # comments, and the kernel's own name
@@ -25,7 +25,7 @@ def _call_of(name, address):
     return f"define void @{name}{_SIGNATURE} nounwind {{\n{call}\nret void\n}}"
 
 
-def reusing_kernels():
+def reusing_kernels(optimize):
     """A kernel that differs from an earlier one only in its names calls that one's machine code."""
     known = {}  # for each key, an address and the object that keeps it valid
 
@@ -42,7 +42,8 @@ def reusing_kernels():
             else:
                 kept += definitions
                 new[key] = name
-        code = compile_object("\n".join(kept), processor)
+        text = "\n".join(kept) if optimize else "\n".join(kept).replace(OPTIMIZED, "")
+        code = compile_object(text, processor, optimize)
         loaded = load_object(code)
         known.update({key: (loaded.address(name), loaded) for key, name in new.items()})
         return code
