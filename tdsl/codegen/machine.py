@@ -75,6 +75,8 @@ def _shared_machine(processor: Processor, optimize: bool) -> Any:
     if name.startswith("znver"):
         # The model of these adds a second scheduling pass: a tenth more time, for no faster code.
         name = "x86-64-v4" if processor.vector_bytes == 64 else "x86-64-v3"
+    if processor.has("sse4a"):
+        features += ",-sse4a"  # LLVM takes `insertq` for a cheap shuffle, and it can cost 100 ns
     if processor.has("sse2"):
         features += ",-idivq-to-divl"  # or each division becomes four blocks, to save a few cycles
     return _new_machine(processor.triple, name, features, 2 if optimize else 0)

@@ -10,7 +10,7 @@ from tdsl.codegen.instructions import binary, conversion, select
 from tdsl.codegen.lanes import all_on, any_on, fits_32_bits, run_of, split, terms_of
 from tdsl.codegen.vectors import assemble, lanes_of, memory_type, part_lanes, resize, splat
 from tdsl.ir.device import Processor
-from tdsl.ir.dtypes import BOOL, INT32, DType
+from tdsl.ir.dtypes import BOOL, INT32, UINT8, DType
 from tdsl.ir.expr.algebra import cast, substitute
 from tdsl.ir.expr.expression import FALSE, TRUE, ZERO, Expr, constant, lane
 from tdsl.ir.expr.index import coefficient
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tdsl.codegen.expressions import ExpressionEmitter
 
 _ZERO_BYTES = 1024
+_SMALLEST_PAGE = 4096
 
 
 def address(emitter: ExpressionEmitter, source: Expr, offset: Expr) -> tuple[Value, int]:
@@ -94,7 +95,8 @@ class Access:
         return [*whole, resize(self.builder, last, self.width - self.starts[-1])]
 
     def to_memory(self, expr: Expr) -> Parts:
-        return [conversion(self.builder, "zext", part, self.element) for part in self.exact(expr)]
+        # Before a scalar is repeated, which LLVM does lane by lane for bools.
+        return self.exact(cast(expr, UINT8) if expr.dtype is BOOL else expr)
 
     def from_memory(self, parts: Parts) -> Parts:
         parts = [resize(self.builder, part, self.lanes) for part in parts]
@@ -119,19 +121,34 @@ class Access:
             first = self._at(pointer, offset)
             source = select(builder, self.emitter.scalar(mask), first, self._zeros())
             return self.load(source, 0, TRUE)
-        if _has_masks(self.processor, self.dtype):
-            first = self._at(pointer, offset)
-            if (is_used := any_on(mask)) is not TRUE:
-                # A piece of a concatenation is idle far past its array, and a masked load from
-                # an unmapped page takes hundreds of cycles.
-                first = select(builder, self.emitter.scalar(is_used), first, self._zeros())
+        first, size = self._at(pointer, offset), self.width * self.dtype.bytes
+        has_masks = _has_masks(self.processor, self.dtype)
+        # Arm can tag memory in pieces of 16 bytes, but x86 faults only on whole pages.
+        reads_past = not has_masks and self.processor.has("sse2") and size <= _ZERO_BYTES
+        if (has_masks or reads_past) and (is_used := any_on(mask)) is not TRUE:
+            # A piece of a concatenation is idle far past its array, and even a masked load from
+            # an unmapped page takes hundreds of cycles.
+            first = select(builder, self.emitter.scalar(is_used), first, self._zeros())
+        if has_masks:
             pointers = [self._at(first, start) for start in self.starts]
             return self._masked_reads("load", pointers, self.exact(mask))
-        first, slot = self._at(pointer, offset), self.slot()
-        with builder.branch(self.emitter.scalar(~all_on(mask)), is_rare=True) as branch:
-            self.store(slot, 0, self.to_memory(constant(0, self.dtype)), TRUE)
+        slot, may_fault = self.slot(), self.emitter.scalar(~all_on(mask))
+        if reads_past:
+            may_fault = binary(builder, "and", may_fault, self._crosses_pages(first, size))
+        zeros = self.to_memory(constant(0, self.dtype))
+        with builder.branch(may_fault, is_rare=True) as branch:
+            self.store(slot, 0, zeros, TRUE)
             self._copy_lanes(slot, first, mask)
-        return self.load(builder.merge(branch, first, slot), 0, TRUE)
+        parts = self.load(builder.merge(branch, first, slot), 0, TRUE)
+        if not reads_past:
+            return parts
+        kept = zip(self.exact(mask), parts, zeros, strict=True)
+        return [select(builder, on, resize(builder, x, on.lanes), zero) for on, x, zero in kept]
+
+    def _crosses_pages(self, first: Value, size: int) -> Value:
+        address = conversion(self.builder, "ptrtoint", first, "i64")
+        within = binary(self.builder, "and", address, Value("i64", str(_SMALLEST_PAGE - 1)))
+        return binary(self.builder, "icmp ugt", within, Value("i64", str(_SMALLEST_PAGE - size)))
 
     def store(self, pointer: Value, offset: int, values: Parts, mask: Expr) -> None:
         builder = self.builder

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tdsl.ir.dtypes import BOOL
 from tdsl.ir.expr.algebra import ceil_divide, masked, maximum, minimum, where
 from tdsl.ir.expr.expression import TRUE, Expr, axis
 from tdsl.ir.stages.stage import Kind, Stage, extent, volume
@@ -78,6 +79,8 @@ def _split(stage: Stage, storage: Storage, context: Context) -> list[Stage]:
     serial = order_by_stride(flat.serial, flat.reads, hint)
     # Only the reduced axes collapse here: the parallel ones index the partial results.
     merged = collapse_stage(Stage(Kind.REDUCE, (), serial, flat.parts))
+    if tuning.stops_searches and _is_plain_search(merged, context):
+        return [stage]
     cut = max(merged.serial, key=lambda each: min(hint(extent(each)), most))
     others = volume([each for each in (*stage.axes, *merged.serial) if each is not cut])
     size = maximum(ceil_divide(extent(cut), most), ceil_divide(tuning.small_work, others))
@@ -86,3 +89,13 @@ def _split(stage: Stage, storage: Storage, context: Context) -> list[Stage]:
     size = context.sizes.name("chunk_size", size)
     chunk = axis("chunk", minimum(ceil_divide(extent(cut), size), most))
     return reduce_in_chunks(stage, in_chunks(merged, cut, chunk, size, False), chunk, storage)
+
+
+def _is_plain_search(stage: Stage, context: Context) -> bool:
+    """Stored bools are quickly read, and chunks would go on after the first one settles it."""
+    (part, *others), along = stage.parts, stage.serial[-1]
+    term, *position = part.values
+    if others or part.is_sum or term.dtype is not BOOL or (position and len(stage.serial) > 1):
+        return False
+    is_stored = term.op == "load" and is_contiguous(term, along)
+    return is_stored and context.sizes.prefer(extent(along) >= context.tuning.chunk_multiple)

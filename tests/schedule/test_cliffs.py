@@ -98,3 +98,39 @@ def test_many_pieces_of_transposed_arrays():
     for axis in range(3):
         check(lambda x, axis=axis: np.concatenate([x, -x] * 3, axis), [x])
     check(lambda x: np.concatenate([x, -x] * 3, 1).reshape(-1), [x])
+
+
+def laid_out(shape, dtype):
+    """Dense, with gaps between its rows, with gaps between its elements, and with fewer rows."""
+    x = RANDOM.integers(0, 2 if dtype == "bool" else 9, (*shape[:-1], 2 * shape[-1])).astype(dtype)
+    dense = x[..., ::2].copy()
+    return [dense], [x[..., 1 : shape[-1] + 1]], [x[..., ::2]], [dense[:2]]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float16", "float64"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.stack([x, np.ones_like(x), x[::-1]], -1),
+        lambda x: np.concatenate([x, x[::-1]], -2),
+        lambda x: np.pad(x, 2, "edge"),
+        lambda x: x[..., np.arange(x.shape[-1])[::-1] // 2 - 3],
+        lambda x: np.maximum.accumulate(x, 0),
+        lambda x: np.stack([x.argmin(-1), x.argmax(-1)]),
+    ],
+)
+def test_short_rows(function, dtype):
+    check(function, *laid_out((90, 11, 45), dtype), laid_out((400, 11, 10), dtype)[1])
+
+
+def test_a_scan_down_a_few_columns():
+    check(lambda x: x.cumsum(0), *laid_out((20_000, 3), "float64"), [np.full((20_000, 3), -0.0)])
+
+
+@pytest.mark.parametrize("place", [(0, 0, 0), (7, 3, 299), (19, 9, 299), ()])
+def test_a_search_of_bools_over_several_axes(place):
+    x = np.zeros((40, 20, 301), bool)
+    x[::2, ::2][place] = bool(place)
+    check(lambda x: x.any(), [x[::2, ::2, :-1]], [x])
+    check(lambda x: x.all(), [(~x)[::2, ::2, :-1]])
+    check(lambda x: x.argmax(), [x[::2, ::2, :-1]], [x])

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from tdsl.ir.expr.algebra import load, minimum, substitute
-from tdsl.ir.expr.expression import TRUE, Expr, axis, constant, lane
-from tdsl.ir.loops.statements import For, If
+from tdsl.ir.expr.expression import TRUE, Expr, axis
+from tdsl.ir.loops.statements import If
 from tdsl.ir.records import record
-from tdsl.ir.stages.stage import Stage, cost, extent, volume
-from tdsl.schedule.axes import is_contiguous, positions_in, stride
+from tdsl.ir.stages.stage import Stage, cost, extent
+from tdsl.schedule.axes import is_contiguous, stride
+from tdsl.schedule.cpu.folding import plan_folded
 from tdsl.schedule.cpu.lanes import (
     VectorLoop,
     best_axis,
@@ -24,7 +24,7 @@ from tdsl.schedule.cpu.lanes import (
 from tdsl.schedule.cpu.transposing import TRANSPOSE_BLOCK, transposing_copy
 from tdsl.schedule.cpu.tuning import CpuNest, CpuTuning
 from tdsl.schedule.nest import Nest, Site, Wish
-from tdsl.schedule.vectors import Statements, at, loop, loops, store
+from tdsl.schedule.vectors import Statements, loop, loops, store
 
 _ROW_PADDING = 16  # rows a power of two apart would share a few cache sets
 
@@ -33,31 +33,44 @@ def plan_elementwise(stage: Stage, site: Site) -> Nest:
     lanes, tuning = site.lanes(stage), CpuTuning.of(site.context)
     if not stage.axes or lanes == 1:
         return Sweep(stage, tuning, None, 1, masked_loop)
-    if (folded := _folded(stage, lanes, tuning)) is not None:
+    if (folded := plan_folded(stage, site)) is not None:
         return folded
     (target,), inner = stage.targets, stage.axes[-1]
     length = extent(inner)
     if not is_contiguous(target, inner) or (length.is_constant and length.value < lanes // 2):
         inner = best_axis(site, stage, stage.axes)
     width = fitted_width(site, inner, unrolled_width(site, stage, inner, 2))
-    vector_loop, length = _vector_loop(stage, inner, site), site.whole(extent(inner))
+    rows, length = _sharing_rows(stage, inner, site), site.whole(extent(inner))
+    vector_loop = _vector_loop(stage, inner, inner if rows is None else rows, site)
     while vector_loop is overlapping_loop and width > 2 and site.matters(length < width):
         width //= 2
-    sweep = Sweep(stage, tuning, inner, width, vector_loop)
+    sweep = Sweep(stage, tuning, inner, width, vector_loop, rows)
     return _transposing(sweep, inner, site) or sweep
 
 
-def _vector_loop(stage: Stage, along: Expr, site: Site) -> VectorLoop:
-    is_heavy = cost(stage.values, along) >= CpuTuning.of(site.context).heavy_cost
+def _vector_loop(stage: Stage, along: Expr, innermost: Expr, site: Site) -> VectorLoop:
+    tuning, length = CpuTuning.of(site.context), extent(along)
+    is_heavy = cost(stage.values, innermost) >= tuning.heavy_cost
     if is_heavy and (has_masks(site) or not site.is_repeated):
         return masked_loop
-    # Without mask registers, no instruction moves just some of a vector's bytes.
+    # Without mask registers, part of a vector is slow to store, and most so if it is of bytes.
     is_narrow = min(each.dtype.bytes for each in stage.accesses) < 4
-    if is_narrow and not has_masks(site) and not extent(along).is_constant:
-        target, value = _written(stage)
-        if site.matters(TRUE) and target.buffer not in value.free:
-            return overlapping_loop
-    return usual_loop(site)
+    target, value = _written(stage)
+    if has_masks(site) or length.is_constant or target.buffer in value.free:
+        return usual_loop(site)
+    pays = TRUE if is_narrow else length <= tuning.longest_joined_row
+    return overlapping_loop if site.matters(pays) else usual_loop(site)
+
+
+def _sharing_rows(stage: Stage, along: Expr, site: Site) -> Expr | None:
+    """An axis of short rows that are all gathered from the same positions."""
+    if stage.serial or len(stage.axes) < 2 or along is not stage.axes[-1]:
+        return None
+    rows, tuning = stage.axes[-2], CpuTuning.of(site.context)
+    gathers = [each for each in stage.reads if stride(each, along) is None]
+    if not gathers or stage.is_ragged(along) or any(stride(x, rows) is None for x in gathers):
+        return None
+    return rows if site.matters(extent(along) <= tuning.longest_joined_row) else None
 
 
 def _written(stage: Stage) -> list[Expr]:
@@ -70,6 +83,7 @@ class Sweep(CpuNest):
     along: Expr | None
     width: int
     vector_loop: VectorLoop
+    rows: Expr | None = None  # an axis inside the vector loop, so that its rows share indices
 
     @property
     def wishes(self) -> list[Wish]:
@@ -88,60 +102,18 @@ class Sweep(CpuNest):
             return loops(outer, store(*_written(stage)))
 
         (target, value), needed = _written(stage), TRUE
+        if (rows := self.rows) is not None:
+            outer.remove(rows)
+            return loops(
+                outer,
+                self.vector_loop(
+                    self.along, self.width, lambda at: loop(rows, store(*at.of([target, value])))
+                ),
+            )
         if value.op == "where" and value.args[2] is target and self.along not in value.args[0].free:
             needed, value, _ = value.args  # the other rows are left as they are
         row = self.vector_loop(self.along, self.width, lambda at: store(*at.of([target, value])))
         return loops(outer, row if needed is TRUE else [If(needed, tuple(row))])
-
-
-def _folded(stage: Stage, lanes: int, tuning: CpuTuning) -> Nest | None:
-    (target,), size, split, most = stage.targets, 1, len(stage.axes), tuning.short_axis
-    while split > 1:
-        length, step = extent(stage.axes[split - 1]), stride(target, stage.axes[split - 1])
-        short = length.is_constant and length.value <= most and size < most
-        if not short or step is not constant(size) or size * length.value > 2 * most:
-            break
-        size, split = size * length.value, split - 1
-    folded = stage.axes[split - 1 :]
-    if size == 1 or stage.serial or stride(target, folded[0]) is not constant(size):
-        return None
-    # Every load has to be a shuffle of a few contiguous ones.
-    steps = [stride(each, along) for each in stage.reads for along in folded]
-    if any(step is None or not step.is_constant or abs(step.value) > 4 * size for step in steps):
-        return None
-    if any(each.mask is not TRUE for each in (target, *stage.reads)):
-        return None
-    return Folded(stage, tuning, split - 1, lanes // math.gcd(lanes, size))
-
-
-@record
-class Folded(CpuNest):
-    """A vector holds several whole rows, because one is too short to fill it."""
-
-    split: int  # the axis that counts the rows; those after it make up one row
-    rows: int
-
-    @property
-    def wishes(self) -> list[Wish]:
-        return [Wish(self.stage.axes[self.split], *self.tuning.folded_tile, self.rows)]
-
-    def describe(self) -> str:
-        return f"{self.rows} rows of {volume(self.stage.axes[self.split + 1 :])} at a time"
-
-    def lower(self) -> Statements:
-        stage = self.stage
-        outer, (row, *within) = stage.axes[: self.split], stage.axes[self.split :]
-        lanes = lane(self.rows * volume(within).value)
-        first, *places = positions_in(lanes, [row, *within])
-        positions = {row: row + first, **dict(zip(within, places, strict=True))}
-        stop = extent(row) // self.rows * self.rows
-        whole = store(*at(_written(stage), positions))
-        rest = loops(within, store(*_written(stage)))
-        body: Statements = [
-            For(row, stop, tuple(whole), step=self.rows),
-            For(row, extent(row), tuple(rest), start=stop),
-        ]
-        return loops(outer, body)
 
 
 def _transposing(sweep: Sweep, columns: Expr, site: Site) -> Nest | None:
@@ -201,6 +173,6 @@ class Transposing(CpuNest):
             turned[source] = load(block, row * (width + _ROW_PADDING) + column)
             body += transposing_copy(source, row, column, extent(column), turned[source])
         block_stage = replace(stage.substitute(inside).swap(turned), axes=(row, column))
-        body += replace(self.sweep, stage=block_stage, along=column).lower()
+        body += replace(self.sweep, stage=block_stage, along=column, rows=None).lower()
         outer = [each for each in stage.axes if each is not rows and each is not columns]
         return loops(outer, loop(rows, loop(columns, body, width), height))

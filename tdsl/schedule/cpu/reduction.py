@@ -45,7 +45,7 @@ def plan_reduction(stage: Stage, site: Site) -> Nest:
     # Accumulators hide the latency of a light body; a heavy one needs the registers.
     vectors = 2 if heavy or len(stage.values) > 1 else 4
     if along in stage.serial:
-        if search := plan_search(stage, site):
+        if along is stage.serial[-1] and (search := plan_search(stage, site)):
             return search
         return RowReduction(stage, tuning, along, unrolled_width(site, stage, along, vectors))
     terms, lanes = volume(stage.serial), site.lanes(stage)

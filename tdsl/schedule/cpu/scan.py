@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tdsl.ir.expr.algebra import load, shuffle, substitute, where
-from tdsl.ir.expr.expression import Expr, variable
+from tdsl.ir.expr.expression import TRUE, Expr, variable
 from tdsl.ir.loops.statements import Assign
 from tdsl.ir.records import record
-from tdsl.ir.stages.stage import Stage
+from tdsl.ir.stages.stage import Stage, extent
 from tdsl.schedule.accumulators import scan_identity, scan_lanes, scan_step
-from tdsl.schedule.cpu.lanes import VectorLoop, best_axis, usual_loop
+from tdsl.schedule.cpu.lanes import VectorLoop, best_axis, fitted_width, masked_loop, usual_loop
 from tdsl.schedule.cpu.tuning import CpuNest, CpuTuning
 from tdsl.schedule.nest import Nest, Site, Wish
 from tdsl.schedule.vectors import Lanes, Statements, loops, store
@@ -16,8 +16,15 @@ from tdsl.schedule.vectors import Lanes, Statements, loops, store
 
 def plan_scan(stage: Stage, site: Site) -> Nest:
     along = best_axis(site, stage, [*stage.axes, *stage.serial])
-    width = 1 if stage.parts[0].is_ordered and along in stage.serial else site.lanes(stage)
-    return Scan(stage, CpuTuning.of(site.context), along, width, usual_loop(site))
+    tuning, lanes = CpuTuning.of(site.context), site.lanes(stage)
+    if along in stage.serial:
+        width = 1 if stage.parts[0].is_ordered else lanes
+        return Scan(stage, tuning, along, width, usual_loop(site))
+    # What part of a vector has just stored is slow to load again.
+    fits = site.whole(extent(along)) <= 2 * lanes
+    if fits is TRUE or site.matters(fits):
+        return Scan(stage, tuning, along, fitted_width(site, along, lanes), masked_loop, True)
+    return Scan(stage, tuning, along, lanes, usual_loop(site))
 
 
 @record
@@ -25,6 +32,7 @@ class Scan(CpuNest):
     along: Expr
     width: int
     vector_loop: VectorLoop
+    is_narrow: bool = False  # whether each vector goes through all the rows before the next
 
     @property
     def wishes(self) -> list[Wish]:
@@ -37,6 +45,9 @@ class Scan(CpuNest):
         stage, along = self.stage, self.along
         if along in stage.serial:
             return loops(stage.axes, self._within_vectors())
+        others = [each for each in stage.axes if each is not along]
+        if self.is_narrow:
+            return loops(others, self.vector_loop(along, self.width, self._down_columns))
         (scanned,), (target, value) = stage.serial, stage.expressions
         previous = load(
             target.buffer, substitute(target.offset, {scanned: scanned - 1}), scanned > 0
@@ -45,7 +56,13 @@ class Scan(CpuNest):
         body = self.vector_loop(
             along, self.width, lambda lanes: store(*lanes.of([target, running]))
         )
-        return loops([*(each for each in stage.axes if each is not along), scanned], body)
+        return loops([*others, scanned], body)
+
+    def _down_columns(self, lanes: Lanes) -> Statements:
+        (part,), (target, value) = self.stage.parts, lanes.of(self.stage.expressions)
+        running = variable(f"{self.stage.name}_running", value.dtype, self.width)
+        step = [Assign((running,), (scan_step(part, running, value),)), *store(target, running)]
+        return [Assign((running,), (scan_identity(part),)), *loops(self.stage.serial, step)]
 
     def _within_vectors(self) -> Statements:
         (part,), width = self.stage.parts, self.width

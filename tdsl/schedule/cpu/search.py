@@ -25,19 +25,21 @@ def is_in_order(part: Part, serial: tuple[Expr, ...]) -> bool:
 
 
 def plan_search(stage: Stage, site: Site) -> Nest | None:
-    """For a stage whose lanes run along its reduced axis."""
+    """For a stage whose lanes run along its last reduced axis."""
     (part, *others), value, tuning = stage.parts, stage.values[0], CpuTuning.of(site.context)
     is_test = len(part.values) == 1 and value.dtype is BOOL and not part.is_sum
-    if others or len(stage.serial) > 1 or not (is_test or is_in_order(part, stage.serial)):
+    if others or not (is_test or is_in_order(part, stage.serial)):
         return None
     lanes = site.lanes(Stage(stage.kind, (), (), (Part(part.targets, (value,)),)))
     if lanes == 1 or cost([value]) >= tuning.heavy_cost or stage.targets[0].mask is not TRUE:
         return None
     # A bool often settles it at once. Among numbers, many of the first blocks hold a new best.
     vectors, blocks = (2, 1) if value.dtype is BOOL else (4, tuning.fewest_searched_blocks)
-    length, block = extent(stage.serial[0]), vectors * lanes
+    length, block = extent(stage.serial[-1]), vectors * lanes
     if not site.matters(length >= blocks * block):
-        return None
+        if is_test or value.dtype is not BOOL or not site.matters(TRUE):
+            return None
+        block = lanes
     is_fixed = site.whole(length) is length and not length.is_dynamic
     return Search(stage, tuning, block, is_fixed and site.context.sizes.decide(length >= block))
 
@@ -53,10 +55,10 @@ class Search(CpuNest):
     is_whole: bool  # whether the axis is sure to be as long as a block
 
     def describe(self) -> str:
-        return f"{self.block} terms at a time along {self.stage.serial[0]}, until one settles it"
+        return f"{self.block} terms at a time along {self.stage.serial[-1]}, until one settles it"
 
     def lower(self) -> Statements:
-        stage, (along,), (part,) = self.stage, self.stage.serial, self.stage.parts
+        stage, (*outer, along), (part,) = self.stage, self.stage.serial, self.stage.parts
         (value, *position), worst, dtype = part.values, part.identity[0], part.values[0].dtype
         is_largest = worst is constant(dtype.lowest, dtype)
         best, start = variable(f"{stage.name}_best", dtype), variable(f"{stage.name}_start", INDEX)
@@ -82,10 +84,10 @@ class Search(CpuNest):
             utmost = dtype.highest if is_largest else dtype.lowest
             is_settled = best.differs(best) if dtype.is_float else best.equals(utmost)
         improve = Assign((best, start), (new, first)), If(is_settled, (Break(),))
-        body = [
-            Assign((best, start), (worst, ZERO)),
-            *loop(turn, [fetch(first), If(any_lane(is_better), improve)], self.block),
-        ]
+        body = loop(turn, [fetch(first), If(any_lane(is_better), improve)], self.block)
+        for each in reversed(outer):
+            body = loop(each, [*body, If(best.differs(worst), (Break(),))])
+        body.insert(0, Assign((best, start), (worst, ZERO)))
         if position:
             counter = next(t for t in INTEGERS if (t.kind, t.bytes) == ("u", min(dtype.bytes, 4)))
             is_best = is_better if dtype is BOOL else terms.equals(best) | terms.differs(terms)

@@ -8,7 +8,7 @@ from tdsl.ir.device import Device
 from tdsl.ir.expr.expression import TRUE, Expr
 from tdsl.ir.graph.nodes import Graph
 from tdsl.ir.stages.program import Fused, Group
-from tdsl.ir.stages.stage import Stage, extent
+from tdsl.ir.stages.stage import Stage, extent, volume
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.attention import is_attention
 from tdsl.schedule.chunks import split_long_reductions
@@ -104,10 +104,8 @@ class CpuTarget(DirectTarget):
             return grid | {sliding: replace(grid[sliding], slides=True)}
         is_cut = [any(cuts_along(each, along, ()) for each in stages) for along in shared[-2:]]
         if is_cut == [True, False]:  # a piece's rows can run on as one, if no tile cuts them
-            rows, length = (extent(each) for each in shared[-2:])
-            if context.sizes.prefer(
-                (length <= tuning.longest_joined_row) & (rows * length >= tuning.small_work)
-            ):
+            is_short = extent(shared[-1]) <= tuning.longest_joined_row
+            if context.sizes.prefer(is_short & (volume(shared) >= tuning.small_work)):
                 shared = shared[:-1]
         grid = super().lay_grid(shared, stages, group, context)
         for slot, each in enumerate(list(grid)[: -tuning.tiled_axes]):
