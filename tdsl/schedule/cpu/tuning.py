@@ -42,7 +42,7 @@ class CpuTuning(Tuning):
     most_selects: int = 8  # of one statement, that are considered for that
     most_pieces: int = 4  # of a joined row, that each get a loop
     most_split_cost: int = 64  # of a body that is copied even for a piece shorter than a vector
-    shortest_piece: int = 8  # elements, if a vector has more
+    shortest_piece: int = 16  # elements, if a vector has more
     longest_joined_row: int = 256  # rows this short run on as one within a piece
     transposed_rows: int = 128  # of the block that is turned at a time
     transposed_columns: int = 256
