@@ -26,14 +26,14 @@ def refine_large_kernels(plan: Plan, context: Context) -> Plan:
         stages = () if kernel.group.routine else kernel.group.members
         if any(context.sizes.prefer(each.points >= least) for each in stages):
             turn = next((each.turn for each in kernel.grid if each.slides), None)
-            prefetching = Prefetching(tuning, _is_cached(kernel, plan.storage, context), turn)
+            is_zen = context.processor.name.startswith("znver")
+            is_cached = is_zen and _is_cached(kernel, plan.storage, context)
+            prefetching = Prefetching(tuning, is_zen, is_cached, turn)
             kernels[number] = _LargeKernel(**vars(kernel), prefetching=prefetching)
     return replace(plan, kernels=kernels)
 
 
 def _is_cached(kernel: Kernel, storage: Storage, context: Context) -> bool:
-    if not context.processor.name.startswith("znver"):
-        return False
     touched = {each.buffer: None for stage in kernel.group.members for each in stage.accesses}
     sizes = (
         (a.dtype.bytes, storage.layouts[a].size) for a in touched if a not in kernel.group.local

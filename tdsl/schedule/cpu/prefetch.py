@@ -31,14 +31,15 @@ class Prefetching:
     """
 
     tuning: CpuTuning
-    is_cached: bool  # whether the hardware keeps up with a few streams by itself
+    follows_streams: bool  # whether the hardware does better by itself with many long streams
+    is_cached: bool  # and with a few of any length
     turn: Expr | None = None  # of a sliding window
 
     def block(self, body: Sequence[Statement], around: Sequence[For] = ()) -> tuple[Statement, ...]:
         result = []
         for each in body:
             if isinstance(each, For):
-                requests = self._requests(each, around)[: self.tuning.most_prefetches]
+                requests = self._requests(each, around)
                 each = replace(each, body=(*requests, *self.block(each.body, (*around, each))))
             elif isinstance(each, If):
                 each = replace(each, body=self.block(each.body, around))
@@ -49,7 +50,8 @@ class Prefetching:
         if loop.step == 1 or any(isinstance(each, Prefetch) for each in loop.body):
             return []
         streams, requests = _streams(loop, around, self.tuning), []
-        if self.is_cached and len(streams) < self.tuning.rows_at_once:
+        are_many = len(streams) >= self.tuning.rows_at_once
+        if self.is_cached and not are_many:
             return []
         touched = {_line(source, offset) for source, offset, _ in streams}
         for source, offset, stride in streams:
@@ -59,6 +61,10 @@ class Prefetching:
                 later = substitute(offset, {self.turn: self.turn + 1})
             if self.turn is None or _line(source, later) not in touched:
                 requests += prefetch(source, later, loop.step * abs(stride), level=2)
+        requests = requests[: self.tuning.most_prefetches]
+        if requests and self.follows_streams and are_many and self.turn is None:
+            run = loop.stop * min(abs(step) * source.dtype.bytes for source, _, step in streams)
+            return [If(run <= self.tuning.page_bytes, tuple(requests))]
         return requests
 
     def _ahead(

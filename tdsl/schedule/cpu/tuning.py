@@ -49,6 +49,7 @@ class CpuTuning(Tuning):
     most_transposed: int = 4  # operands
 
     # Reductions
+    columns_per_unit: int = 4096
     summed_in_a_row: int = 16  # terms of a float sum, before they join a compensated total
     rows_at_once: int = 8  # as many streams as a hardware prefetcher follows well
     band_bytes: int = 1 << 19  # of a matrix, that stay in the cache for a second reduction
