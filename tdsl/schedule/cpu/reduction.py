@@ -60,7 +60,7 @@ def plan_reduction(stage: Stage, site: Site) -> Nest:
         return ColumnReduction(stage, tuning, along, width, (), usual_loop(site))
     # A row's cache line has to be used up in one visit: rows far apart evict one another.
     line = CACHE_LINE // min((each.dtype.bytes for each in stage.reads), default=CACHE_LINE)
-    width = max(width, min(line, 4 * lanes)) if lanes > 1 else 1
+    width = max(width, min(line, (4 if len(stage.values) == 1 else 2) * lanes)) if lanes > 1 else 1
     width = fitted_width(site, along, width)
     scratch: dict[Expr, Expr] = {}
     padded = ceil_divide(extent(along), width) * width
