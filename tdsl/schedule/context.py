@@ -20,6 +20,7 @@ class Tuning:
     small_work: int = 1 << 15
     long_unit_cycles: int = 1 << 30  # a unit of work that takes more has to look for Ctrl-C
     short_axis: int = 8  # the longest that is unrolled into a vector, or reached by shuffles
+    short_row: int = 8  # the same, for the innermost axis of a large array
     most_channels: int = 4  # the longest innermost axis of an intermediate that is specialized
     points_per_node: int = 80  # of the graph, that must gain if a short length is specialized
     quick_nodes: int = 64  # a graph of no more compiles quickly enough to be planned for exactly

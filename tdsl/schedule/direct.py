@@ -58,7 +58,7 @@ class DirectTarget(Target):
     ) -> dict[Expr, GridAxis]:
         """The shared axes that are cut into tiles: all but a short last one."""
         last = extent(shared[-1]) if len(shared) > 1 else None
-        if last is not None and last.is_constant and last.value <= context.tuning.short_axis:
+        if last is not None and last.is_constant and last.value <= context.tuning.short_row:
             shared = shared[:-1]
         return {
             each: GridAxis.over(each, slot, halo=_halo(each, stages))

@@ -40,10 +40,12 @@ def specialize_short_axes(graph: Graph, context: Context) -> None:
                 sizes.specialize(step)
         inner = lengths.get(ONE, ONE)
         ending = (n for shape, n in volumes.items() if shape[-1:] == (inner,))
-        pays = max([volumes[argument.shape], *ending], key=sizes.hint) >= price
-        pays &= large if price < least else TRUE
+        points = max([volumes[argument.shape], *ending], key=sizes.hint)
+        pays = (points >= price) & (large if price < least else TRUE)
         if specialize(inner, tuning.short_axis, pays):
             specialize(lengths.get(inner, ONE), tuning.short_axis, pays)
+        elif not sizes.varying:
+            specialize(inner, tuning.short_row, points >= least)
     # The count of a repeat becomes an axis too.
     for node in (each for each in graph.nodes if isinstance(each, Reindex) and each.indices):
         if node.indices[-1].op == "floor_divide":

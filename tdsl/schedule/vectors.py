@@ -71,6 +71,6 @@ def loops(axes: Sequence[Expr], body: Statements) -> Statements:
 
 
 def widest_element(roots: Sequence[Expr]) -> int:
-    """The bytes of the widest value that needs a register, which addresses do not."""
-    found = postorder(roots, lambda expr: expr.dtype is INDEX)
-    return max((expr.dtype.bytes for expr in found if expr.free), default=roots[0].dtype.bytes)
+    """The bytes of the widest value that needs a vector, which addresses and sizes do not."""
+    found = postorder(roots, lambda x: x.dtype is INDEX or all(n.op != "axis" for n in x.free))
+    return max((expr.dtype.bytes for expr in found), default=roots[0].dtype.bytes)

@@ -17,6 +17,7 @@ from tdsl.schedule.cpu.lanes import (
     fitted_width,
     has_masks,
     masked_loop,
+    narrowing_loop,
     overlapping_loop,
     unrolled_width,
     usual_loop,
@@ -39,27 +40,30 @@ def plan_elementwise(stage: Stage, site: Site) -> Nest:
     length = extent(inner)
     if not is_contiguous(target, inner) or (length.is_constant and length.value < lanes // 2):
         inner = best_axis(site, stage, stage.axes)
-    width = fitted_width(site, inner, unrolled_width(site, stage, inner, 2))
-    rows, length = _sharing_rows(stage, inner, site), site.whole(extent(inner))
-    vector_loop = _vector_loop(stage, inner, inner if rows is None else rows, site)
-    while vector_loop is overlapping_loop and width > 2 and site.matters(length < width):
-        width //= 2
-    sweep = Sweep(stage, tuning, inner, width, vector_loop, rows)
+    rows = _sharing_rows(stage, inner, site)
+    sweep = Sweep(stage, tuning, inner, *_vectors(stage, inner, rows, site), rows)
     return _transposing(sweep, inner, site) or sweep
 
 
-def _vector_loop(stage: Stage, along: Expr, innermost: Expr, site: Site) -> VectorLoop:
-    tuning, length = CpuTuning.of(site.context), extent(along)
-    is_heavy = cost(stage.values, innermost) >= tuning.heavy_cost
-    if is_heavy and (has_masks(site) or not site.is_repeated):
-        return masked_loop
+def _vectors(stage: Stage, along: Expr, rows: Expr | None, site: Site) -> tuple[int, VectorLoop]:
+    """The lanes of one turn of the loop, and how the loop ends."""
+    tuning, lanes, length = CpuTuning.of(site.context), site.lanes(stage), site.whole(extent(along))
+    width = fitted_width(site, along, unrolled_width(site, stage, along, 2))
+    if cost(stage.values, along if rows is None else rows) >= tuning.heavy_cost:
+        if width > lanes and site.matters(TRUE):
+            return unrolled_width(site, stage, along, tuning.heavy_vectors), narrowing_loop(lanes)
+        if has_masks(site) or not site.is_repeated:
+            return width, masked_loop
     # Without mask registers, part of a vector is slow to store, and most so if it is of bytes.
     is_narrow = min(each.dtype.bytes for each in stage.accesses) < 4
     target, value = _written(stage)
-    if has_masks(site) or length.is_constant or target.buffer in value.free:
-        return usual_loop(site)
+    may_overlap = not (has_masks(site) or extent(along).is_constant or target.buffer in value.free)
     pays = TRUE if is_narrow else length <= tuning.longest_joined_row
-    return overlapping_loop if site.matters(pays) else usual_loop(site)
+    if not (may_overlap and site.matters(pays)):
+        return width, usual_loop(site)
+    while width > 2 and site.matters(length < width):
+        width //= 2
+    return width, overlapping_loop
 
 
 def _sharing_rows(stage: Stage, along: Expr, site: Site) -> Expr | None:

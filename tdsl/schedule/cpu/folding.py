@@ -18,7 +18,7 @@ from tdsl.schedule.vectors import Statements, at, loops, store
 
 def plan_folded(stage: Stage, site: Site) -> Nest | None:
     tuning, lanes = CpuTuning.of(site.context), site.lanes(stage)
-    (target,), size, split, most = stage.targets, 1, len(stage.axes), tuning.short_axis
+    (target,), size, split, most = stage.targets, 1, len(stage.axes), tuning.short_row
     while split > 1:
         length, step = extent(stage.axes[split - 1]), stride(target, stage.axes[split - 1])
         short = length.is_constant and length.value <= most and size < most
@@ -41,7 +41,8 @@ def plan_folded(stage: Stage, site: Site) -> Nest | None:
     if all(map(is_shuffled, within)) and all(each.mask is TRUE for each in stage.reads):
         return Folded(stage, tuning, split - 1, lanes // math.gcd(lanes, size), overlaps)
     nest = Interleaved(stage, tuning, split - 1, lanes, overlaps)
-    return nest if site.matters(TRUE) and cost(nest.columns(row)) < tuning.most_split_cost else None
+    pays = size <= tuning.short_axis and site.matters(TRUE)
+    return nest if pays and cost(nest.columns(row)) < tuning.most_split_cost else None
 
 
 @record

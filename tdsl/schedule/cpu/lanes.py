@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from tdsl.ir.expr.expression import TRUE, ZERO, Expr
@@ -50,6 +51,16 @@ def overlapping_loop(along: Expr, width: int, body: Body) -> Statements:
     return split_loop(along, width, body, last)
 
 
+def narrowing_loop(lanes: int) -> VectorLoop:
+    """Whole vectors, and then what is left `lanes` at a time, which is less code to compile."""
+
+    def last(along: Expr, width: int, body: Body) -> Statements:
+        start, rest = extent(along) // width * width, tuple(body(Lanes.clipped(along, lanes)))
+        return [] if start is extent(along) else [For(along, extent(along), rest, start, lanes)]
+
+    return partial(split_loop, last=last)
+
+
 def usual_loop(site: Site) -> VectorLoop:
     """With mask registers a mask is cheap, so only a large stage has its body compiled twice."""
     return masked_loop if has_masks(site) and not site.matters(TRUE) else split_loop
@@ -82,14 +93,14 @@ def fitted_width(site: Site, along: Expr, width: int) -> int:
 
 def best_axis(site: Site, stage: Stage, candidates: Sequence[Expr]) -> Expr:
     """The axis along which vectors load and store most cheaply; of equals, the last."""
-    lanes, short_axis = site.lanes(stage), site.context.tuning.short_axis
+    lanes, short_row = site.lanes(stage), site.context.tuning.short_row
     arithmetic = cost(stage.values)
 
     def price(along: Expr, is_short: bool = False) -> float:
         total = float(arithmetic)
         for access in stage.accesses:
             step = stride(access, along)
-            if step is not None and step.is_constant and abs(step.value) <= short_axis:
+            if step is not None and step.is_constant and abs(step.value) <= short_row:
                 total += abs(step.value)
             elif step is not None or along in access.offset.free:
                 total += 2 * lanes

@@ -98,7 +98,7 @@ def _streams(loop: For, around: Sequence[For], tuning: CpuTuning) -> list[tuple[
             continue
         first = substitute(offset, {lane(offset.width): ZERO})
         is_reused = bool(repeating) and repeating[-1] not in first.free
-        if first.width == 1 and 0 < abs(stride.value) <= tuning.short_axis and not is_reused:
+        if first.width == 1 and 0 < abs(stride.value) <= tuning.short_row and not is_reused:
             streams.setdefault(_line(source, first), (source, first, stride.value))
     return list(streams.values())
 

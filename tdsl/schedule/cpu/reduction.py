@@ -27,6 +27,7 @@ from tdsl.schedule.cpu.lanes import (
     best_axis,
     fitted_width,
     masked_loop,
+    split_loop,
     tail,
     unrolled_width,
     usual_loop,
@@ -57,7 +58,8 @@ def plan_reduction(stage: Stage, site: Site) -> Nest:
     if slides or is_few:
         if slides or terms.is_constant:
             width = unrolled_width(site, stage, along, vectors)
-        return ColumnReduction(stage, tuning, along, width, (), usual_loop(site))
+        vector_loop = split_loop if site.matters(TRUE) else masked_loop
+        return ColumnReduction(stage, tuning, along, width, (), vector_loop)
     # A row's cache line has to be used up in one visit: rows far apart evict one another.
     line = CACHE_LINE // min((each.dtype.bytes for each in stage.reads), default=CACHE_LINE)
     width = max(width, min(line, (4 if len(stage.values) == 1 else 2) * lanes)) if lanes > 1 else 1
@@ -168,7 +170,9 @@ class ColumnReduction(_Reduction):
     def lower(self) -> Statements:
         stage = self.stage
         outer = [each for each in stage.axes if each is not self.along]
-        return loops(outer, self._through_scratch() if self.totals else self._in_registers())
+        if self.totals:
+            return loops(outer, self._through_scratch())
+        return loops(outer, self.vector_loop(self.along, self.width, self._in_registers))
 
     def _finish(self, lanes: Lanes, states: Sequence[State]) -> Statements:
         pairs = zip(self.stage.parts, states, strict=True)
@@ -176,8 +180,8 @@ class ColumnReduction(_Reduction):
             each for part, state in pairs for each in store_state(lanes.of(part.targets), state)
         ]
 
-    def _in_registers(self) -> Statements:
-        stage, lanes = self.stage, Lanes.clipped(self.along, self.width)
+    def _in_registers(self, lanes: Lanes) -> Statements:
+        stage = self.stage
         start, results = assign_states(self.accumulators, self.identities), self.accumulators
         (*outer, rows), in_a_row = stage.serial, self.tuning.summed_in_a_row
         if bounds(volume(stage.serial))[1] > in_a_row and any(part.rounds for part in stage.parts):
@@ -193,8 +197,7 @@ class ColumnReduction(_Reduction):
             )
         else:
             steps = loop(rows, self._step(lanes.of(stage.values)))
-        body = [*start, *loops(outer, steps), *self._finish(lanes, results)]
-        return loop(self.along, body, self.width)
+        return [*start, *loops(outer, steps), *self._finish(lanes, results)]
 
     def _through_scratch(self) -> Statements:
         stage, along, width = self.stage, self.along, self.width

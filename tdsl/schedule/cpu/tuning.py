@@ -12,6 +12,7 @@ class CpuTuning(Tuning):
     follows_operand_order: bool = True
     leaves_blanks: bool = True
     has_routines: bool = True
+    short_row: int = 16
     stops_searches: bool = True
 
     # Fusion
@@ -37,7 +38,8 @@ class CpuTuning(Tuning):
     rows_across: int = 8  # the same, if each element has a cache line to itself
 
     # Maps
-    heavy_cost: int = 16  # a body this costly hides the price of a mask, and needs the registers
+    heavy_cost: int = 16  # of a body that is slow to compile twice, and needs the registers
+    heavy_vectors: int = 4  # in one turn of such a body, whose instructions wait for each other
     skipped_cost: int = 64  # of a side of a `where` that is worth a look at every lane's test
     most_selects: int = 8  # of one statement, that are considered for that
     most_pieces: int = 4  # of a joined row, that each get a loop
