@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from weakref import WeakKeyDictionary
 
 from tdsl.ir.dtypes import BOOL
 from tdsl.ir.expr.expression import Expr
 from tdsl.ir.graph.nodes import Branch, Call, Loop, Node, Output, Region, Scatter, Source
+
+# Or nested branches would take exponential time.
+_BASES: WeakKeyDictionary[Branch, list[Node | None]] = WeakKeyDictionary()
 
 
 def make_loop(
@@ -72,13 +76,15 @@ def chain_of(node: Node, inside: Collection[Node]) -> list[Node]:
 
 def bases_of(branch: Branch) -> list[Node | None]:
     """For each of its values, the one from before the branch that it is an update of, if any."""
+    if branch in _BASES:
+        return _BASES[branch]
     bases: list[Node | None] = []
     sides = branch.if_false, branch.if_true
     for results in zip(*(side.results for side in sides), strict=True):
         chains = [chain_of(result, side.nodes) for result, side in zip(results, sides, strict=True)]
         starts = [chain[-1] for chain in sorted(chains, key=len, reverse=True)]
         bases.append(next((x for x in starts if x in branch.inputs and x not in bases), None))
-    return bases
+    return _BASES.setdefault(branch, bases)
 
 
 def captured_by(regions: Iterable[Region]) -> dict[Node, None]:
