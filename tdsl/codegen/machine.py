@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -20,6 +21,8 @@ OPTIMIZED = ' "tdsl-optimize"'
 def compile_object(text: str, processor: Processor, optimize: bool = True) -> bytes:
     """An ELF object. Without `optimize` it is made several times sooner, and runs slower."""
     machine = _shared_machine(processor, optimize)
+    if not optimize:  # or LLVM may fold the load of one float into a blend, which reads 16 bytes
+        text = re.sub(r"= load (?=float,|double,)", "= load volatile ", text)
     with _parsed(text, machine) as module:
         return bytes(machine.emit_object(module))
 
