@@ -40,6 +40,15 @@ class BlockFloat(StrEnum):
         return EXPONENT_BYTES + TILE * TILE * self.bits // 8
 
 
+def format_named(option: str, given: Any) -> str | None:
+    """For a model's `weights=` and `activations=`, which take a name or any library's dtype."""
+    choices = "float32", "float16", "bfloat16", *BlockFloat
+    name = str(getattr(given, "__name__", given)).removeprefix("torch.")
+    if given is not None and name not in choices:
+        raise DTypeError(f"{option}= takes one of {', '.join(choices)}, not {given!r}")
+    return None if given is None else name
+
+
 def _one_of(value: Any, what: str, *choices: str) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ScheduleError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -15,12 +15,10 @@ import numpy as np
 
 import tdsl
 from tdsl import Tensor
-from tdsl.ir.errors import DTypeError
 from tdsl.ir.graph.nodes import Reindex
-from tdsl.ir.specs import BlockFloat, block_float
+from tdsl.ir.specs import block_float
 from tdsl.onnx.extents import is_data
 
-_FORMATS = (*BlockFloat, "bfloat16", "float16", "float32")
 # The inputs of each kind of product that may be weights.
 _PRODUCTS = {
     **dict.fromkeys(("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum"), (0, 1)),
@@ -28,13 +26,6 @@ _PRODUCTS = {
     **dict.fromkeys(("RNN", "GRU", "LSTM"), (1, 2)),
 }
 _TABLES = {"Gather": (0,), "EmbedLayerNormalization": (2, 3, 4)}
-
-
-def format_named(option: str, value: Any) -> str | None:
-    name = getattr(value, "name", getattr(value, "__name__", value))
-    if name is not None and not (isinstance(name, str) and name in _FORMATS):
-        raise DTypeError(f"{option} must be one of {', '.join(_FORMATS)}, not {value!r}")
-    return name
 
 
 @dataclass(frozen=True)

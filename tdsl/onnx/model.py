@@ -13,9 +13,9 @@ import numpy as np
 
 import tdsl
 from tdsl.ir.errors import DTypeError, Error, TraceError
-from tdsl.ir.specs import TensorSpec
+from tdsl.ir.specs import TensorSpec, format_named
 from tdsl.lang.tracer.context import DomainError, add_check, current
-from tdsl.onnx.formats import Formats, format_named
+from tdsl.onnx.formats import Formats
 from tdsl.onnx.narrow import Narrow, held, holder_of
 from tdsl.onnx.network import Context, Input, Network
 from tdsl.onnx.operators import OPERATORS

@@ -13,8 +13,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 import tdsl
+from tdsl.ir.specs import format_named
 from tdsl.pytorch.decompositions import decompositions, keep_meta_attention, mark_fresh_draws
-from tdsl.pytorch.formats import Formats, format_name
+from tdsl.pytorch.formats import Formats
 from tdsl.pytorch.modeled import ModeledSegment
 from tdsl.pytorch.partition import Partition
 from tdsl.pytorch.segments import Segment
@@ -53,7 +54,7 @@ def backend(
         raise tdsl.OptionError(f"unknown options {unknown}; tdsl takes {', '.join(_DEFAULTS)}")
     device = settings["device"]
     is_modeled = target_for(tdsl.Device.named(device)).is_modeled
-    weights, activations = (format_name(key, settings[key]) for key in ("weights", "activations"))
+    weights, activations = (format_named(key, settings[key]) for key in ("weights", "activations"))
     if (weights or activations) and not is_modeled:
         raise tdsl.ScheduleError("weights= and activations= need a modeled device as device=")
     shared = {key: settings[key] for key in ("device", "fidelity", "schedule")}

@@ -9,23 +9,13 @@ import torch
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch.fx import Graph, Node
 
-from tdsl.ir.errors import DTypeError
-from tdsl.ir.specs import BlockFloat
 from tdsl.lang.tracer import nested
 from tdsl.pytorch.tensors import value_of
 from tdsl.pytorch.updates import is_update
 
 aten = torch.ops.aten
-_NAMES = ("float32", "float16", "bfloat16", *BlockFloat)
 # The positions of the two factors among the arguments.
 FACTORS = {aten.mm.default: (0, 1), aten.addmm.default: (1, 2), aten.convolution.default: (0, 1)}
-
-
-def format_name(option: str, given: Any) -> str | None:
-    name = str(getattr(given, "__name__", given)).removeprefix("torch.")
-    if given is not None and name not in _NAMES:
-        raise DTypeError(f"{option}= takes one of {', '.join(_NAMES)}, not {given!r}")
-    return None if given is None else name
 
 
 class Formats:

@@ -13,7 +13,7 @@ import numpy as np
 from tdsl.ir.dtypes import BOOL, FLOAT32, INDEX
 from tdsl.ir.errors import ScheduleError
 from tdsl.ir.expr import index
-from tdsl.ir.expr.algebra import cast, evaluate, read
+from tdsl.ir.expr.algebra import cast, conjuncts, evaluate, read
 from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, buffer, constant, postorder
 from tdsl.ir.graph.nodes import Source
 from tdsl.ir.specs import BlockFloat, TensorSpec
@@ -237,7 +237,7 @@ class _Terms:
         if op == "constant":
             return _literal(expr.value, expr)
         if op == "read":
-            mask = both(self.of(x) for x in _conjuncts(expr.mask) if x not in _conjuncts(known))
+            mask = both(self.of(x) for x in conjuncts(expr.mask) if x not in conjuncts(known))
             return select(mask, owner.access(expr), NO if expr.dtype is BOOL else 0)
         if op in ("less", "equal") and args[0].dtype is INDEX and _is_affine(args[1] - args[0]):
             gap = args[1] - args[0]
@@ -278,11 +278,6 @@ class _Terms:
             expr.value.name if op == "call" else "isnan" if args[0] is args[-1] and args[1:] else op
         )
         raise refusal(f"the function {name}", owner.sources, op=name)
-
-
-def _conjuncts(condition: Expr) -> list[Expr]:
-    is_joint = condition.op == "bitwise_and"
-    return [x for each in condition.args for x in _conjuncts(each)] if is_joint else [condition]
 
 
 def _is_affine(position: Expr) -> bool:

@@ -9,7 +9,15 @@ import traceback
 
 from tests.fuzz.reuse import reusing_kernels
 
-_PATIENCE = 60  # seconds, after which a program's stack is shown
+_PATIENCE = 60  # seconds of CPU time, after which a program is given up
+
+
+class _TooSlow(BaseException):
+    pass
+
+
+def _give_up(signal_number, frame):
+    raise _TooSlow
 
 
 def _without_one(statements):
@@ -39,12 +47,12 @@ def main(fuzzer):
     parser.add_argument("--quick", action="store_true", help="turn off LLVM's optimizations")
     options = parser.parse_args()
     faulthandler.enable()
-    faulthandler.register(signal.SIGALRM)  # its watchdog thread crashes on a stack that changes
+    signal.signal(signal.SIGPROF, _give_up)
     gc.disable()  # it runs between programs
     with reusing_kernels(not options.quick):
         tally = _run(fuzzer, range(options.seed, options.seed + options.count), options.verbose)
     print(", ".join(f"{outcome}: {count}" for outcome, count in tally.most_common()))
-    return 1 if tally["fails"] else 0
+    return 1 if tally["fails"] or tally["too slow"] else 0
 
 
 def _run(fuzzer, seeds, verbose):
@@ -53,10 +61,15 @@ def _run(fuzzer, seeds, verbose):
         gc.collect()
         gc.freeze()  # or the collector walks PyTorch's objects again and again
         statements, setting = fuzzer.generate(seed)
-        signal.alarm(_PATIENCE)
+        signal.setitimer(signal.ITIMER_PROF, _PATIENCE)
         try:
             outcome = fuzzer.check(fuzzer.text_of(statements), setting, seed)
+        except _TooSlow as error:
+            outcome = "too slow"
+            print(f"# seed {seed} is too slow, on {setting}", flush=True)
+            traceback.print_exception(error, limit=-8)
         except Exception as error:
+            signal.setitimer(signal.ITIMER_PROF, 0)
             outcome, (statements, error) = "fails", shrink(fuzzer, statements, setting, seed, error)
             cause = "".join(traceback.format_exception(error, limit=-2, chain=False)[1:])
             print(f"# seed {seed} fails, on {setting}", flush=True)
@@ -64,4 +77,5 @@ def _run(fuzzer, seeds, verbose):
         if verbose:
             print(f"# seed {seed}: {outcome}", flush=True)
         tally[outcome] += 1
+    signal.setitimer(signal.ITIMER_PROF, 0)
     return tally

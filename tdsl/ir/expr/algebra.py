@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, reduce
 from typing import Any
 
@@ -162,6 +162,18 @@ def _access(op: str, source: Expr, mask: Expr, *position: Expr) -> Expr:
     if mask is FALSE:
         return constant(0, source.dtype)
     return make(op, source.dtype, (source, mask, *position))
+
+
+def conjuncts(condition: Expr) -> Iterator[Expr]:
+    inner = condition.args[0] if condition.op == "invert" else None
+    if condition.op == "bitwise_and":
+        for each in condition.args:
+            yield from conjuncts(each)
+    elif inner is not None and inner.op == "bitwise_or":
+        for each in inner.args:
+            yield from conjuncts(~each)
+    elif condition is not TRUE:
+        yield condition
 
 
 def shuffle(lanes: Iterable[int], *vectors: Expr) -> Expr:

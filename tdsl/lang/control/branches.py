@@ -13,6 +13,7 @@ from tdsl.ir.expr.expression import FALSE, ONE, Expr
 from tdsl.ir.graph.nodes import ENDLESS, Assert, Region, Source
 from tdsl.ir.graph.regions import all_nodes, make_branch
 from tdsl.lang.control import regions
+from tdsl.lang.control.joins import join
 from tdsl.lang.control.lists import GrowingList, Stacked, make_growing, unmarked
 from tdsl.lang.control.outlines import (
     ABSENT,
@@ -24,7 +25,6 @@ from tdsl.lang.control.outlines import (
     Unusable,
     is_outside,
     is_usable,
-    join,
     outline_of,
 )
 from tdsl.lang.control.places import NO_VARIABLES, Again, Grew, Holder, Place, Snapshot, Variables

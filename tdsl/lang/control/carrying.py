@@ -16,11 +16,10 @@ from tdsl.ir.expr.expression import FALSE, TRUE, ZERO, Expr
 from tdsl.ir.graph.nodes import ENDLESS, Carried, Map, Node, Region
 from tdsl.ir.graph.regions import all_nodes, make_loop
 from tdsl.lang.control import regions
+from tdsl.lang.control.joins import CONVERTED, ROUNDED, join
 from tdsl.lang.control.lists import GrowingList, Stacked, make_growing
 from tdsl.lang.control.outlines import (
     ABSENT,
-    CONVERTED,
-    ROUNDED,
     Leaf,
     Meeting,
     Number,
@@ -28,7 +27,6 @@ from tdsl.lang.control.outlines import (
     Outline,
     is_outside,
     is_usable,
-    join,
     outline_of,
 )
 from tdsl.lang.control.places import Again, Grew, Holder, Place, Snapshot, Variables

@@ -11,6 +11,7 @@ from tdsl.ir.expr.expression import Expr, constant
 from tdsl.ir.graph.nodes import ENDLESS, Iota, Node, Scatter, Source, Stack, axes_of
 from tdsl.ir.records import record
 from tdsl.lang.control import regions
+from tdsl.lang.control.joins import join
 from tdsl.lang.control.outlines import (
     ABSENT,
     Leaf,
@@ -21,7 +22,6 @@ from tdsl.lang.control.outlines import (
     Outline,
     Same,
     is_usable,
-    join,
     outline_of,
 )
 from tdsl.lang.control.places import Holder, Marker, Snapshot

@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -19,7 +18,7 @@ from tdsl.ir.dtypes import BOOL, FLOAT64, INDEX, DType
 from tdsl.ir.expr.expression import FALSE, TRUE, Expr, constant, wrap
 from tdsl.ir.graph.nodes import Shape, Source, axes_of
 from tdsl.ir.records import record
-from tdsl.lang.control.places import UNBOUND, Snapshot
+from tdsl.lang.control.places import Snapshot
 from tdsl.lang.numpy.promotion import result_type
 from tdsl.lang.numpy.selection import data_extent
 from tdsl.lang.tracer import arithmetic, dynamic, shapes
@@ -61,16 +60,12 @@ class Unusable:
 
 @record(eq=False)
 class Meeting:
-    """Where values meet. It notes what `join` did to them."""
+    """Where values meet. It notes what joining did to them."""
 
     name: str
     site: Source
     is_loop: bool
     notes: set[str]
-
-
-CONVERTED = "the first value was converted"
-ROUNDED = "a value changed in being converted"
 
 
 class Outline:
@@ -155,7 +150,7 @@ class Array(Outline):
             return self
         if self.shape:
             return None
-        dtype = result_type(_example(self), _example(other))
+        dtype = result_type(example(self), example(other))
         return self if dtype is self.dtype else Array((), dtype)
 
 
@@ -218,7 +213,7 @@ def _are_equal(left: Expr, right: Expr) -> bool:
     return shapes.equate(left, right)
 
 
-def _example(scalar: Number | Array) -> Any:
+def example(scalar: Number | Array) -> Any:
     zero = constant(0, scalar.dtype)
     return iota((), lambda: zero) if isinstance(scalar, Array) else zero.value
 
@@ -264,22 +259,6 @@ class Nest(Outline):
         for key, item in fields.items():
             object.__setattr__(made, key, item)
         return made
-
-    def join(self, other: Nest, meeting: Meeting) -> Outline | None:
-        if self.kind is not other.kind or set(self.keys) != set(other.keys):
-            return None
-        others = dict(zip(other.keys, other.items, strict=True))
-        items: list[Any] = [
-            _join(a, others[k], meeting) for k, a in zip(self.keys, self.items, strict=True)
-        ]
-        if any(item is None or isinstance(item, Optional) for item in items):
-            return None
-        shared = {id(each): each for each in (*self.shared, *other.shared)}
-        if items == list(self.items) and (self.shared or not shared):
-            return self
-        return Nest(
-            self.kind, self.like, self.keys, tuple(items), tuple(shared.values()), meeting.site
-        )
 
 
 def contents_of(value: Any) -> dict[Any, Any] | None:
@@ -384,10 +363,10 @@ def outline_of(value: Any, scope: Scope, snapshot: Snapshot, meeting: Meeting) -
             return unusable[0]
         is_fixed = issubclass(kind, tuple) and all(type(item) is Same for item in nest.items)
         return Same(value) if is_fixed else nest
-    return _opened(Same(value)) or refuse("has no dtype that can be compiled")
+    return opened(Same(value)) or refuse("has no dtype that can be compiled")
 
 
-def _opened(outline: Outline, site: Source | None = None) -> Outline | None:
+def opened(outline: Outline, site: Source | None = None) -> Outline | None:
     """What one object has in common with others of its kind."""
     if type(outline) is not Same:
         return outline
@@ -412,102 +391,3 @@ def _opened(outline: Outline, site: Source | None = None) -> Outline | None:
 
 def is_usable(outline: Outline) -> bool:
     return not (type(outline) is Same and type(outline.value) is Unusable)
-
-
-def _is_same(left: Any, right: Any) -> bool:
-    kind = type(left)
-    if left is right or kind is not type(right):
-        return left is right
-    if kind is Symbolic:
-        return left.expr is right.expr
-    is_immutable = issubclass(kind, int | float | complex | str | bytes | np.generic)
-    return is_immutable and pickle.dumps(left) == pickle.dumps(right)
-
-
-def join(first: Outline, second: Outline, meeting: Meeting) -> Outline:
-    """An outline for the values of both, which is `first` itself if that covers `second`."""
-    for each in (first, second):
-        if not is_usable(each):
-            return each
-    joined = _join(first, second, meeting)
-    if joined is not None:
-        return joined
-    when = "before a trip and {} after it" if meeting.is_loop else "on one side and {} on the other"
-    reason = (
-        f"{meeting.name} is {_described(first)} {when.format(_described(second))}. Only numbers, "
-        "arrays of one shape and dtype, and tuples, lists and dicts of them may differ"
-    )
-    return Same(Unusable(reason, meeting.site))
-
-
-def _join(first: Outline, second: Outline, meeting: Meeting) -> Outline | None:
-    values = [each.value if type(each) is Same else each for each in (first, second)]
-    if _is_same(*values) or values[1] is ABSENT:
-        return first
-    if values[0] is ABSENT:
-        return second
-    if any(type(each) is Optional or each is None or each is UNBOUND for each in values):
-        return _join_optional(first, second, meeting)
-    a, b = _opened(first, meeting.site), _opened(second, meeting.site)
-    if a is None or b is None:
-        return None
-    if isinstance(a, Array) and isinstance(b, Array) and type(a) is not type(b):
-        return a.join(b, meeting) if type(a) is Bounded else b.join(a, meeting)
-    joined = a.join(b, meeting) if type(a) is type(b) else None
-    if isinstance(a, Number | Array) and isinstance(b, Number | Array):
-        if type(a) is not type(b) and not getattr(a, "shape", ()) and not getattr(b, "shape", ()):
-            dtype = result_type(_example(a), _example(b))
-            joined = a if type(a) is Array and a.dtype is dtype else Array((), dtype)
-        if isinstance(joined, Number | Array):
-            if (type(a), a.dtype) != (type(joined), joined.dtype):
-                meeting.notes.add(CONVERTED if _survives(values[0], joined.dtype) else ROUNDED)
-            if b.dtype.is_float != joined.dtype.is_float:
-                meeting.notes.add(ROUNDED)
-    return joined
-
-
-def _survives(value: Any, dtype: DType) -> bool:
-    """Whether a scalar is sure to keep its value in another dtype."""
-    if type(value) in (bool, int, float) and dtype is not INDEX:
-        return dtype.lowest <= value <= dtype.highest and constant(value, dtype).value == value
-    return is_array(value) or dtype.bytes == 8
-
-
-def _join_optional(first: Outline, second: Outline, meeting: Meeting) -> Outline | None:
-    presents, missing = [], []
-    for each in (first, second):
-        if type(each) is Optional:
-            presents.append(each.present)
-            missing.append(each.otherwise)
-        elif type(each) is Same and (each.value is None or each.value is UNBOUND):
-            missing.append(each.value)
-        else:
-            presents.append(each)
-    if not presents:
-        return Optional(Same(None), UNBOUND, meeting.name, meeting.site)
-    present = presents[0] if len(presents) == 1 else _join(presents[0], presents[1], meeting)
-    if present is None or type(present) is Optional or missing[0] is not missing[-1]:
-        is_covered = type(first) is Optional and type(first.present) is Same
-        return first if is_covered and not presents[1:] and first.present.value is None else None  # type: ignore[attr-defined]
-    if type(first) is Optional and present is first.present:
-        return first
-    return Optional(present, missing[0], meeting.name, meeting.site)
-
-
-def _described(outline: Outline) -> str:
-    opened = _opened(outline)
-    if isinstance(opened, Array):
-        shape = f"array of shape {shapes.describe(opened.shape)}" if opened.shape else "scalar"
-        if any(length.is_dynamic for length in opened.shape):
-            shape = "array of a shape that is known only as the op runs"
-        return f"{'an' if opened.dtype.kind == 'i' else 'a'} {opened.dtype.numpy} {shape}"
-    if isinstance(opened, Nest):
-        return f"a {opened.kind.__name__} ({', '.join(map(_described, opened.items))})"
-    if isinstance(opened, Number):
-        return "a number"
-    if isinstance(opened, Optional):
-        return _described(opened.present)
-    value = getattr(outline, "value", [])
-    if value is None or value is UNBOUND:
-        return "None" if value is None else "unassigned"
-    return f"the string {value!r}" if type(value) is str else f"a {value.__class__.__name__}"

@@ -285,22 +285,10 @@ def lies_within(expr: Expr, lowest: float, highest: float) -> bool:
     return False
 
 
-def conjuncts(condition: Expr) -> Iterator[Expr]:
-    inner = condition.args[0] if condition.op == "invert" else None
-    if condition.op == "bitwise_and":
-        for each in condition.args:
-            yield from conjuncts(each)
-    elif inner is not None and inner.op == "bitwise_or":
-        for each in inner.args:
-            yield from conjuncts(~each)
-    elif condition is not TRUE:
-        yield condition
-
-
 def assume(condition: Expr) -> None:
     """From here to the end of the scope, the condition is known to hold."""
     scope = current().scope
-    for part in conjuncts(condition):
+    for part in algebra.conjuncts(condition):
         scope.known["holds", part] = True
         if is_index_arithmetic(part) and _pieces(part) <= 2 and part not in scope.facts:
             scope.facts.append(part)
@@ -309,7 +297,7 @@ def assume(condition: Expr) -> None:
 def is_certain(condition: Expr, *, may_guard: bool = True) -> bool:
     """True only if the condition always holds here, if need be under a guard on the sizes."""
     trace = current()
-    for part in conjuncts(trace.sizes.resolve(condition)):
+    for part in algebra.conjuncts(trace.sizes.resolve(condition)):
         attempt = "unproved", part, may_guard, len(trace.scope.facts)
         if trace.scope.recall(("holds", part)):
             continue
@@ -348,7 +336,7 @@ def _pieces(condition: Expr) -> int:
 
 def require(condition: Expr, error: type[Exception], message: str) -> None:
     """Make the compiled call raise here unless the condition holds."""
-    doubtful = algebra.all_of(part for part in conjuncts(condition) if not is_certain(part))
+    doubtful = algebra.all_of(part for part in algebra.conjuncts(condition) if not is_certain(part))
     if doubtful is not TRUE:
         if current().catching and current().passes and not uses_data(doubtful):
             raise needs_value(doubtful, f"`except` cannot catch this in a compiled loop: {message}")
