@@ -197,9 +197,16 @@ def _check_gradient(function, setting, seed, device):
     for call in range(2):
         *arrays, p, t = _arguments(setting, seed, call)
         directions = [np.random.default_rng(seed).integers(-3, 4, x.shape) for x in arrays]
-        stepped = [x + _STEP * 1j * d for x, d in zip(arrays, directions, strict=True)]
         try:
-            expected = loss(State(arrays[0][::-1] + 0j, seed), *stepped, p, t)
+            expected, again = (
+                loss(
+                    State(arrays[0][::-1] + 0j, seed),
+                    *(x + step * 1j * d for x, d in zip(arrays, directions, strict=True)),
+                    p,
+                    t,
+                )
+                for step in (_STEP, 0.7 * _STEP)
+            )
         except (IndexError, ValueError):
             return "raises in NumPy"
         fenced = [Fenced(x, k, (seed + k + call) % 2).array for k, x in enumerate([*arrays, p])]
@@ -209,7 +216,8 @@ def _check_gradient(function, setting, seed, device):
         )
         wanted = expected.imag / _STEP
         if abs(expected.real) < 1e12 and abs(wanted) < 1e12:  # beyond that, rounding takes over
-            tolerance = 1e-7 * (abs(terms).sum() + 1)
+            noise = abs(again.imag / (0.7 * _STEP) - wanted)  # huge values may have cancelled
+            tolerance = 1e-7 * (abs(terms).sum() + 1) + 100 * noise
             assert abs(terms.sum() - wanted) <= tolerance, f"has {terms.sum()}, not {wanted}"
     return "agrees"
 
