@@ -57,7 +57,7 @@ def _vectors(stage: Stage, along: Expr, rows: Expr | None, site: Site) -> tuple[
     # Without mask registers, part of a vector is slow to store, and most so if it is of bytes.
     is_narrow = min(each.dtype.bytes for each in stage.accesses) < 4
     target, value = _written(stage)
-    may_overlap = not (has_masks(site) or extent(along).is_constant or target.buffer in value.free)
+    may_overlap = not (has_masks(site) or target.buffer in value.free)
     pays = TRUE if is_narrow else length <= tuning.longest_joined_row
     if not (may_overlap and site.matters(pays)):
         return width, usual_loop(site)

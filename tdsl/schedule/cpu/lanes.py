@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from tdsl.ir.expr.expression import TRUE, ZERO, Expr
+from tdsl.ir.expr.algebra import substitute
+from tdsl.ir.expr.expression import TRUE, ZERO, Expr, constant
 from tdsl.ir.expr.index import bounds
 from tdsl.ir.loops.statements import For, If
 from tdsl.ir.stages.stage import Stage, cost, extent
@@ -20,6 +21,8 @@ VectorLoop: TypeAlias = Callable[[Expr, int, Body], Statements]
 
 def masked_loop(along: Expr, width: int, body: Body) -> Statements:
     """One copy of the body serves whole vectors and the last, partial one."""
+    if extent(along) is constant(width):  # then the lanes' positions are known, and can be shuffled
+        return body(Lanes(along, ZERO, width))
     return loop(along, body(Lanes.clipped(along, width)), width)
 
 
@@ -34,6 +37,8 @@ def tail(along: Expr, width: int, body: Body) -> Statements:
 
 def split_loop(along: Expr, width: int, body: Body, last: VectorLoop = tail) -> Statements:
     """Whole vectors with no mask, and then the `last` one."""
+    if extent(along) is constant(width):
+        return masked_loop(along, width, body)
     stop = extent(along) // width * width
     whole = For(along, stop, tuple(body(Lanes(along, along, width))), step=width)
     return [*([] if stop is ZERO else [whole]), *last(along, width, body)]
@@ -46,6 +51,8 @@ def overlapping_loop(along: Expr, width: int, body: Body) -> Statements:
         length = extent(along)
         whole = body(Lanes(along, length - width, width))
         short = body(Lanes.clipped(along, width, ZERO))
+        if length.is_constant:
+            return (whole if length.value >= width else short) if length.value % width else []
         return [If(length % width > 0, (If(length >= width, tuple(whole), tuple(short)),))]
 
     return split_loop(along, width, body, last)
@@ -97,14 +104,16 @@ def best_axis(site: Site, stage: Stage, candidates: Sequence[Expr]) -> Expr:
     arithmetic = cost(stage.values)
 
     def price(along: Expr, is_short: bool = False) -> float:
-        total = float(arithmetic)
+        total, length = float(arithmetic), site.whole(extent(along))
+        is_one_vector = length.is_constant and length.value <= min(lanes, short_row)
         for access in stage.accesses:
             step = stride(access, along)
             if step is not None and step.is_constant and abs(step.value) <= short_row:
                 total += abs(step.value)
             elif step is not None or along in access.offset.free:
-                total += 2 * lanes
-        length = site.whole(extent(along))
+                moved = access.offset - substitute(access.offset, {along: ZERO})
+                is_shuffle = is_one_vector and step is None and moved.free == {along}
+                total += 2 if is_shuffle else 2 * lanes
         used = min(length.value, lanes) if length.is_constant else lanes
         if along in stage.serial and length.is_constant:
             total += 16 * lanes / max(length.value, lanes)  # for combining the lanes
