@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import starmap
 
-from tdsl.ir.dtypes import INDEX
+from tdsl.ir.dtypes import BOOL, INDEX, INT64
 from tdsl.ir.expr.algebra import cast, where
-from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis, postorder
+from tdsl.ir.expr.expression import ONE, TRUE, ZERO, Expr, axis
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.graph.nodes import (
     ENDLESS,
@@ -284,11 +284,7 @@ class _RegionBuilder(Builder):
         )
 
     def _add_both_sides(self, node: Branch, condition: Expr) -> None:
-        # An index may be in range just because of what the condition says of it.
-        tests = postorder([condition], lambda expr: expr.op == "read")
-        is_about_indices = any(
-            x.op in ("less", "equal") and x.args[0].dtype is INDEX for x in tests
-        )
+        is_about_indices = _is_about_indices(node.inputs[0])
         outer, taken, values = self.guard, self.taken, []
         for side, holds in zip(regions_of(node), (condition, ~condition), strict=True):
             self.guard, self.taken = outer & holds if is_about_indices else outer, taken & holds
@@ -303,6 +299,18 @@ class _RegionBuilder(Builder):
         ]
         for each in node.inputs:
             self.release(each)
+
+
+def _is_about_indices(condition: Node) -> bool:
+    """An index may be in range just because of what such a condition says of it."""
+    pending, seen = [condition], set()
+    while pending:
+        if (node := pending.pop()).dtype is INT64 or isinstance(node, Iota):
+            return True
+        if isinstance(node, Map) and node.dtype is BOOL and node not in seen:
+            seen.add(node)
+            pending += (x for x in node.inputs if x.dtype in (BOOL, INT64))
+    return False
 
 
 def _cost(node: Map) -> int:
