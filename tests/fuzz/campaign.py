@@ -58,8 +58,9 @@ def main(fuzzer):
 def _run(fuzzer, seeds, verbose):
     tally = collections.Counter()
     for seed in seeds:
-        gc.collect()
-        gc.freeze()  # or the collector walks PyTorch's objects again and again
+        if seed % 100 == 0:
+            gc.collect()
+            gc.freeze()  # or the collector walks PyTorch's objects again and again
         statements, setting = fuzzer.generate(seed)
         signal.setitimer(signal.ITIMER_PROF, _PATIENCE)
         try:

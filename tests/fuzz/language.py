@@ -244,6 +244,8 @@ def _check_values(function, setting, seed, device):
                 return "raises in NumPy"
             raise
         assert not isinstance(expected, Exception), f"NumPy raises {expected!r}"
+        if is_torch and "complex" in setting.dtype and not np.isfinite(expected[0]).all():
+            return "overflows"  # PyTorch adds by way of a product, so an infinite part spreads NaN
         if is_torch:
             expected = *_tail_in_torch(expected[0], theirs[3]), *expected[1:]
         found = [*actual, *ours, *our_state.values()]
