@@ -38,6 +38,7 @@ _MOST_CYCLES_PER_CLAIM = 30_000_000  # Ctrl-C is noticed between claims
 _MICROSECONDS_ASLEEP = 50_000  # and by a caller that waits for the workers
 _SPINS = 8_192  # 0.1 to 0.4 ms, which bridges the Python between two calls
 _SPINS_PER_YIELD = 256
+_SPARE_BYTES = 48 << 20  # that stacks must leave under a cap on memory, or LLVM would abort
 _OPEN, _ONE_INSIDE = 1, 2
 
 
@@ -155,6 +156,14 @@ def worker(number: Word) -> None:
 @native
 def prepare_seats(threads: Word) -> None:
     """Needs the GIL. If the system refuses a thread, the pool makes do with those that it has."""
+    return_if(threads <= pool().seats)
+    spare = c.malloc(_SPARE_BYTES)
+    add_seats(threads)
+    c.free(spare)
+
+
+@native
+def add_seats(threads: Word) -> None:
     state = pool()
     for number in count(threads, state.seats):
         seat = _seat(number)
