@@ -7,6 +7,7 @@ import pytest
 import tdsl
 from tdsl.ir.expr.algebra import read
 from tdsl.ir.expr.expression import axis
+from tdsl.ir.graph import regions
 from tdsl.ir.stages.verify import InvalidStages, verify_stages
 
 
@@ -53,3 +54,20 @@ def test_the_verifier_refuses_a_local_buffer_that_another_kernel_reads():
     first = replace(first, local=frozenset(fused.stages[0].written))
     with pytest.raises(InvalidStages, match="local to another kernel"):
         verify_stages(replace(fused, groups=[first, second]), "fused")
+
+
+def test_nested_branches_are_each_looked_at_once():
+    def nested(depth, a, b, c):
+        if depth and a[depth] > 0:
+            nested(depth - 1, a, b, c)
+            a[0], b[0], c[0] = b[1], c[1], a[1]
+
+    def function(a, b, c):
+        nested(12, a, b, c)
+
+    ours, theirs = ([np.arange(1.0, 20) * k for k in (1, 2, 3)] for _ in range(2))
+    with mock.patch.object(regions, "chain_of", wraps=regions.chain_of) as chain_of:
+        tdsl.op(function)(*ours)
+    function(*theirs)
+    np.testing.assert_array_equal(ours, theirs)
+    assert chain_of.call_count < 200
