@@ -1,7 +1,9 @@
 """Every pass prints, and the verifier of stages refuses what is wrong."""
 
 from dataclasses import replace
+from unittest import mock
 
+import numpy as np
 import pytest
 
 import tdsl
