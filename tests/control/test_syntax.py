@@ -485,6 +485,18 @@ def test_state_is_found_by_any_route():
     agree(run, (X,), loops=1)
 
 
+def test_an_inner_swap_writes_to_arrays_that_the_outer_loop_made_one():
+    def exchange(b):
+        c = b * 2
+        for _ in range(len(b) - 5):
+            for j in range(len(b)):
+                c[j] += 1
+                b, c = c, b
+            c = b
+
+    agree(exchange, *[(np.zeros(n),) for n in (7, 6, 8)], loops=2)
+
+
 def test_swapped_buffers_leave_the_arguments_as_python_does():
     def relax(u, v, steps):
         for _ in range(steps):

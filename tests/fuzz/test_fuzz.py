@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tdsl
-from tests.fuzz import language, loops
+from tests.fuzz import aliases, language, loops
 from tests.fuzz.generator import generate
 from tests.fuzz.runner import check, compare
 from tests.trust.fences import needs_fences
@@ -25,6 +25,13 @@ def test_a_random_program_agrees_with_numpy(seed):
 def test_random_loops_and_branches_agree_with_numpy(seed):
     statements, dtype = loops.generate(seed)
     assert loops.check(loops.text_of(statements), dtype, seed) != "refused"
+
+
+@needs_fences
+@pytest.mark.parametrize("seed", range(12))
+def test_arrays_passed_among_variables_agree_with_numpy(seed):
+    statements, dtype = aliases.generate(seed)
+    assert aliases.check(aliases.text_of(statements), dtype, seed) != "refused"
 
 
 @needs_fences

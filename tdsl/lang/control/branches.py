@@ -255,6 +255,7 @@ class _Merge:
     ) -> None:
         self.condition, self.sides, self.snapshot, self.site = condition, sides, snapshot, site
         self.written = sides[0].written | sides[1].written
+        self.doubted = sides[0].doubted | sides[1].doubted
 
     def run(self) -> None:
         outlines = self._outlines()
@@ -276,7 +277,7 @@ class _Merge:
         for leaves, each in zip(packed, shared, strict=True):
             leaves |= {pair: each.get(pair, FALSE) for pair in exact}  # type: ignore[misc]
         merged = self._emit(packed)
-        for tensor, doubt in (self.sides[0].doubted | self.sides[1].doubted).values():
+        for tensor, doubt in self.doubted.values():
             tensor._set_doubt(doubt)
         arrays: dict[Hashable, Any] = merged | outer
         for pair in pairs:
@@ -321,11 +322,11 @@ class _Merge:
             if _can_be_hoisted(a, self.sides[0]) and _can_be_hoisted(b, self.sides[1]):
                 merged[key] = dynamic.select(self.condition, a, b)  # type: ignore[arg-type]
         passed = [key for key, leaf in merged.items() if leaf is None]
-        made = []
+        made, unread = [], regions.unreadable(self.written, self.doubted)
         for side, leaves in zip(self.sides, packed, strict=True):
             with side.entered():
                 results = [regions.node_of(leaves[key]) for key in passed]
-                results += [tensor.node for tensor in self.written.values()]
+                results += regions.values_of(self.written, unread)
                 made.append(Region((), tuple(side.scope.nodes), tuple(results)))
         if not (made[0].results or made[0].nodes or made[1].nodes):
             return merged

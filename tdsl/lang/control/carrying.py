@@ -293,13 +293,11 @@ class Carrier:
     def _close(self, this: _Pass) -> None:
         regions.keep(this.entry)
         initial = [regions.node_of(this.starts[key]) for key in this.starts]
-        initial += [tensor.node for tensor in self.written.values()]
+        unread = regions.unreadable(self.written, self.doubted)
+        initial += regions.values_of(self.written, unread)
         with regions.inside(this.scope):
             results = [regions.node_of(this.ends[key]) for key in this.starts]
-            # One that is in doubt stays so after the loop, and its value is never read.
-            results += [
-                x._node if key in self.doubted else x.node for key, x in self.written.items()
-            ]
+            results += regions.values_of(self.written, unread)
         body = Region(tuple(this.nodes.values()), tuple(this.scope.nodes), tuple(results))
         going = list(this.starts).index((self.going, 0)) if self.going in self.outlines else None
         loop = make_loop(self.counter, initial, body, going, self.site)

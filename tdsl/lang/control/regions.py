@@ -8,7 +8,7 @@ to either reaches the other where that bool holds.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tdsl.ir.errors import Error
@@ -70,6 +70,15 @@ def doubted_in(scope: Scope) -> dict[int, tuple[Tensor, Doubt]]:
         if doubt and (doubt.cause is None or doubt.cause._scope.number >= scope.number):
             found[key] = tensor, doubt
     return found
+
+
+def unreadable(written: Mapping[int, Tensor], doubted: Iterable[int]) -> set[int]:
+    """The arrays that will be in doubt after a region, whatever it computes for them."""
+    return {key for key, tensor in written.items() if tensor._doubt} | {*doubted}
+
+
+def values_of(written: Mapping[int, Tensor], unread: set[int]) -> list[Node]:
+    return [tensor._node if key in unread else tensor.node for key, tensor in written.items()]
 
 
 def overwrite(tensors: Mapping[int, Tensor], nodes: Sequence[Node]) -> None:

@@ -63,6 +63,7 @@ class Doubt:
     reason: str
     cause: Tensor | None = None  # the alias that was written
     site: Source | None = None
+    is_passing: bool = False  # it ends with the region, after which that write reaches it exactly
 
 
 class Tensor:
@@ -130,7 +131,8 @@ class Tensor:
         other, same = alias.other, alias.condition
         if same is not None and not same.is_dynamic:
             same = TRUE if decide(same) else FALSE
-        if same is FALSE or other._doubt:
+        # A passing doubt makes up for its own cause alone, so other writes must leave their mark.
+        if same is FALSE or (other._doubt and not other._doubt.is_passing):
             return
         if same is not None and other.read_only:
             message = f"the destination is read-only: {other.read_only}"
@@ -138,12 +140,13 @@ class Tensor:
         elif same is TRUE:
             other._replace(self._node)
         elif same is not None and alias.region is self._trace.scope.region:
-            inputs = (dynamic.materialize(same), self._node, other.node)
+            inputs = (dynamic.materialize(same), self._node, other._node)
             compute = tuple(each.dtype for each in inputs)
             fields = {"shape": other.extents, "dtype": other.element, "compute": compute}
             other._replace(emit(Map, op="where", inputs=inputs, **fields))
         else:  # in an inner region, that would copy the whole array for each element written
-            other._set_doubt(Doubt(_UNKNOWN_SHARING.format(alias.site.place), self, alias.site))
+            reason = _UNKNOWN_SHARING.format(alias.site.place)
+            other._set_doubt(Doubt(reason, self, alias.site, is_passing=same is not None))
 
     def lineage(self) -> list[Tensor]:
         """This tensor, its parent, and so on to the base."""
