@@ -497,6 +497,19 @@ def test_an_inner_swap_writes_to_arrays_that_the_outer_loop_made_one():
     agree(exchange, *[(np.zeros(n),) for n in (7, 6, 8)], loops=2)
 
 
+def test_a_branch_swaps_and_writes_arrays_that_may_be_the_same():
+    def exchange(b, flags):
+        c, d = b * 2, b
+        for flag in flags:
+            b, d = d, b
+            if flag:
+                c, b = b, c
+                b[0] += 10
+        return b + 2 * c + 4 * d
+
+    agree(exchange, *[(np.ones(3), np.arange(7) % k > 0) for k in (2, 3, 9)], loops=1)
+
+
 def test_swapped_buffers_leave_the_arguments_as_python_does():
     def relax(u, v, steps):
         for _ in range(steps):

@@ -120,10 +120,10 @@ def sharing(
 def link(first: Tensor, second: Tensor, same: Expr | None, site: Source) -> None:
     if same is FALSE:
         return
-    region = current().scope.region
+    depth = len(current().passes)
     for tensor, other in ((first, second), (second, first)):
         tensor._will_change()
-        tensor._aliases += (Alias(other, same, region, site),)
+        tensor._aliases += (Alias(other, same, depth, site),)
 
 
 def cannot_trap(number: Expr) -> bool:

@@ -19,7 +19,6 @@ from tdsl.ir.graph.nodes import Map, Node, Reindex, Shape, Source
 from tdsl.ir.records import record
 from tdsl.lang.tracer import dynamic
 from tdsl.lang.tracer.context import DomainError, current, decide, emit, is_user_code, needs_value
-from tdsl.lang.tracer.scopes import Scope
 from tdsl.lang.tracer.shapes import count
 from tdsl.lang.tracer.symbolic import number
 
@@ -52,7 +51,7 @@ class Alias:
 
     other: Tensor
     condition: Expr | None  # under which they are the same; None if they may merely overlap
-    region: Scope
+    depth: int  # of the loops around it
     site: Source  # of the branch or loop
 
 
@@ -63,7 +62,7 @@ class Doubt:
     reason: str
     cause: Tensor | None = None  # the alias that was written
     site: Source | None = None
-    is_passing: bool = False  # it ends with the region, after which that write reaches it exactly
+    is_passing: bool = False  # it ends with the loop, after which that write reaches it exactly
 
 
 class Tensor:
@@ -139,12 +138,12 @@ class Tensor:
             dynamic.require(~same, DomainError, message)
         elif same is TRUE:
             other._replace(self._node)
-        elif same is not None and alias.region is self._trace.scope.region:
+        elif same is not None and alias.depth == len(self._trace.passes):
             inputs = (dynamic.materialize(same), self._node, other._node)
             compute = tuple(each.dtype for each in inputs)
             fields = {"shape": other.extents, "dtype": other.element, "compute": compute}
             other._replace(emit(Map, op="where", inputs=inputs, **fields))
-        else:  # in an inner region, that would copy the whole array for each element written
+        else:  # in an inner loop, that would copy the whole array for each element written
             reason = _UNKNOWN_SHARING.format(alias.site.place)
             other._set_doubt(Doubt(reason, self, alias.site, is_passing=same is not None))
 
