@@ -9,6 +9,7 @@ import sys
 import warnings
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -194,19 +195,13 @@ def _check_gradient(function, setting, seed, device):
     """Against the derivative along one direction, from a complex step in NumPy."""
     loss = _loss_of(function)
     op = tdsl.grad(loss, (1, 2, 3), device=device)
+    outcome = "ill-conditioned"
     for call in range(2):
         *arrays, p, t = _arguments(setting, seed, call)
         directions = [np.random.default_rng(seed).integers(-3, 4, x.shape) for x in arrays]
+        oracle = partial(_complex_step, loss, arrays, directions, (p, t), seed)
         try:
-            expected, again = (
-                loss(
-                    State(arrays[0][::-1] + 0j, seed),
-                    *(x + step * 1j * d for x, d in zip(arrays, directions, strict=True)),
-                    p,
-                    t,
-                )
-                for step in (_STEP, 0.7 * _STEP)
-            )
+            value, wanted = oracle(_STEP)
         except (IndexError, ValueError):
             return "raises in NumPy"
         fenced = [Fenced(x, k, (seed + k + call) % 2).array for k, x in enumerate([*arrays, p])]
@@ -214,12 +209,20 @@ def _check_gradient(function, setting, seed, device):
         terms = np.concatenate(
             [(g * d).ravel() for g, d in zip(gradients, directions, strict=True)]
         )
-        wanted = expected.imag / _STEP
-        if abs(expected.real) < 1e12 and abs(wanted) < 1e12:  # beyond that, rounding takes over
-            noise = abs(again.imag / (0.7 * _STEP) - wanted)  # huge values may have cancelled
-            tolerance = 1e-7 * (abs(terms).sum() + 1) + 100 * noise
-            assert abs(terms.sum() - wanted) <= tolerance, f"has {terms.sum()}, not {wanted}"
-    return "agrees"
+        if not (abs(value) < 1e12 and abs(wanted) < 1e12):  # beyond that, rounding takes over
+            continue
+        if (error := abs(terms.sum() - wanted)) <= 1e-7 * (abs(terms).sum() + 1):
+            outcome = "agrees"
+        else:  # if huge values have cancelled, the oracle disagrees with itself too
+            noise = abs(oracle(0.7 * _STEP)[1] - wanted)
+            assert error <= 100 * noise, f"has {terms.sum()}, not {wanted}"
+    return outcome
+
+
+def _complex_step(loss, arrays, directions, others, seed, step):
+    moved = (x + step * 1j * d for x, d in zip(arrays, directions, strict=True))
+    result = loss(State(arrays[0][::-1] + 0j, seed), *moved, *others)
+    return result.real, result.imag / step
 
 
 def _check_values(function, setting, seed, device):
