@@ -114,36 +114,43 @@ class Access:
         return slot
 
     def load(self, pointer: Value, offset: int, mask: Expr) -> Parts:
-        builder = self.builder
         if mask is TRUE:
             return [self._plain_load(pointer, offset, start) for start in self.starts]
-        if mask.width == 1 and self.width * self.dtype.bytes <= _ZERO_BYTES:
-            first = self._at(pointer, offset)
-            source = select(builder, self.emitter.scalar(mask), first, self._zeros())
-            return self.load(source, 0, TRUE)
-        first, size = self._at(pointer, offset), self.width * self.dtype.bytes
-        has_masks = _has_masks(self.processor, self.dtype)
-        # Arm can tag memory in pieces of 16 bytes, but x86 faults only on whole pages.
-        reads_past = not has_masks and self.processor.has("sse2") and size <= _ZERO_BYTES
-        if (has_masks or reads_past) and (is_used := any_on(mask)) is not TRUE:
-            # A piece of a concatenation is idle far past its array, and even a masked load from
-            # an unmapped page takes hundreds of cycles.
-            first = select(builder, self.emitter.scalar(is_used), first, self._zeros())
-        if has_masks:
+        first, fits_zeros = self._at(pointer, offset), self.width * self.dtype.bytes <= _ZERO_BYTES
+        if mask.width == 1 and fits_zeros:
+            return self.load(self._or_zeros(first, mask), 0, TRUE)
+        # A piece of a concatenation is idle far past its array, and even a masked load from an
+        # unmapped page takes hundreds of cycles.
+        if _has_masks(self.processor, self.dtype):
+            first = self._or_zeros(first, any_on(mask))
             pointers = [self._at(first, start) for start in self.starts]
             return self._masked_reads("load", pointers, self.exact(mask))
-        slot, may_fault = self.slot(), self.emitter.scalar(~all_on(mask))
-        if reads_past:
-            may_fault = binary(builder, "and", may_fault, self._crosses_pages(first, size))
-        zeros = self.to_memory(constant(0, self.dtype))
-        with builder.branch(may_fault, is_rare=True) as branch:
+        # Arm can tag memory in pieces of 16 bytes, but x86 faults only on whole pages.
+        if self.processor.has("sse2") and fits_zeros:
+            return self._load_past(self._or_zeros(first, any_on(mask)), mask)
+        return self._load_through_slot(first, mask, self.emitter.scalar(~all_on(mask)))
+
+    def _or_zeros(self, pointer: Value, is_used: Expr) -> Value:
+        if is_used is TRUE:
+            return pointer
+        return select(self.builder, self.emitter.scalar(is_used), pointer, self._zeros())
+
+    def _load_past(self, first: Value, mask: Expr) -> Parts:
+        """Read the lanes that are off too, if they lie in the same page, and then clear them."""
+        builder, size = self.builder, self.width * self.dtype.bytes
+        is_partial = self.emitter.scalar(~all_on(mask))
+        may_fault = binary(builder, "and", is_partial, self._crosses_pages(first, size))
+        parts = self._load_through_slot(first, mask, may_fault)
+        kept = zip(self.exact(mask), parts, self.to_memory(constant(0, self.dtype)), strict=True)
+        return [select(builder, on, resize(builder, x, on.lanes), zero) for on, x, zero in kept]
+
+    def _load_through_slot(self, first: Value, mask: Expr, may_fault: Value) -> Parts:
+        """A whole vector: from memory, or if that may fault from a copy of the lanes in use."""
+        slot, zeros = self.slot(), self.to_memory(constant(0, self.dtype))
+        with self.builder.branch(may_fault, is_rare=True) as branch:
             self.store(slot, 0, zeros, TRUE)
             self._copy_lanes(slot, first, mask)
-        parts = self.load(builder.merge(branch, first, slot), 0, TRUE)
-        if not reads_past:
-            return parts
-        kept = zip(self.exact(mask), parts, zeros, strict=True)
-        return [select(builder, on, resize(builder, x, on.lanes), zero) for on, x, zero in kept]
+        return self.load(self.builder.merge(branch, first, slot), 0, TRUE)
 
     def _crosses_pages(self, first: Value, size: int) -> Value:
         address = conversion(self.builder, "ptrtoint", first, "i64")

@@ -5,9 +5,9 @@ Chunks depend on the shape and never on the number of threads, so the bits of a 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from tdsl.ir.dtypes import BOOL
 from tdsl.ir.expr.algebra import ceil_divide, masked, maximum, minimum, where
 from tdsl.ir.expr.expression import TRUE, Expr, axis
 from tdsl.ir.stages.stage import Kind, Stage, extent, volume
@@ -50,16 +50,23 @@ def reduce_in_chunks(stage: Stage, chunked: Stage, chunk: Expr, storage: Storage
     ]
 
 
-def split_long_reductions(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:
+def split_long_reductions(
+    stages: list[Stage],
+    storage: Storage,
+    context: Context,
+    stays_whole: Callable[[Stage, Context], bool] = lambda stage, context: False,
+) -> list[Stage]:
     """Cut each reduction that has too few results to keep the cores busy."""
     result = []
     for stage in stages:
         # A ragged stage is in chunks already.
         is_whole = stage.kind is Kind.REDUCE and not any(map(stage.is_ragged, stage.axes))
         if is_whole and context.sizes.prefer(_is_starved(stage, storage, context)):
-            result += _split(stage, storage, context)
-        else:
-            result.append(stage)
+            merged = _with_merged_terms(stage, storage, context)
+            if not stays_whole(merged, context):
+                result += _split(stage, merged, storage, context)
+                continue
+        result.append(stage)
     return result
 
 
@@ -73,14 +80,15 @@ def _is_starved(stage: Stage, storage: Storage, context: Context) -> Expr:
     return (units < tuning.fewest_units(context.device)) & is_long & is_large
 
 
-def _split(stage: Stage, storage: Storage, context: Context) -> list[Stage]:
-    hint, tuning, most = context.sizes.hint, context.tuning, context.tuning.most_chunks
+def _with_merged_terms(stage: Stage, storage: Storage, context: Context) -> Stage:
+    """Only the reduced axes collapse: the parallel ones index the partial results."""
     flat = stage.transform(lambda roots: storage.flatten(roots, keeps_aliases=True))
-    serial = order_by_stride(flat.serial, flat.reads, hint)
-    # Only the reduced axes collapse here: the parallel ones index the partial results.
-    merged = collapse_stage(Stage(Kind.REDUCE, (), serial, flat.parts))
-    if tuning.stops_searches and _is_plain_search(merged, context):
-        return [stage]
+    serial = order_by_stride(flat.serial, flat.reads, context.sizes.hint)
+    return collapse_stage(Stage(Kind.REDUCE, (), serial, flat.parts))
+
+
+def _split(stage: Stage, merged: Stage, storage: Storage, context: Context) -> list[Stage]:
+    hint, tuning, most = context.sizes.hint, context.tuning, context.tuning.most_chunks
     cut = max(merged.serial, key=lambda each: min(hint(extent(each)), most))
     others = volume([each for each in (*stage.axes, *merged.serial) if each is not cut])
     size = maximum(ceil_divide(extent(cut), most), ceil_divide(tuning.small_work, others))
@@ -89,13 +97,3 @@ def _split(stage: Stage, storage: Storage, context: Context) -> list[Stage]:
     size = context.sizes.name("chunk_size", size)
     chunk = axis("chunk", minimum(ceil_divide(extent(cut), size), most))
     return reduce_in_chunks(stage, in_chunks(merged, cut, chunk, size, False), chunk, storage)
-
-
-def _is_plain_search(stage: Stage, context: Context) -> bool:
-    """Stored bools are quickly read, and chunks would go on after the first one settles it."""
-    (part, *others), along = stage.parts, stage.serial[-1]
-    term, *position = part.values
-    if others or part.is_sum or term.dtype is not BOOL or (position and len(stage.serial) > 1):
-        return False
-    is_stored = term.op == "load" and is_contiguous(term, along)
-    return is_stored and context.sizes.prefer(extent(along) >= context.tuning.chunk_multiple)

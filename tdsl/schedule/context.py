@@ -55,7 +55,6 @@ class Tuning:
     columns_per_unit: int = 1024
     fewest_chunked_terms: int = 1024
     most_chunks: int = 64
-    stops_searches: bool = False  # whether `any`, `all` and `argmax` end once they are settled
     chunk_multiple: int = 256  # whole vectors and whole blocks
 
     @classmethod

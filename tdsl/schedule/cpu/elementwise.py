@@ -101,22 +101,17 @@ class Sweep(CpuNest):
         return "scalar" if self.along is None else f"{self.width} lanes along {self.along}"
 
     def lower(self) -> Statements:
-        stage, outer = self.stage, self.outer
+        (target, value), needed = _written(self.stage), TRUE
         if self.along is None:
-            return loops(outer, store(*_written(stage)))
-
-        (target, value), needed = _written(stage), TRUE
-        if (rows := self.rows) is not None:
-            outer.remove(rows)
-            return loops(
-                outer,
-                self.vector_loop(
-                    self.along, self.width, lambda at: loop(rows, store(*at.of([target, value])))
-                ),
-            )
-        if value.op == "where" and value.args[2] is target and self.along not in value.args[0].free:
+            return loops(self.outer, store(target, value))
+        inner = [] if self.rows is None else [self.rows]
+        outer = [each for each in self.outer if each not in inner]
+        is_update = value.op == "where" and value.args[2] is target
+        if is_update and value.args[0].free.isdisjoint([self.along, *inner]):
             needed, value, _ = value.args  # the other rows are left as they are
-        row = self.vector_loop(self.along, self.width, lambda at: store(*at.of([target, value])))
+        row = self.vector_loop(
+            self.along, self.width, lambda at: loops(inner, store(*at.of([target, value])))
+        )
         return loops(outer, row if needed is TRUE else [If(needed, tuple(row))])
 
 

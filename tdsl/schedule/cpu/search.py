@@ -10,7 +10,11 @@ from tdsl.ir.expr.index import coefficient
 from tdsl.ir.loops.statements import Assign, Break, If
 from tdsl.ir.records import record
 from tdsl.ir.stages.stage import Part, Stage, cost, extent
+from tdsl.ir.stages.storage import Storage
+from tdsl.schedule import chunks
 from tdsl.schedule.accumulators import across_lanes, store_state
+from tdsl.schedule.axes import is_contiguous
+from tdsl.schedule.context import Context
 from tdsl.schedule.cpu.tuning import CpuNest, CpuTuning
 from tdsl.schedule.nest import Nest, Site
 from tdsl.schedule.vectors import Lanes, Statements, loop, loops
@@ -24,12 +28,31 @@ def is_in_order(part: Part, serial: tuple[Expr, ...]) -> bool:
     return position.dtype is INDEX and coefficient(position, serial[0]) is constant(1)
 
 
+def _is_search(stage: Stage) -> bool:
+    part, *others = stage.parts
+    is_test = len(part.values) == 1 and part.values[0].dtype is BOOL and not part.is_sum
+    return not others and (is_test or is_in_order(part, stage.serial))
+
+
+def split_long_reductions(stages: list[Stage], storage: Storage, context: Context) -> list[Stage]:
+    """Cut each reduction that has too few results to keep the cores busy, but a search of bools."""
+    return chunks.split_long_reductions(stages, storage, context, _searches_stored_bools)
+
+
+def _searches_stored_bools(stage: Stage, context: Context) -> bool:
+    """They are quickly read, and chunks would go on after the first one settles it."""
+    term, along = stage.values[0], stage.serial[-1]
+    if not (_is_search(stage) and term.dtype is BOOL and term.op == "load"):
+        return False
+    is_long = extent(along) >= context.tuning.chunk_multiple
+    return is_contiguous(term, along) and context.sizes.prefer(is_long)
+
+
 def plan_search(stage: Stage, site: Site) -> Nest | None:
     """For a stage whose lanes run along its last reduced axis."""
-    (part, *others), value, tuning = stage.parts, stage.values[0], CpuTuning.of(site.context)
-    is_test = len(part.values) == 1 and value.dtype is BOOL and not part.is_sum
-    if others or not (is_test or is_in_order(part, stage.serial)):
+    if not _is_search(stage):
         return None
+    (part,), (value, *position), tuning = stage.parts, stage.values, CpuTuning.of(site.context)
     lanes = site.lanes(Stage(stage.kind, (), (), (Part(part.targets, (value,)),)))
     if lanes == 1 or cost([value]) >= tuning.heavy_cost or stage.targets[0].mask is not TRUE:
         return None
@@ -37,7 +60,7 @@ def plan_search(stage: Stage, site: Site) -> Nest | None:
     vectors, blocks = (2, 1) if value.dtype is BOOL else (4, tuning.fewest_searched_blocks)
     length, block = extent(stage.serial[-1]), vectors * lanes
     if not site.matters(length >= blocks * block):
-        if is_test or value.dtype is not BOOL or not site.matters(TRUE):
+        if not position or value.dtype is not BOOL or not site.matters(TRUE):
             return None
         block = lanes
     is_fixed = site.whole(length) is length and not length.is_dynamic

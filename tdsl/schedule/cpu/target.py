@@ -11,7 +11,6 @@ from tdsl.ir.stages.program import Fused, Group
 from tdsl.ir.stages.stage import Stage, extent, volume
 from tdsl.ir.stages.storage import Storage
 from tdsl.schedule.attention import is_attention
-from tdsl.schedule.chunks import split_long_reductions
 from tdsl.schedule.context import Context
 from tdsl.schedule.contraction import find_contraction
 from tdsl.schedule.costs import Cost, roofline
@@ -27,6 +26,7 @@ from tdsl.schedule.cpu.online import plan_online_softmax
 from tdsl.schedule.cpu.pieces import cuts_along, plan_pieces
 from tdsl.schedule.cpu.routines import plan_routine
 from tdsl.schedule.cpu.runs import plan_runs
+from tdsl.schedule.cpu.search import split_long_reductions
 from tdsl.schedule.cpu.sliding import sliding_axis
 from tdsl.schedule.cpu.symmetric import mirror_symmetric
 from tdsl.schedule.cpu.thin import gather_operands, plan_thin_product

@@ -13,7 +13,6 @@ class CpuTuning(Tuning):
     leaves_blanks: bool = True
     has_routines: bool = True
     short_row: int = 16
-    stops_searches: bool = True
 
     # Fusion
     fuses_updates: bool = True
