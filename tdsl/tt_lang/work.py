@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tdsl.ir.expr import index
 from tdsl.ir.expr.algebra import minimum, rewrite
 from tdsl.ir.expr.expression import ONE, ZERO, Expr, axis
-from tdsl.schedule.axes import positions_in
+from tdsl.ir.specs import tiles_in
 from tdsl.schedule.tiled.splits import Core, Rectangles, Split
 from tdsl.tt_lang.source import Code, Names, call, let, loop
 
@@ -82,13 +82,13 @@ class Work:
 
     def _rectangles(self, split: Rectangles) -> dict[Expr, Expr]:
         repeats, *lengths = split.folded
-        counts = [-(-length // share) for length, share in zip(lengths, split.share, strict=True)]
+        counts = list(map(tiles_in, lengths, split.share))
         if split.is_2d:
             positions = self.node[::-1] if split.row_wise else self.node
         else:
             core = self._core()
             positions = [core if count > 1 else ZERO for count in counts]
-        numbers = self._unfolded(self._loop("batch", ONE * repeats, repeats), split.outer)
+        numbers = split.unfold(self._loop("batch", ONE * repeats, repeats), split.outer)
         places = dict(zip(self.work, itertools.product(*map(range, counts)), strict=True))
         for side, (name, axes) in enumerate((("down", split.rows), ("across", split.columns))):
             share, length, position = (
@@ -101,12 +101,8 @@ class Work:
             own = {core: at[side] for core, at in places.items()}
             each = {core: min(share, length - share * at) for core, at in own.items()}
             self.sides.append(_Side(axes, trip, own, each))
-            numbers |= self._unfolded(share * position + trip, axes)
+            numbers |= split.unfold(share * position + trip, axes)
         return numbers
-
-    def _unfolded(self, number: Expr, axes: Sequence[Expr]) -> dict[Expr, Expr]:
-        pieces = [axis(each.name, self.split.counts[each]) for each in axes]
-        return dict(zip(axes, positions_in(number, pieces), strict=False))
 
     def around(self, unit: Sequence[Code]) -> list[Code]:
         body = list(unit)

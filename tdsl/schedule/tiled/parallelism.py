@@ -28,9 +28,8 @@ from tdsl.schedule.tiled.geometry import geometry_of, has_tile_layout, length_of
 from tdsl.schedule.tiled.sweeps import busiest_share
 from tdsl.schedule.tiled.tuning import TiledTuning
 
-Cut = (
-    int | None
-)  # the dimension along which a tensor is shared out, or None if each chip has it all
+# The dimension along which a tensor is shared out, or None if each chip has it all.
+Cut = int | None
 
 
 @record

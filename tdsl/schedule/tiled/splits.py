@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from tdsl.ir.expr.algebra import minimum, where
-from tdsl.ir.expr.expression import ZERO, Expr, constant
+from tdsl.ir.expr.expression import ZERO, Expr, axis, constant
 from tdsl.ir.records import record
 from tdsl.ir.specs import tiles_in
+from tdsl.schedule.axes import positions_in
 from tdsl.schedule.grid import split_work
 from tdsl.schedule.tiled.geometry import Lengths, length_of
 
@@ -41,7 +42,7 @@ class Split:
         return split_work(self.grid, self.units, self.row_wise)
 
     def tile_numbers(self, unit: Expr) -> dict[Expr, Expr]:
-        return self._unfold(unit, tuple(self.tile))
+        return self.unfold(unit, tuple(self.tile))
 
     def unit_of(self, core: Expr, turn: Expr) -> tuple[Expr, Expr]:
         """The unit that a core has in a round, and whether it has one then."""
@@ -57,12 +58,10 @@ class Split:
         """How many cores, on average, need each block of an operand over `axes` at one time."""
         return self.units / self.most if self.tile.keys().isdisjoint(axes) else 1
 
-    def _unfold(self, number: Expr, axes: tuple[Expr, ...]) -> dict[Expr, Expr]:
-        numbers = {}
-        for each in reversed(axes):
-            numbers[each] = number if each is axes[0] else number % self.counts[each]
-            number //= self.counts[each]
-        return numbers
+    def unfold(self, number: Expr, axes: Sequence[Expr]) -> dict[Expr, Expr]:
+        """The tile along each of some axes, from its number in row-major order."""
+        pieces = [axis(each.name, self.counts[each]) for each in axes]
+        return dict(zip(axes, positions_in(number, pieces), strict=False))
 
 
 @record
@@ -124,9 +123,9 @@ class Rectangles(Split):
         left, rest = rest // rectangle * across, rest % rectangle
         columns = _clipped(across, width, left)
         return {
-            **self._unfold(rest // columns // rows, self.outer),
-            **self._unfold(top + rest // columns % rows, self.rows),
-            **self._unfold(left + rest % columns, self.columns),
+            **self.unfold(rest // columns // rows, self.outer),
+            **self.unfold(top + rest // columns % rows, self.rows),
+            **self.unfold(left + rest % columns, self.columns),
         }
 
     def _place(self, core: Expr) -> tuple[Expr, Expr, int]:
