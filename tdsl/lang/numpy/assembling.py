@@ -135,12 +135,12 @@ def ediff1d(ary: ArrayLike, to_end: ArrayLike = None, to_begin: ArrayLike = None
 
 @library()
 def asfortranarray(a: ArrayLike, dtype: Any = None) -> Tensor:
-    return views.transpose(views.ascontiguousarray(views.transpose(a), dtype))
+    return views.asarray(views.atleast_1d(views.asarray(a, dtype)), order="F")
 
 
 @library()
-def asarray_chkfinite(a: ArrayLike, dtype: Any = None) -> Tensor:
-    x = views.asarray(a, dtype)
+def asarray_chkfinite(a: ArrayLike, dtype: Any = None, order: str | None = None) -> Tensor:
+    x = views.asarray(a, dtype, order)
     failed = (~elementwise.isfinite(x)).any()
     add_check(failed.node, DomainError, "array must not contain infs or NaNs")
     return x
@@ -199,7 +199,8 @@ def ix_(*args: ArrayLike) -> Any:
     if any(each.ndim != 1 for each in vectors):
         raise ShapeError("each index must have one axis")
     vectors = [FUNCTIONS["flatnonzero"](x) if x.element is BOOL else x for x in vectors]
-    return FUNCTIONS["meshgrid"](*vectors, indexing="ij", sparse=True)
+    axes = range(len(vectors))
+    return tuple(views.expand_dims(x, (*axes[:k], *axes[k + 1 :])) for k, x in enumerate(vectors))
 
 
 @library()

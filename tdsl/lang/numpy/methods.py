@@ -256,7 +256,6 @@ class _TensorMethods:
     all, any = _method("all"), _method("any")
     argmax, argmin = _method("argmax"), _method("argmin")
     astype, clip, round = _method("astype"), _method("clip"), _method("round")
-    conj = conjugate = _method("conj")
     cumprod, cumsum = _method("cumprod"), _method("cumsum")
     diagonal, trace, dot = _method("diagonal"), _method("trace"), _method("dot")
     max, min, prod, sum = _method("max"), _method("min"), _method("prod"), _method("sum")
@@ -276,6 +275,13 @@ class _TensorMethods:
         if self.element is BOOL and isinstance(exponent, int) and exponent == 2:
             return FUNCTIONS["square"](self)
         return FUNCTIONS["pow"](self, exponent)
+
+    def conj(self: Any) -> Tensor:
+        """The complex conjugate. Unlike the function, it gives a real array back as it is."""
+        result: Tensor = FUNCTIONS["conj"](self) if self.element.is_complex else self
+        return result
+
+    conjugate = conj
 
     def copy(self: Any, order: str = "C") -> Tensor:
         """A tensor with the same values that later writes to this one do not reach."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from tdsl.ir.dtypes import DType
@@ -54,7 +55,14 @@ def copy(a: ArrayLike, order: str = "K") -> Tensor:
 
 @library(elementwise=True)
 def astype(
-    x: ArrayLike, dtype: Any, /, *, copy: bool = True, casting: str = "unsafe", device: Any = None
+    x: ArrayLike,
+    dtype: Any,
+    /,
+    *,
+    order: str = "K",
+    copy: bool = True,
+    casting: str = "unsafe",
+    device: Any = None,
 ) -> Tensor:
     """Convert to `dtype`. Floats are truncated to integers, and integers wrap.
 
@@ -68,7 +76,7 @@ def astype(
         return selection.like(astype(selection.values, dtype, casting=casting))
     x, dtype = as_tensor(x), as_dtype(dtype)
     require_castable(x.element, dtype, casting)
-    return fresh(x) if copy and x.element is dtype else cast(x, dtype)
+    return _in_order(fresh(x) if copy and x.element is dtype else cast(x, dtype), order, x)
 
 
 @library(listed=False)  # np.place is another function
@@ -95,36 +103,56 @@ def place(
 
 @library("asarray", "asanyarray", elementwise=True)
 def asarray(
-    a: ArrayLike, dtype: Any = None, *, copy: bool | None = None, device: Any = None
+    a: ArrayLike,
+    dtype: Any = None,
+    order: str | None = None,
+    *,
+    copy: bool | None = None,
+    device: Any = None,
 ) -> Tensor:
     """A tensor from an array, a number or nested lists. A tensor is returned as it is."""
-    result = as_tensor(a, None if dtype is None else as_dtype(dtype))
-    if copy is False and result is not a:
+    converted = as_tensor(a, None if dtype is None else as_dtype(dtype))
+    result = _in_order(fresh(converted) if copy else converted, order, a)
+    if copy is False and (converted is not a or (result._reordered and not result._reordered[1]())):
         raise DomainError("copy=False was given, but a copy is needed")
-    return fresh(result) if copy else result
+    return result
+
+
+def _in_order(a: Tensor, order: str | None, given: Any) -> Tensor:
+    """A view or a copy, as NumPy's would be. Which it is matters only once something is written."""
+    _require_order(order, "C", "K", "A", "F")
+    if order not in ("C", "F") or not a.ndim:
+        return a
+    if a is not given:
+        return copy(a, order)
+    x = transpose(a) if order == "F" else a
+    is_shared = partial(layout.is_contiguous, x)
+    x = primitives.view(
+        x, "contiguous", x.extents, lambda *at: at, inverse=fresh, is_shared=is_shared
+    )
+    result = transpose(x) if order == "F" else x
+    result._reordered = a, is_shared
+    return result
 
 
 @library(elementwise=True)
 def array(
-    object: ArrayLike, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0
+    object: ArrayLike,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: str | None = "K",
+    ndmin: int = 0,
 ) -> Tensor:
     """As `asarray`, but a copy, with at least `ndmin` axes."""
-    x = asarray(object, dtype, copy=copy)
+    x = asarray(object, dtype, order, copy=copy)
     return with_unit_axes(x, range(ndmin - x.ndim)) if x.ndim < ndmin else x
 
 
 @library()
 def ascontiguousarray(a: ArrayLike, dtype: Any = None) -> Tensor:
     """`a` in row-major order, with at least one axis. It is a copy only where NumPy's is."""
-    a = atleast_1d(asarray(a, dtype))
-    return primitives.view(
-        a,
-        "contiguous",
-        a.extents,
-        lambda *positions: positions,
-        inverse=fresh,
-        is_shared=lambda: layout.is_contiguous(a),
-    )
+    return asarray(atleast_1d(asarray(a, dtype)), order="C")
 
 
 @library("view")
@@ -338,7 +366,8 @@ def squeeze(a: ArrayLike, axis: Any = None) -> Tensor:
     axes = units if axis is None else normalize_axes(axis, a.ndim)
     if not set(axes) <= set(units):
         raise ShapeError(f"axes {axes} of shape {describe(a.extents)} do not all have extent 1")
-    return reshaped(a, tuple(length for k, length in enumerate(a.extents) if k not in axes))
+    kept = tuple(length for k, length in enumerate(a.extents) if k not in axes)
+    return reshaped(a, kept) if axes else a
 
 
 def _at_least(arrays: Sequence[ArrayLike], new_axes: Sequence[Sequence[int]]) -> Any:
@@ -375,7 +404,7 @@ def broadcast_to(array: ArrayLike, shape: Any) -> Tensor:
 
 @library()
 def broadcast_arrays(*arrays: ArrayLike) -> tuple[Tensor, ...]:
-    """Read-only views that all have the same shape."""
+    """The arrays in one shape. Those that are stretched are read-only views."""
     tensors = [as_tensor(each) for each in arrays]
     shape = shapes.broadcast_shapes(*[each.extents for each in tensors])
-    return tuple(primitives.broadcast(each, shape) for each in tensors)
+    return tuple(x if x.extents == shape else primitives.broadcast(x, shape) for x in tensors)

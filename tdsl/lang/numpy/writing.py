@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tdsl.ir.dtypes import BOOL
-from tdsl.ir.errors import ShapeError
+from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.expr.algebra import substitute_all
 from tdsl.ir.expr.expression import ONE, ZERO, Expr
 from tdsl.ir.graph.nodes import Scatter, Shape, axes_of
@@ -100,8 +100,13 @@ def assign(target: Tensor, value: Tensor, where: ArrayLike = True) -> None:
 
 
 @library()
-def store(out: Any, result: Tensor, where: ArrayLike = True, casting: str = "same_kind") -> Tensor:
+def store(out: Any, result: Any, where: ArrayLike = True, casting: str = "same_kind") -> Any:
     """What `out=` does."""
+    if isinstance(result, tuple):
+        if not isinstance(out, tuple) or len(out) != len(result):
+            raise DTypeError(f"out= must be a tuple of {len(result)}, one for each result")
+        pairs = zip(out, result, strict=True)
+        return tuple(x if to is None else store(to, x, where, casting) for to, x in pairs)
     target = as_tensor(out[0] if isinstance(out, tuple) else out)
     require_castable(result.element, target.element, casting)
     if result.ndim > target.ndim:

@@ -69,6 +69,8 @@ class Tensor:
     """An array inside an op. It has a shape and a dtype, NumPy's operators and methods, no data."""
 
     _has_views = False
+    # For an array that was asked for in some order: the source, and whether that is in it already.
+    _reordered: tuple[Tensor, Callable[[], bool | None]] | None = None
 
     def __init__(self, node: Node, link: View | None = None, read_only: str | None = None) -> None:
         self._trace = current()
