@@ -24,10 +24,11 @@ from tdsl.lang.control.branches import (
     truth,
 )
 from tdsl.lang.control.calls import callee, fold, indexed, is_unknown, iterated_callee
+from tdsl.lang.control.identity import identical
 from tdsl.lang.control.loops import for_loop, while_loop
 from tdsl.lang.tracer import dynamic
-from tdsl.lang.tracer.context import active, current, user_source
-from tdsl.lang.tracer.symbolic import Symbolic, is_dynamic, number, unwrapped
+from tdsl.lang.tracer.context import active, user_source
+from tdsl.lang.tracer.symbolic import Symbolic, is_dynamic, unwrapped
 from tdsl.lang.tracer.tensor import Tensor
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "choose",
     "fold",
     "for_loop",
+    "identical",
     "indexed",
     "is_none",
     "iterated_callee",
@@ -50,22 +52,12 @@ __all__ = [
 ]
 
 
-def identical(left: Any, right: Any) -> Any:
-    """`left is right`."""
-    for this, other in ((left, right), (right, left)):
-        if type(this) is Symbolic and isinstance(this, bool) and isinstance(other, bool):
-            return this == other
-    if left is right or not all(
-        isinstance(x, Tensor) and hasattr(x, "_aliases") for x in (left, right)
-    ):
-        return left is right
-    same = [alias.condition for alias in left._aliases if alias.other is right]
-    if same and same[0] is not None:
-        return number(same[0])
-    return current().outside.arrays.are_identical(left, right)
-
-
 def is_in(item: Any, container: Any) -> Any:
+    if type(item) is Symbolic and type(container) in (tuple, list):
+        # Python asks `is` before `==`, which makes a difference for NaN alone.
+        nans = [each for each in container if type(each) is float and each != each]
+        if any(identical(item, each) for each in nans):
+            return True
     is_scalar = is_dynamic(item) or (isinstance(item, Tensor) and not item.ndim)
     if not (is_scalar and type(container) in (tuple, list, set, frozenset) and is_unknown(item)):
         return item in container

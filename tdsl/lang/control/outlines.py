@@ -240,6 +240,7 @@ class Nest(Outline):
 
     def unpack(self, leaves: Iterator[Leaf]) -> Any:
         made = self.build([item.unpack(leaves) for item in self.items])
+        current().rebuilt[id(made)] = made, self.site
         if self.shared:
             current().copies += [
                 (each, contents_of(each), self.site) for each in (made, *self.shared)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import io
+import operator
 import pickle
 import sys
 import warnings
@@ -18,7 +19,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tdsl.lang.control.branches import negate
 from tdsl.lang.control.calls import math_on_unknown
+from tdsl.lang.control.identity import identical
 from tdsl.lang.control.lists import GrowingList, call_with_list, unmarked
 from tdsl.lang.control.rewriting import original
 from tdsl.lang.numpy import constants, known
@@ -114,6 +117,8 @@ def call(outside: Outside, function: Any, args: tuple[Any, ...], kwargs: dict[st
     if is_plain and constants.holds_tensor((args, kwargs)):
         with warnings.catch_warnings(action="ignore"):  # tracing enters every side of a branch
             return outside.load_library_function(function)(*args, **kwargs)
+    if function in (operator.is_, operator.is_not):
+        return identical(*args) if function is operator.is_ else negate(identical(*args))
     if package in _PURE and not kwargs and (found := outside.defer(function, args)) is not None:
         return found
     if function in (np.errstate, np.seterr) and {"raise", "call", "log"} & {

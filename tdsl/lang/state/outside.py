@@ -23,6 +23,7 @@ from tdsl.ir.expr.expression import Expr
 from tdsl.ir.expr.sizes import Sizes
 from tdsl.ir.graph.nodes import Argument
 from tdsl.ir.specs import TensorSpec
+from tdsl.lang.control.identity import require_own_identity
 from tdsl.lang.numpy import constants
 from tdsl.lang.state import draws, functions, libraries, ownership
 from tdsl.lang.state.arrays import Arrays
@@ -76,6 +77,7 @@ class Outside:
         self._objects: dict[int, tuple[Any, Any, Path]] = {}  # each with what the function sees
         self._namespaces: dict[int, Any] = {}
         self._numbers: dict[str, Any] = {}
+        self._given: dict[str, Any] = {}  # the real ones, by register too
 
     def load(self, value: Any, path: Path) -> Any:
         """What the function sees of a value from outside."""
@@ -137,7 +139,7 @@ class Outside:
             symbol = self.inputs.number(value, path.name)
             self.script.leaves.append(register)
             self.script.symbols[symbol] = register
-            self._numbers[register] = number(symbol)
+            self._numbers[register], self._given[register] = number(symbol), value
             if register not in self.script.parameters:  # the script may compute with it
                 self.guards.kind(value, Path(register, path.name))
         return self._numbers[register]
@@ -369,7 +371,26 @@ class Outside:
             if loaded is value:
                 self.script.guard(f"id({path.text}) != {id(real)}", f"id({path.name})")
                 return id(real)
+        require_own_identity(value)
         return id(real_class(value))
+
+    def are_identical(self, *numbers: Any) -> bool:
+        """Of two numbers that are known before the launch. One that is computed is a new object."""
+        texts, values = [], []
+        for each in numbers:
+            if type(each) is Symbolic:
+                register = self.script.symbols.get(each.expr, "")
+                if register not in self._given:
+                    return False
+                texts.append(register)
+                values.append(self._given[register])
+            else:
+                texts.append(self.script.constant(each))
+                values.append(each)
+        is_same = values[0] is values[1]
+        test = f"{texts[0]} {'is not' if is_same else 'is'} {texts[1]}"
+        self.script.guard(test, "which object a number is")
+        return is_same
 
     def defer(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         """A pure function of run-time numbers, which the script calls. None if it cannot.

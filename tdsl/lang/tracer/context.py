@@ -82,6 +82,7 @@ class Trace:
         self.passes: list[Any] = []  # over the bodies of the compiled loops around this point
         self.overflow_checks: list[Node] = []
         self.copies: list[Any] = []  # containers that regions copied, with their items and where
+        self.rebuilt: dict[int, tuple[Any, Source]] = {}  # all that regions made anew, by id
         self.read_contents: Callable[[Any], Any] | None = None  # of captured arrays, under guards
         self.catching = 0  # how many of the user's `try` statements are open
         self.defers_comparisons = False  # they give symbolic bools, and no guards
