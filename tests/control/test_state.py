@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -246,3 +247,35 @@ def test_an_old_value_outlasts_an_update_under_two_conditions():
 
     assert tdsl.op(changes)(np.arange(20.0)) == 2676
     assert tdsl.op(leaves)(np.arange(20.0)) == 2470
+
+
+@pytest.mark.parametrize("count", [0, 20, 21])
+def test_a_swapped_attribute_is_the_very_array_that_python_leaves(count):
+    def run(state, count):
+        for i in range(count):
+            state.u, state.v = state.v, state.u
+            state.u[0] += i
+        if state.u[0] > 0:
+            state.last = state.u
+
+    op, found = tdsl.op(run), []
+    for function in (run, op):
+        u, v, last = arrays = np.zeros(3), np.ones(3), np.ones(3)
+        function(state := SimpleNamespace(u=u, v=v, last=last), count)
+        which = [[x is each for each in arrays] for x in vars(state).values()]
+        found.append((which, np.array(arrays).tolist()))
+    assert found[0] == found[1]
+
+
+def test_a_kept_row_of_an_updated_array_is_a_view_or_refused():
+    def keep(state, x=None):
+        state.rows += 1
+        if (state.rows if x is None else x).sum() > 0:
+            state.best = state.rows[0]
+
+    op = tdsl.op(keep)
+    for value in (1.0, -5.0):
+        op(state := SimpleNamespace(rows=np.full((2, 3), value), best=np.zeros(3)))
+        assert np.shares_memory(state.best, state.rows) == (value > 0)
+    with pytest.raises(tdsl.TraceError, match="kept may be a view"):
+        op(state, np.ones(3))

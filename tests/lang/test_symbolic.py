@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tdsl
 from tests.lang.harness import Recording, check, run, sample
 
 NUMBERS = st.sampled_from(
@@ -87,3 +88,24 @@ def test_an_integer_must_fit_the_dtype():
 def test_extents_are_not_equal_by_accident():
     recording = Recording(lambda x: x.reshape(x.shape[::-1]) * 2, sample(4, 4))
     assert recording.accepts(sample(3, 5))
+
+
+def test_text_of_sizes_and_numbers_has_their_values():
+    def describe(x, k):
+        return f"{x.shape} {[k]} {pow(k, 5, 7)}"
+
+    op = tdsl.op(describe)
+    for row in ((np.ones((2, 3)), 4), (np.ones((5, 3)), 6)):
+        assert op(*row) == describe(*row)
+
+
+def test_text_of_data_cannot_be_returned():
+    with pytest.raises(tdsl.TraceError, match="needs the data of a tensor"):
+        tdsl.op(lambda x: "first: " + str(x[0]))(np.ones(3))
+
+
+def test_a_scalar_has_no_length():
+    def has(x):
+        return [hasattr(each, name) for each in (x, x[0]) for name in ("__len__", "__iter__")]
+
+    assert tdsl.op(has)(np.ones(3)) == has(np.ones(3))

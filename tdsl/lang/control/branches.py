@@ -26,6 +26,7 @@ from tdsl.lang.control.outlines import (
     is_outside,
     is_usable,
     outline_of,
+    shared_among,
 )
 from tdsl.lang.control.places import NO_VARIABLES, Again, Grew, Holder, Place, Snapshot, Variables
 from tdsl.lang.control.regions import inside
@@ -167,6 +168,7 @@ class _Side:
                 outcome.value = block()
                 current().raise_swallowed(refusals)
                 self.changes = snapshot.changes()
+                self.shared = shared_among(self.changes.values(), snapshot)
                 self.written = regions.written_in(self.scope)
                 self.doubted = regions.doubted_in(self.scope)
         finally:
@@ -290,9 +292,8 @@ class _Merge:
     def _outlines(self) -> dict[Place, Outline]:
         outlines, snapshot = {}, self.snapshot
         places = self.sides[0].changes | self.sides[1].changes
-        meetings = {
-            place: Meeting(snapshot.name(place), self.site, False, set()) for place in places
-        }
+        shared = self.sides[0].shared | self.sides[1].shared
+        meetings = {p: Meeting(snapshot.name(p), self.site, False, set(), shared) for p in places}
         described = []
         for side in self.sides:
             with side.entered():

@@ -28,6 +28,7 @@ from tdsl.lang.control.outlines import (
     is_outside,
     is_usable,
     outline_of,
+    shared_among,
 )
 from tdsl.lang.control.places import Again, Grew, Holder, Place, Snapshot, Variables
 from tdsl.lang.control.regions import Pair
@@ -250,8 +251,9 @@ class Carrier:
             {*self.doubted},
         )
         ends = {p: after[p] if p in after else snapshot.initial(p) for p in self.outlines | after}
+        shared = shared_among(ends.values(), snapshot)
         for place, value in ends.items():
-            meeting = Meeting(snapshot.name(place), self.site, True, self.notes)
+            meeting = Meeting(snapshot.name(place), self.site, True, self.notes, shared)
             start = self.outlines.get(place) or outline_of(
                 snapshot.initial(place), scope, snapshot, meeting
             )

@@ -71,6 +71,11 @@ class Rewriter(ast.NodeTransformer):
     def visit_Constant(self, node: ast.AST) -> ast.AST:
         return node
 
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        self.generic_visit(node)
+        node.subject = hook("matched", location(node), node.subject)
+        return node
+
     def visit_match_case(self, node: ast.match_case) -> ast.AST:
         node.guard = node.guard and self.visit(node.guard)
         node.body = self.generic_visit(ast.Module(node.body, [])).body  # type: ignore[attr-defined]

@@ -64,6 +64,13 @@ def is_in(item: Any, container: Any) -> Any:
     return functools.reduce(operator.or_, [truth(item == each) for each in container], False)
 
 
+def matched(subject: Any) -> Any:
+    """`case True` asks `is`, which only a real bool can answer."""
+    if type(subject) is tuple:
+        return tuple(map(matched, subject))
+    return bool(subject) if type(subject) is Symbolic and isinstance(subject, bool) else subject
+
+
 def both(left: Any, right: Block) -> Any:
     return choose(left, right, lambda: False if isinstance(left, bool) else left)
 

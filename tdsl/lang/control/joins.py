@@ -89,7 +89,9 @@ def _join(first: Outline, second: Outline, meeting: Meeting) -> Outline | None:
 
 
 def _join_nests(first: Nest, second: Nest, meeting: Meeting) -> Outline | None:
-    if first.kind is not second.kind or set(first.keys) != set(second.keys):
+    # The order of a dict's keys shows when it is iterated; that of an object's fields does not.
+    arranged = tuple if first.kind is dict else set
+    if first.kind is not second.kind or arranged(first.keys) != arranged(second.keys):
         return None
     others = dict(zip(second.keys, second.items, strict=True))
     items: list[Any] = [
@@ -140,6 +142,9 @@ def _described(outline: Outline) -> str:
         if any(length.is_dynamic for length in outline.shape):
             shape = "array of a shape that is known only as the op runs"
         return f"{'an' if outline.dtype.kind == 'i' else 'a'} {outline.dtype.numpy} {shape}"
+    if isinstance(outline, Nest) and outline.kind is dict:
+        items = zip(outline.keys, map(_described, outline.items), strict=True)
+        return f"a dict ({', '.join(f'{key!r}: {item}' for key, item in items)})"
     if isinstance(outline, Nest):
         return f"a {outline.kind.__name__} ({', '.join(map(_described, outline.items))})"
     if isinstance(outline, Number):

@@ -49,6 +49,10 @@ class _Rows:
             items = join(items, outline_of(value), each)
         return Stacked(self.owner, items) if is_usable(items) else items
 
+    def _held(self) -> list[Any]:
+        """Each twice, since whatever reads an item gets a copy of it."""
+        return [value for _, value in self.latest] * 2
+
     def stored(self, items: Outline, count: Expr) -> list[Tensor]:
         """For each leaf of `items`, the first rows. The arrays may be those of a finer outline."""
         rows = [_first_rows(array, count) for array in self.arrays]
@@ -311,8 +315,10 @@ class _Plan:
 class _Marker(Marker, Tensor):
     """It is a tensor so that NumPy's functions find it, and refuse."""
 
-    def __init__(self, growing: GrowingList) -> None:
-        self.growing = growing
+    growing: GrowingList
+
+    def __init__(self, growing: GrowingList, items: list[Any]) -> None:
+        self.growing, self.items = growing, items
 
     node = extents = element = property(lambda self: self.growing._as_python())
 
@@ -320,7 +326,7 @@ class _Marker(Marker, Tensor):
 def make_growing(items: list[Any], snapshot: Snapshot, site: Source) -> None:
     growing = GrowingList(items, site)
     snapshot.replace(items, growing)
-    items[:] = [_Marker(growing)] * (len(items) + 1)  # so that an iterator over it meets one
+    items[:] = [_Marker(growing, items)] * (len(items) + 1)  # so that an iterator over it meets one
 
 
 def unmarked(value: Any) -> Any:
@@ -328,6 +334,8 @@ def unmarked(value: Any) -> Any:
     if type(value) is not list or not value or type(value[0]) is not _Marker:
         return value
     growing = value[0].growing
+    if value is not value[0].items:
+        growing._refuse("copying it by another name")
     markers = sum(type(item) is _Marker for item in value)
     growing.extend(value[markers:])
     del value[markers:]

@@ -9,7 +9,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -66,6 +67,7 @@ class Meeting:
     site: Source
     is_loop: bool
     notes: set[str]
+    shared: Collection[int] = ()  # the ids of new containers that more than one place reaches
 
 
 class Outline:
@@ -129,6 +131,7 @@ class Number(Outline):
 class Array(Outline):
     shape: Shape
     dtype: DType
+    is_0d_array: bool = False  # which `+=` updates in place, as it does no scalar
 
     def leaves(self, value: Any) -> list[Leaf]:
         tensor = as_tensor(value, self.dtype)
@@ -141,13 +144,15 @@ class Array(Outline):
         return [iota(self.shape, lambda *_: constant(0, self.dtype))]
 
     def unpack(self, leaves: Iterator[Leaf]) -> Any:
-        return next(leaves)
+        leaf: Any = next(leaves)
+        leaf.is_array = leaf.is_array or self.is_0d_array
+        return leaf
 
     def join(self, other: Array, meeting: Meeting) -> Outline | None:
         if len(self.shape) != len(other.shape) or not all(map(_are_equal, self.shape, other.shape)):
             return None
         if self.dtype is other.dtype:
-            return self
+            return self if other.is_0d_array >= self.is_0d_array else Array((), self.dtype)
         if self.shape:
             return None
         dtype = result_type(example(self), example(other))
@@ -323,6 +328,27 @@ def is_outside(expr: Expr, scope: Scope) -> bool:
     return all(origin.scope.number < scope.number for origin in dynamic.origins(expr))
 
 
+def _is_old(value: Any, snapshot: Snapshot) -> bool:
+    return id(value) in snapshot.reached or snapshot.reach.is_outside(value)
+
+
+def shared_among(values: Iterable[Any], snapshot: Snapshot) -> set[int]:
+    """What is reached by two routes. Each route would get a copy of its own."""
+    pending, visits = list(values), Counter[int]()
+    while pending:
+        value = pending.pop()
+        visits[id(value)] += 1
+        if visits[id(value)] > 2 or is_array(value) or _is_old(value, snapshot):
+            continue
+        if type(value) is Partial:
+            pending.append(value.value)
+        elif hasattr(type(value), "_outline"):
+            pending += value._held()
+        else:
+            pending += (contents_of(value) or {}).values()
+    return {key for key, count in visits.items() if count > 1}
+
+
 def outline_of(value: Any, scope: Scope, snapshot: Snapshot, meeting: Meeting) -> Outline:
     """For a value at the end of a scope."""
 
@@ -357,8 +383,10 @@ def outline_of(value: Any, scope: Scope, snapshot: Snapshot, meeting: Meeting) -
         if is_outside(value.expr, scope):
             return Same(value)
     else:
-        is_old = id(value) in snapshot.reached or snapshot.reach.is_outside(value)
-        if is_old or (nest := _nest(value, inner, False, meeting.site)) is None:
+        if (
+            _is_old(value, snapshot)
+            or (nest := _nest(value, inner, id(value) in meeting.shared, meeting.site)) is None
+        ):
             return Same(value)
         if unusable := [item for item in nest.items if not is_usable(item)]:
             return unusable[0]
@@ -374,7 +402,7 @@ def opened(outline: Outline, site: Source | None = None) -> Outline | None:
     value = outline.value
     if is_array(value):
         if isinstance(value, Tensor):
-            return Array(value.extents, value.element)
+            return Array(value.extents, value.element, not (value.extents or value.is_scalar))
         is_real = value.dtype.kind in "biufc"
         return Array(tuple(map(constant, value.shape)), as_dtype(value.dtype)) if is_real else None
     if isinstance(value, complex):

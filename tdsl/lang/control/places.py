@@ -20,6 +20,7 @@ from types import (
     FunctionType,
     MemberDescriptorType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
 )
 from typing import Any, TypeAlias
@@ -41,6 +42,7 @@ _VIEWS = map(type, ({}.keys(), {}.values(), {}.items(), vars(object)))
 _WRAPPERS = {
     MethodType,
     BuiltinMethodType,
+    MethodWrapperType,
     functools.partial,
     property,
     staticmethod,
@@ -84,6 +86,8 @@ class Holder:
 
 class Marker:
     """What a list holds in place of its items, once another object stands for it."""
+
+    growing: Holder
 
 
 class Owner:
@@ -175,6 +179,12 @@ class DictOwner(Owner):
     def describe(self, key: Any) -> str:
         return self._template.format(self.name, key)
 
+    def changes(self) -> dict[Any, Any]:
+        kept = [key for key in self.value if key in self.saved]
+        if kept != [key for key in self.saved if key in self.value]:
+            raise cannot_carry(f"it changes the order of the keys of {self.name}")
+        return super().changes()
+
     def restore(self) -> None:
         if Owner.changes(self) or list(self.value) != list(self.saved):
             self.value.clear()
@@ -187,7 +197,7 @@ class _List(DictOwner):
         return dict(enumerate(self.value))
 
     def changes(self) -> dict[Any, Any]:
-        changed = super().changes()
+        changed = Owner.changes(self)
         is_marked = [isinstance(each.get(0), Marker) for each in (self.saved, changed)]
         if len(self.value) == len(self.saved) and not is_marked[1]:
             return changed
@@ -270,6 +280,8 @@ class Snapshot:
             return [(each, name) for each in gc.get_referents(value)]
         if issubclass(kind, tuple | frozenset):
             return [(each, f"{name}[{k}]") for k, each in enumerate(value)]
+        if issubclass(kind, Marker):
+            return [(value.growing, name)]
         if _is_own(kind) and not issubclass(kind, Holder):
             is_op = hasattr(kind, "_inline")
             return [(value.__wrapped__, name)] if is_op else self.reach.enter(value, name, self)

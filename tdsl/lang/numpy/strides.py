@@ -21,7 +21,9 @@ from tdsl.lang.tracer.tensor import Tensor
 
 @library("ndarray.strides")
 def strides_of(x: Tensor) -> tuple[Any, ...]:
-    steps = None if ONE in x.extents or ZERO in x.extents else layout.strides(x)
+    base = x.lineage()[-1]
+    is_one_of_several = base._aliases and not base.is_argument  # after a loop or a branch
+    steps = None if is_one_of_several or {ONE, ZERO} & {*x.extents} else layout.strides(x)
     if steps is None:
         raise TraceError("NumPy's strides for this array are not known; use sliding_window_view")
     return tuple(number(each * x.itemsize) for each in steps)

@@ -218,6 +218,9 @@ def _len(value: Any) -> Any:
 
 def _getattr(value: Any, name: str, *default: Any) -> Any:
     """What a tensor lacks must not look like something that an array lacks."""
+    is_special = default and isinstance(value, Tensor) and name.startswith("__")
+    if is_special and not hasattr(value.numpy_type, name):  # as a scalar has no `__len__`
+        return default[0]
     try:
         return getattr(value, name)
     except AttributeError as error:

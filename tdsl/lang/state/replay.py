@@ -21,8 +21,9 @@ from tdsl.lang.state.draws import Source
 from tdsl.lang.state.functions import Module
 from tdsl.lang.state.libraries import LibraryCallable, fingerprint
 from tdsl.lang.state.stand_ins import ClassStandIn, Method, is_stand_in, real_class, state_of
+from tdsl.lang.tracer.context import needs_value
 from tdsl.lang.tracer.primitives import as_dtype, as_tensor
-from tdsl.lang.tracer.symbolic import Symbolic, SymbolicComplex, is_number
+from tdsl.lang.tracer.symbolic import Symbolic, SymbolicComplex, is_number, number
 from tdsl.lang.tracer.tensor import Tensor
 from tdsl.lang.tracer.tracing import Slot
 
@@ -63,7 +64,7 @@ class Replay:
         self.structure = self._outline(returned)
         self.returned_count = len(self.results)
         stores = [line for journal in list(outside.journals) for line in journal.replay(self.spell)]
-        self.has_stores = bool(stores)
+        self.has_stores, self._in_state = bool(stores), {*self._stored}
         text = self._return(self.structure)
         later, self.script.epilogue = self.script.epilogue, []
         self._define_stored()
@@ -153,6 +154,11 @@ class Replay:
             return script.call(MethodType, self.spell(value.__func__), self.spell(value.__self__))
         if type(value) is slice:
             return f"slice{self.spell((value.start, value.stop, value.step))}"
+        if type(value) is str and any(text in value for text in ownership.current().placeholders):
+            raise ownership.refusal(
+                f"the text {value!r} needs the data of a tensor, which is not known while tracing; "
+                "return the value, and make text of it outside the op"
+            )
         if not is_stand_in(value) and ownership.is_immutable(value):
             return script.constant(value)
         return self._made(value, is_returned)
@@ -224,13 +230,29 @@ class Replay:
                 if tensor.link is not None:
                     texts[id(tensor)] = self._view(tensor, text_of(tensor.link.parent))
                 else:
-                    texts[id(tensor)] = self._whole(tensor)
+                    texts[id(tensor)] = self._one_of_several(tensor, texts)
             return texts[id(tensor)]
 
         for register, tensor in self._stored.items():
             is_shared = id(bases[register]) in texts or uses[id(bases[register])] > 1
+            is_shared |= register in self._in_state and bool(tensor._aliases)
             text = text_of(tensor) if is_shared else self._whole(tensor)
             self.script.epilogue.append(f"{register} = {text}")
+
+    def _one_of_several(self, tensor: Tensor, texts: dict[int, str]) -> str:
+        """After a loop or a branch, it may be one of the arrays that `texts` has."""
+        text, inputs = self._whole(tensor), self.outside.arrays.inputs.values()
+        for alias in (each for each in tensor._aliases if id(each.other) in texts):
+            if alias.condition is not None:
+                is_same = self.spell(number(alias.condition))
+                text = self.script.after(f"{texts[id(alias.other)]} if {is_same} else {text}")
+            elif any(each.tensor is alias.other and each.is_written for each in inputs):
+                raise needs_value(
+                    alias.site,
+                    f"after the loop or branch at {alias.site.place}, an array that is kept may be "
+                    "a view of one that the op updates; keep a copy() of it",
+                )
+        return text
 
     def _base(self, tensor: Tensor) -> Tensor:
         known.make_ordinary(tensor)

@@ -87,6 +87,7 @@ class Trace:
         self.catching = 0  # how many of the user's `try` statements are open
         self.defers_comparisons = False  # they give symbolic bools, and no guards
         self.is_describing = False  # text is for a person, so an unknown value needs no digits
+        self.placeholders: set[str] = set()  # what tensors gave when asked for their text
         sizes.facts = self.scope.facts
         self.checks: list[Check] = []
         self.source: Source | None = None  # set while a library function runs

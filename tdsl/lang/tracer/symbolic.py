@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ from tdsl.ir.errors import DTypeError
 from tdsl.ir.expr.algebra import apply, bitcast, cast
 from tdsl.ir.expr.expression import Expr, constant
 from tdsl.lang.tracer import arithmetic
-from tdsl.lang.tracer.context import UNKNOWN_NUMBER, active, current, decide, needs_value
+from tdsl.lang.tracer.context import UNKNOWN_NUMBER, active, current, decide, is_traced, needs_value
 
 # The magnitude below which integer operands give Python's result in 64 bits.
 _INTEGER_LIMITS = {
@@ -244,7 +245,7 @@ class Symbolic:
     __floordiv__, __rfloordiv__ = _binary(_arithmetic, operator.floordiv)
     __mod__, __rmod__ = _binary(_arithmetic, operator.mod)
     __divmod__, __rdivmod__ = _binary(lambda _, a, b: (a // b, a % b), divmod)
-    __pow__, __rpow__ = _binary(_power, operator.pow)
+    _raised, __rpow__ = _binary(_power, operator.pow)
     __lt__, __gt__ = _binary(_compare, operator.lt)
     __le__, __ge__ = _binary(_compare, operator.le)
     __eq__, __ne__ = _binary(_compare, operator.eq)[0], _binary(_compare, operator.ne)[0]
@@ -256,6 +257,11 @@ class Symbolic:
     __floor__, __ceil__, __trunc__ = _rounding("floor"), _rounding("ceil"), _rounding("trunc")
     __index__, __int__, __float__ = _of_value(operator.index), _of_value(int), _of_value(float)
     __hash__, __format__, __str__ = _of_value(hash), _as_text(format), _as_text(str)
+
+    def __pow__(self, exponent: Any, modulus: Any = None) -> Any:
+        if modulus is None:
+            return self._raised(exponent)
+        return _on_values(pow, self, exponent, modulus)
 
     def __invert__(self) -> Any:
         is_later = is_dynamic(self) and self.expr.dtype is not FLOAT64
@@ -284,7 +290,8 @@ class Symbolic:
 
     def __repr__(self) -> str:
         trace = active.trace
-        return str(self) if trace and self.expr.is_dynamic else repr(self.expr)
+        is_result = trace and not trace.is_describing and is_traced(sys._getframe(1))
+        return str(self) if trace and (is_result or self.expr.is_dynamic) else repr(self.expr)
 
     def __deepcopy__(self, memo: Any = None) -> Symbolic:
         return self

@@ -241,7 +241,9 @@ class Tensor:
         return number(count(self.extents))
 
     def __repr__(self) -> str:
-        return f"Tensor({self.element}[{', '.join(map(repr, self.extents))}])"
+        text = f"Tensor({self.element}[{', '.join(map(repr, self.extents))}])"
+        self._trace.placeholders.add(text)
+        return text
 
     if TYPE_CHECKING:  # `lang.numpy.methods` attaches NumPy's operators and methods
 
