@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tdsl
-from tests.fuzz import aliases, language, loops
+from tests.fuzz import aliases, language, loops, scalars
 from tests.fuzz.generator import generate
 from tests.fuzz.runner import check, compare
 from tests.trust.fences import needs_fences
@@ -32,6 +32,12 @@ def test_random_loops_and_branches_agree_with_numpy(seed):
 def test_arrays_passed_among_variables_agree_with_numpy(seed):
     statements, dtype = aliases.generate(seed)
     assert aliases.check(aliases.text_of(statements), dtype, seed) != "refused"
+
+
+@pytest.mark.parametrize("seed", range(10, 30))
+def test_scalars_of_mixed_types_agree_with_python(seed):
+    statements, dtypes = scalars.generate(seed)
+    assert scalars.check(scalars.text_of(statements), dtypes, seed) != "refused"
 
 
 @needs_fences

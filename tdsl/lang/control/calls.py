@@ -15,15 +15,18 @@ import numpy as np
 from tdsl.ir.errors import DTypeError
 from tdsl.ir.expr import algebra
 from tdsl.ir.expr.expression import Expr
-from tdsl.lang.control import sequences
+from tdsl.lang.control import sequences, splitting
 from tdsl.lang.control.branches import BREAK, Jump, branch, choose, is_none, negate, read, truth
+from tdsl.lang.control.joins import join
 from tdsl.lang.control.lists import GrowingList, unmarked
 from tdsl.lang.control.loops import for_loop
+from tdsl.lang.control.mixed import Mixed
+from tdsl.lang.control.outlines import Meeting, Same, opened
 from tdsl.lang.control.places import Holder
 from tdsl.lang.numpy.constants import evaluate
 from tdsl.lang.numpy.known import adopt
 from tdsl.lang.tracer import arithmetic, dynamic
-from tdsl.lang.tracer.context import active, located
+from tdsl.lang.tracer.context import active, located, user_source
 from tdsl.lang.tracer.library import FUNCTIONS
 from tdsl.lang.tracer.primitives import as_dtype, as_number, as_tensor, known_value
 from tdsl.lang.tracer.symbolic import (
@@ -54,7 +57,7 @@ def _scalar(value: Any) -> Any:
 def _int(*args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or kwargs or not isinstance(args[0], Tensor | Symbolic):
         return int(*args, **kwargs)
-    return math.trunc(_scalar(args[0]))
+    return splitting.by_cases(lambda x: math.trunc(_scalar(x)), args[0])
 
 
 def _float(*args: Any) -> Any:
@@ -117,21 +120,12 @@ def _better(name: str, best: Any, other: Any) -> Any:
             return pair[k] if is_beyond(pair[k], 0) else pair[1 - k]
     if all(map(is_number, pair)):
         return choose(is_beyond(other, best), lambda: other, lambda: best)
+    outline = opened(join(Same(best), Same(other), Meeting(name, user_source(), False, set())))
+    if type(outline) is Mixed:
+        return splitting.extreme(outline, name, best, other)
     if set(kinds) <= set("iu"):
-        return FUNCTIONS[f"{name}imum"](*_holding_both(best, other))
+        return FUNCTIONS[f"{name}imum"](best, other)
     return FUNCTIONS["where"](is_beyond(other, best), other, best)
-
-
-def _holding_both(*pair: Any) -> list[Any]:
-    """Integers, with a Python one made an int64 unless the other's dtype holds it."""
-    dtype = next(as_dtype(each.dtype) for each in pair if not is_number(each))
-
-    def fits(value: Any) -> bool:
-        return dynamic.lies_within(
-            arithmetic.as_integer(unwrapped(value)), dtype.lowest, dtype.highest
-        )
-
-    return [as_tensor(each) if is_number(each) and not fits(each) else each for each in pair]
 
 
 class _Fold(Holder):

@@ -18,6 +18,7 @@ from tdsl.ir.graph.regions import all_nodes, make_loop
 from tdsl.lang.control import regions
 from tdsl.lang.control.joins import CONVERTED, ROUNDED, join
 from tdsl.lang.control.lists import GrowingList, Stacked, make_growing
+from tdsl.lang.control.mixed import Mixed
 from tdsl.lang.control.outlines import (
     ABSENT,
     Leaf,
@@ -147,7 +148,7 @@ class Carrier:
         else:
             exploring.is_settled = False  # type: ignore[union-attr]
             trace.scope.nodes += traced.scope.nodes
-            self._approximate()
+            self._approximate(traced)
 
     def _draw_ahead(self, this: _Pass) -> None:
         trace, loop = current(), (self.trips, this.effects)
@@ -323,6 +324,9 @@ class Carrier:
             end = algebra.substitute(end, {self.counter: self.trips - 1})
         if not (is_outside(end, this.scope) and regions.cannot_trap(end)):
             return None
+        return self._unless_empty(end, start)
+
+    def _unless_empty(self, end: Any, start: Any) -> Expr:
         runs = TRUE if dynamic.is_certain(self.runs, may_guard=False) else self.runs
         return dynamic.select(runs, end, start)
 
@@ -354,7 +358,7 @@ class Carrier:
             )
         return result
 
-    def _approximate(self) -> None:
+    def _approximate(self, this: _Pass) -> None:
         """Leave values of the right kinds, in a trace that will be discarded."""
 
         def unknown(leaf: Leaf) -> Node:
@@ -369,6 +373,9 @@ class Carrier:
             if self.trips is not None and self.going not in self.outlines:
                 leaves[place, 0] = starts[place, 0] + step * algebra.maximum(self.trips, 0)
         for place, outline in self.outlines.items():
+            for key in [key for key in leaves if key[0] == place and type(outline) is Mixed]:  # type: ignore[index]
+                if this.ends[key] is TRUE or this.ends[key] is FALSE:
+                    leaves[key] = self._unless_empty(this.ends[key], starts[key])
             if type(outline) is Optional:
                 leaves[[key for key in leaves if key[0] == place][-1]] = TRUE  # type: ignore[index]
         self._install(leaves, list(map(unknown, self.written.values())))

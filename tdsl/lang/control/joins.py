@@ -9,6 +9,7 @@ import numpy as np
 
 from tdsl.ir.dtypes import INDEX, DType
 from tdsl.ir.expr.expression import constant
+from tdsl.lang.control.mixed import Mixed, cases_of, mixture, type_of
 from tdsl.lang.control.outlines import (
     ABSENT,
     Array,
@@ -71,6 +72,10 @@ def _join(first: Outline, second: Outline, meeting: Meeting) -> Outline | None:
     a, b = opened(first, meeting.site), opened(second, meeting.site)
     if a is None or b is None:
         return None
+    may_mix = _is_scalar(a) and _is_scalar(b) and complex not in map(type, values)
+    if may_mix and (mixed := _join_mixed(first, second, meeting)):
+        return mixed
+    a, b = (Array((), each.dtype) if type(each) is Mixed else each for each in (a, b))
     if isinstance(a, Array) and isinstance(b, Array) and type(a) is not type(b):
         return a.join(b, meeting) if type(a) is Bounded else b.join(a, meeting)
     if isinstance(a, Nest) and isinstance(b, Nest):
@@ -86,6 +91,26 @@ def _join(first: Outline, second: Outline, meeting: Meeting) -> Outline | None:
             if b.dtype.is_float != joined.dtype.is_float:
                 meeting.notes.add(ROUNDED)
     return joined
+
+
+def _is_scalar(outline: Outline) -> bool:
+    is_numpys = isinstance(outline, Array) and not (outline.shape or outline.is_0d_array)
+    return is_numpys or isinstance(outline, Number)
+
+
+def _join_mixed(first: Outline, second: Outline, meeting: Meeting) -> Outline | None:
+    """For two scalars, unless one type serves for both."""
+    before, after = ({type_of(case): case for case in cases_of(x)} for x in (first, second))
+    if len(before | after) == 1:
+        return None
+    cases = after | {k: join(case, after.get(k, case), meeting) for k, case in before.items()}
+    if cases == before:
+        return opened(first)
+    mixed = mixture(list(cases.values()))
+    if mixed and len(before) == len(after) == 1:
+        is_widened = mixed.keeps_bits or (True, mixed.dtype) not in after
+        meeting.notes.add(ROUNDED if is_widened else CONVERTED)
+    return mixed
 
 
 def _join_nests(first: Nest, second: Nest, meeting: Meeting) -> Outline | None:

@@ -12,6 +12,7 @@ from tdsl.ir.graph.nodes import ENDLESS, Iota, Node, Scatter, Source, Stack, axe
 from tdsl.ir.records import record
 from tdsl.lang.control import regions
 from tdsl.lang.control.joins import join
+from tdsl.lang.control.mixed import Mixed, strong_dtype
 from tdsl.lang.control.outlines import (
     ABSENT,
     Leaf,
@@ -30,7 +31,7 @@ from tdsl.lang.tracer.context import emit
 from tdsl.lang.tracer.library import FUNCTIONS
 from tdsl.lang.tracer.primitives import as_tensor, reindex
 from tdsl.lang.tracer.shapes import extent, integer, normalize_axis
-from tdsl.lang.tracer.symbolic import number
+from tdsl.lang.tracer.symbolic import is_number, number
 from tdsl.lang.tracer.tensor import Tensor
 
 
@@ -70,10 +71,17 @@ def _converted(old: Outline, new: Outline, rows: Iterator[Tensor], count: Expr) 
         for pair in zip(old.items, new.items, strict=True):
             yield from _converted(*pair, rows, count)
     elif isinstance(old, Same):
-        for leaf in map(_as_row, new.pack(old.value)):
-            yield reindex(leaf, "broadcast", (extent(count), *leaf.extents), lambda _, *at: at)
+        yield from (_repeated(_as_row(leaf), count) for leaf in new.pack(old.value))
+    elif isinstance(new, Mixed):
+        for leaf in new.converted(old, [next(rows) for _ in old.blanks()]):
+            yield _repeated(_as_row(leaf), count) if isinstance(leaf, Expr) else leaf
     else:
-        yield as_tensor(next(rows), _as_row(new.blanks()[0]).element)
+        first, *_ = [next(rows) for _ in old.blanks()]
+        yield as_tensor(first, _as_row(new.blanks()[0]).element)
+
+
+def _repeated(row: Tensor, count: Any) -> Tensor:
+    return reindex(row, "broadcast", (extent(count), *row.extents), lambda _, *at: at)
 
 
 def _as_row(leaf: Leaf) -> Tensor:
@@ -150,7 +158,7 @@ class GrowingList(Holder):
     def __init__(self, items: Sequence[Any], site: Source) -> None:
         self.count: Any = len(items)
         self.rows = _Rows(self, Same(ABSENT), (), tuple(enumerate(items)))
-        self.plan = _Plan(site)
+        self.plan = _Plan(site, tuple(items))
 
     site = property(lambda self: self.plan.site)
     room = property(lambda self: self.plan.room)
@@ -197,18 +205,23 @@ class GrowingList(Holder):
         """The items' own nesting, with an array of all the rows for each number or array."""
         items, arrays = self._leaves()
         rest, count = iter(arrays), self.count
+        # NumPy takes a Python number in a list for an int64 or a float64.
+        given = [*self.plan.first_items, *(value for _, value in self.rows.latest)]
+        is_varied = any(map(is_number, nested.leaves(given)))
 
         def build(outline: Outline) -> Any:
             if isinstance(outline, Nest):
                 return outline.build(list(map(build, outline.items)))
+            if isinstance(outline, Mixed):
+                rows, *_ = [next(rest) for _ in outline.blanks()]
+                return as_tensor(rows, strong_dtype(outline.cases)) if is_varied else rows
             if not isinstance(outline, Same):
                 return next(rest)
 
             def repeated(value: Any) -> Any:
                 if value is None or value is ABSENT:
                     return None if value is None else FUNCTIONS["zeros"](count)
-                row = as_tensor(value)
-                return reindex(row, "broadcast", (extent(count), *row.extents), lambda _, *at: at)
+                return _repeated(as_tensor(value), count)
 
             return nested.map_leaves(repeated, outline.value)
 
@@ -217,14 +230,18 @@ class GrowingList(Holder):
     def spelled(self, spell: Callable[[Any], str], result: Callable[[Tensor], str]) -> str:
         """Python that makes the list, given how to write a value and an array of rows."""
         items, arrays = self._leaves()
-        texts = iter(list(map(result, arrays)))
 
-        def item(outline: Outline) -> str:
+        def item(outline: Outline, rest: Iterator[Tensor]) -> str:
             if isinstance(outline, Same):
                 return spell(None if outline.value is ABSENT else outline.value)
+            if isinstance(outline, Mixed):
+                leaves = [next(rest) for _ in outline.blanks()]
+                texts = [item(c, iter([outline.payload(c, leaves)])) for c in outline.cases]
+                tests = [f" if {result(flag)}[row] else " for flag in leaves[1 : len(texts)]]
+                return f"({''.join(map(operator.add, texts, [*tests, '']))})"
             if not isinstance(outline, Nest):
-                return f"{next(texts)}[row]" + (".item()" if isinstance(outline, Number) else "")
-            parts = list(map(item, outline.items))
+                return f"{result(next(rest))}[row]" + ".item()" * isinstance(outline, Number)
+            parts = [item(each, rest) for each in outline.items]
             if outline.kind is dict:
                 pairs = zip(map(spell, outline.keys), parts, strict=True)
                 return "{" + ", ".join(map(": ".join, pairs)) + "}"
@@ -233,7 +250,7 @@ class GrowingList(Holder):
             make = "._make" if hasattr(outline.kind, "_make") else ""
             return f"{spell(outline.kind)}{make}([{', '.join(parts)}])"
 
-        return f"[{item(items)} for row in range({spell(self.count)})]"
+        return f"[{item(items, iter(arrays))} for row in range({spell(self.count)})]"
 
     def as_array(self) -> Tensor:
         def joined(value: Any) -> Tensor:
@@ -306,8 +323,8 @@ class GrowingList(Holder):
 class _Plan:
     """How much room a list's arrays get. It is the compiler's choice, and so not a place."""
 
-    def __init__(self, site: Source) -> None:
-        self.site = site
+    def __init__(self, site: Source, first_items: tuple[Any, ...]) -> None:
+        self.site, self.first_items = site, first_items
         self.room: Expr = ENDLESS
         self.is_reserved = False  # a loop around this point has made room for all that it appends
 

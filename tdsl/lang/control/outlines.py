@@ -402,7 +402,8 @@ def opened(outline: Outline, site: Source | None = None) -> Outline | None:
     value = outline.value
     if is_array(value):
         if isinstance(value, Tensor):
-            return Array(value.extents, value.element, not (value.extents or value.is_scalar))
+            plain = Array(value.extents, value.element, not (value.extents or value.is_scalar))
+            return vars(value).get("outline", plain)  # a mixed scalar has its own
         is_real = value.dtype.kind in "biufc"
         return Array(tuple(map(constant, value.shape)), as_dtype(value.dtype)) if is_real else None
     if isinstance(value, complex):

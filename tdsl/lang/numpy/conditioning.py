@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from tdsl.ir.dtypes import FLOAT64
+from tdsl.ir.dtypes import FLOAT64, INT64
 from tdsl.ir.errors import ShapeError
 from tdsl.lang.numpy.elementwise import (
     abs,
@@ -29,8 +29,8 @@ from tdsl.lang.numpy.limits import finfo
 from tdsl.lang.numpy.promotion import Operand, operand, result_type
 from tdsl.lang.numpy.ufuncs import in_common, promoted, ufunc
 from tdsl.lang.tracer.library import library
-from tdsl.lang.tracer.primitives import ArrayLike, as_tensor, cast, from_parts, parts
-from tdsl.lang.tracer.symbolic import fits, is_number
+from tdsl.lang.tracer.primitives import ArrayLike, as_number, as_tensor, cast, from_parts, parts
+from tdsl.lang.tracer.symbolic import fits, is_dynamic, is_number
 from tdsl.lang.tracer.tensor import Tensor
 
 
@@ -63,10 +63,16 @@ def clip(
     for limit, bound in steps:
         if dtype.is_integer and is_number(bound):
             low, high = (dtype.lowest, math.inf) if limit is maximum else (-math.inf, dtype.highest)
-            if not fits(bound, low, high):
+            if is_dynamic(bound):
+                bound = as_number(as_tensor(bound, INT64).clip(*_within_int64(low, high)))
+            elif not fits(bound, low, high):
                 continue
         result = limit(result, bound if is_number(bound) else cast(bound, dtype), dtype=dtype)
     return unchanged(result, out=out)
+
+
+def _within_int64(low: float, high: float) -> tuple[float, float]:
+    return max(low, INT64.lowest), min(high, INT64.highest)
 
 
 @ufunc("round_to_decimals")

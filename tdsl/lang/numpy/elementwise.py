@@ -8,12 +8,14 @@ from typing import Any
 
 from tdsl.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT16, UINT64
 from tdsl.ir.errors import DTypeError
+from tdsl.ir.expr.expression import wrap
 from tdsl.ir.expr.scalar_ops import SCALAR_OPS
 from tdsl.ir.graph.nodes import axes_of
 from tdsl.lang.numpy.promotion import Operand, elementwise_types, operand, result_type
 from tdsl.lang.numpy.ufuncs import Elementwise, promoted, rounded_once, scalar_op, ufunc
 from tdsl.lang.tracer import primitives
 from tdsl.lang.tracer.context import DomainError, add_check, current, is_differentiating
+from tdsl.lang.tracer.dynamic import lies_within, require
 from tdsl.lang.tracer.library import FUNCTIONS, library
 from tdsl.lang.tracer.primitives import (
     ArrayLike,
@@ -24,7 +26,7 @@ from tdsl.lang.tracer.primitives import (
     from_parts,
     parts,
 )
-from tdsl.lang.tracer.symbolic import Symbolic, fits, is_number
+from tdsl.lang.tracer.symbolic import Symbolic, fits, is_dynamic, is_number, unwrapped
 from tdsl.lang.tracer.tensor import Tensor, View
 
 
@@ -96,7 +98,11 @@ def _compare(op: str, left: Operand, right: Operand) -> Tensor:
     if current().promotion != "numpy":
         return scalar_op(op, left, right)
     for side, value in enumerate(pair):
-        if (
+        if common.is_integer and is_dynamic(value) and not isinstance(value, bool):
+            if not lies_within(value.expr, common.lowest, common.highest):
+                pair[side] = as_tensor(value)
+                return _compare(op, *pair)
+        elif (
             common.is_integer
             and is_number(value)
             and not fits(value, common.lowest, common.highest)
@@ -184,7 +190,9 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
         return _complex_power(as_tensor(x1, dtype), x2)
     if dtype.is_integer and current().promotion == "numpy":
         message = "integers to negative integer powers are not allowed; convert to a float first"
-        if is_number(x2) and x2 < 0:
+        if is_dynamic(x2):
+            require(wrap(unwrapped(x2 >= 0), BOOL), DomainError, message)
+        elif is_number(x2) and x2 < 0:
             raise DomainError(message)
         if isinstance(x2, Tensor) and x2.element.kind == "i":
             failed = primitives.reduce("max", [x2 < 0], range(x2.ndim), BOOL, BOOL)

@@ -12,7 +12,9 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from tdsl.lang.control.calls import length
+from tdsl.lang.control.mixed import MixedScalar
 from tdsl.lang.control.rewriting import rewritten
+from tdsl.lang.control.splitting import by_cases
 from tdsl.lang.state import ownership
 from tdsl.lang.state.containers import Entries, Spell
 from tdsl.lang.state.script import MISSING, Path, contents_of
@@ -194,6 +196,8 @@ class _Super:
 def type_of(outside: Outside, value: Any, *rest: Any) -> Any:
     if rest:
         return type(value, real_class(rest[0]), *rest[1:])
+    if type(value) is MixedScalar:
+        return by_cases(lambda each: type_of(outside, each), value)
     if isinstance(value, Tensor):
         return value.numpy_type
     if type(value) is ClassStandIn:
@@ -202,7 +206,9 @@ def type_of(outside: Outside, value: Any, *rest: Any) -> Any:
     return outside.load_class(value.__class__ if is_disguised else type(value))
 
 
-def _isinstance(value: Any, classes: Any) -> bool:
+def _isinstance(value: Any, classes: Any) -> Any:
+    if type(value) is MixedScalar:
+        return by_cases(_isinstance, value, classes)
     if isinstance(value, Tensor):
         return issubclass(value.numpy_type, real_class(classes))
     return is_instance(value, classes)

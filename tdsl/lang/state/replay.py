@@ -15,6 +15,7 @@ from tdsl.ir.expr.algebra import substitute
 from tdsl.ir.expr.expression import ZERO, Expr
 from tdsl.ir.graph.nodes import axes_of
 from tdsl.lang.control.lists import GrowingList, unmarked
+from tdsl.lang.control.mixed import MixedScalar
 from tdsl.lang.numpy import known
 from tdsl.lang.state import ownership
 from tdsl.lang.state.draws import Source
@@ -61,6 +62,7 @@ class Replay:
         self._spelled: dict[int, tuple[Any, str]] = {}
         self._stored: dict[str, Tensor] = {}  # by the register that is to hold each
         self._returned: dict[int, str] = {}  # the first result that each tensor is
+        self._mixed: dict[int, MixedScalar] = {}  # by the position of the result
         self.structure = self._outline(returned)
         self.returned_count = len(self.results)
         stores = [line for journal in list(outside.journals) for line in journal.replay(self.spell)]
@@ -83,6 +85,10 @@ class Replay:
         if type(value) is list or (isinstance(value, tuple) and not is_stand_in(value)):
             items = [self._outline(item) for item in value]
             return value._make(items) if hasattr(value, "_make") else type(value)(items)
+        if type(value) is MixedScalar:
+            slot = _Mixed(self._outline(value.leaves[0]).position)
+            self._mixed[slot.position] = value
+            return slot
         if isinstance(value, Tensor | np.ndarray | np.generic) and type(value) is not np.str_:
             self._returned.setdefault(id(value), f"results[{len(self.results)}]")
             return self._result(as_tensor(value))
@@ -104,6 +110,8 @@ class Replay:
         return structure is None or all(type(each) is Slot for each in items)
 
     def _return(self, value: Any) -> str:
+        if type(value) is _Mixed:
+            return self.spell(self._mixed[value.position])
         if isinstance(value, Slot):
             result = f"results[{value.position}]"
             return self.script.call(_item, result) if type(value) is _Number else result
@@ -128,6 +136,10 @@ class Replay:
         if type(value) is GrowingList:
             items = value.spelled(self.spell, lambda x: f"results[{self._result(x).position}]")
             return self._remembered(script.after(items), value)
+        if type(value) is MixedScalar:
+            cases = [(value.value_in(case), number(flag)) for case, flag in value.flags]
+            texts = [f"{self.spell(each)} if {self.spell(flag)}" for each, flag in cases[:-1]]
+            return f"({' else '.join([*texts, self.spell(cases[-1][0])])})"
         if id(value) in self.outside.arrays.places:
             if is_returned and isinstance(value, Tensor):  # a result never aliases an input
                 return self._remembered(self._held(Tensor(value.node), value), None)
@@ -293,6 +305,10 @@ class Replay:
 
 class _Number(Slot):
     """A result that the function had as a Python number."""
+
+
+class _Mixed(Slot):
+    """A result whose type depends on the path taken."""
 
 
 class _Kept:

@@ -97,6 +97,7 @@ class Trace:
         self.synonyms: dict[Expr, Expr] = {}  # extents, such as 4 * (n // 4), that equal a symbol
         self.builder: Builder | None = None  # made by the first `grad` or `vmap`
         self.derive: Callable[..., Any] | None = None  # applies a library function's own rule
+        self.intercept: Callable[..., Any] | None = None  # takes the calls on mixed scalars
         self.finish: Callable[[Graph], Graph] = lambda graph: graph  # removes their markers
         self.outside: Any = None  # what `lang.state` keeps for the trace
         self.known_roots: Any = weakref.WeakValueDictionary()  # by the id of the NumPy array

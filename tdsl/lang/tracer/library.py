@@ -137,6 +137,10 @@ def library(
                 return run_eagerly(args, kwargs)
             if trace.source is not None:
                 return run(args, kwargs)
+            if trace.intercept is not None:
+                result = trace.intercept(name, call, elementwise, args, kwargs)
+                if result is not NotImplemented:
+                    return result
             trace.source = user_source(name)
             try:
                 if trace.interpret is not None:
