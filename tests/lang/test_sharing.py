@@ -16,6 +16,7 @@ FUNCTIONS = {
     "asfortranarray": lambda x: np.asfortranarray(x),
     "astype": lambda x: x.astype(x.dtype, order="C", copy=False),
     "the method conj": lambda x: x.conj(),
+    "the method conj with out": lambda x: x.conj(np.empty_like(x)),
     "the function conj": lambda x: np.conj(x),
     "squeeze": lambda x: x.squeeze(),
     "broadcast_arrays": lambda x: np.broadcast_arrays(x, 0)[0],

@@ -276,9 +276,10 @@ class _TensorMethods:
             return FUNCTIONS["square"](self)
         return FUNCTIONS["pow"](self, exponent)
 
-    def conj(self: Any) -> Tensor:
+    def conj(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The complex conjugate. Unlike the function, it gives a real array back as it is."""
-        result: Tensor = FUNCTIONS["conj"](self) if self.element.is_complex else self
+        is_itself = not (self.element.is_complex or args or kwargs)
+        result: Tensor = self if is_itself else FUNCTIONS["conj"](self, *args, **kwargs)
         return result
 
     conjugate = conj
