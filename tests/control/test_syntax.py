@@ -510,6 +510,32 @@ def test_a_branch_swaps_and_writes_arrays_that_may_be_the_same():
     agree(exchange, *[(np.ones(3), np.arange(7) % k > 0) for k in (2, 3, 9)], loops=1)
 
 
+def test_code_grows_in_proportion_to_unrolled_swaps_in_nested_branches():
+    def exchange(a, b, flags, rows):
+        total = a * 0
+        for row in rows:
+            c = b
+            if flags[row, 0]:
+                if flags[row, 1]:
+                    a, b = b, a
+                    b[:] = row
+                total = total + c
+        return total
+
+    def size(count):
+        def function(a, b, flags):
+            return exchange(a, b, flags, list(range(count)))
+
+        flags = np.arange(24).reshape(12, 2) % 5 > 0
+        ours, theirs = ([np.zeros(3), np.ones(3), flags] for _ in range(2))
+        op = tdsl.op(function)
+        assert np.array_equal(op(*ours), function(*theirs))
+        assert np.array_equal(ours[:2], theirs[:2])
+        return op.compile(*ours).ir("loops").count("where(")
+
+    assert size(12) < 2.5 * size(6)
+
+
 def test_swapped_buffers_leave_the_arguments_as_python_does():
     def relax(u, v, steps):
         for _ in range(steps):

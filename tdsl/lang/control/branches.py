@@ -333,7 +333,7 @@ class _Merge:
             return merged
         node = make_branch(dynamic.materialize(self.condition), made[0], made[1], self.site)
         outputs = regions.add(node)
-        regions.overwrite(self.written, outputs[len(passed) :])
+        regions.overwrite(self.written, outputs[len(passed) :], in_branch=True)
         for key, output in zip(passed, outputs, strict=False):
             merged[key] = regions.like(output, packed[0][key], packed[1][key])
         return merged

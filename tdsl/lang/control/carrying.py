@@ -194,7 +194,7 @@ class Carrier:
 
     def _install(self, leaves: dict[Hashable, Leaf], arrays: Sequence[Node]) -> None:
         """Give every place and array its value at the start of a trip, or after the loop."""
-        regions.overwrite(self.written, arrays)
+        regions.overwrite(self.written, arrays, in_branch=False)
         for tensor, doubt in self.doubted.values():
             tensor._set_doubt(doubt)
         tensors: dict[Hashable, Any] = leaves | self.outer

@@ -81,13 +81,15 @@ def values_of(written: Mapping[int, Tensor], unread: set[int]) -> list[Node]:
     return [tensor._node if key in unread else tensor.node for key, tensor in written.items()]
 
 
-def overwrite(tensors: Mapping[int, Tensor], nodes: Sequence[Node]) -> None:
+def overwrite(tensors: Mapping[int, Tensor], nodes: Sequence[Node], *, in_branch: bool) -> None:
     """Give arrays their values, which already allow for any sharing among them."""
     for tensor, node in zip(tensors.values(), nodes, strict=True):
         tensor._replace(node)
     for tensor in tensors.values():
         for alias in tensor._aliases:
-            if id(alias.other) not in tensors:
+            # A branch has written through those. Doing it again would keep dead arrays alive.
+            is_done = in_branch and alias.is_exact
+            if not is_done and id(alias.other) not in tensors:
                 tensor._write_through(alias)
 
 

@@ -54,6 +54,11 @@ class Alias:
     depth: int  # of the loops around it
     site: Source  # of the branch or loop
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether a write here reaches the other array at once, and leaves it in no doubt."""
+        return self.condition is not None and self.depth == len(current().passes)
+
 
 @record
 class Doubt:
@@ -140,7 +145,7 @@ class Tensor:
             dynamic.require(~same, DomainError, message)
         elif same is TRUE:
             other._replace(self._node)
-        elif same is not None and alias.depth == len(self._trace.passes):
+        elif same is not None and alias.is_exact:
             inputs = (dynamic.materialize(same), self._node, other._node)
             compute = tuple(each.dtype for each in inputs)
             fields = {"shape": other.extents, "dtype": other.element, "compute": compute}
