@@ -31,6 +31,14 @@ def test_programs_can_be_inspected():
     assert program.output_specs[0].shape == (8, 40)
 
 
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_the_far_tail_of_gelu_is_zero_as_in_eager_mode(approximate, dtype):
+    gelu, x = torch.nn.GELU(approximate), torch.linspace(-40, -9.25, 64, dtype=dtype)
+    x[:2] = torch.tensor([-torch.inf, torch.nan])
+    assert_close(whole(lambda x: gelu(x))(x), gelu(x), rtol=0, atol=0, equal_nan=True)
+
+
 def test_new_sizes_reuse_the_machine_code(caplog):
     def function(x, y):
         return (x.reshape(-1, 4) + y[: x.shape[1] // 4].sum()).reshape(x.shape) / x.shape[0]

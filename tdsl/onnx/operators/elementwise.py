@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import tdsl
 from tdsl import Tensor
+from tdsl.lang.nn import activations
 from tdsl.lang.nn.operands import widened
 from tdsl.onnx.errors import UnsupportedError
 from tdsl.onnx.extents import literal_in
@@ -173,7 +174,7 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
 
 @operator("Gelu", "com.microsoft.Gelu")
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Any:
-    return tdsl.gelu(x, approximate=approximate)
+    return activations.gelu(x, approximate=approximate)
 
 
 @operator("LeakyRelu")

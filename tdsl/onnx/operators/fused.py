@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import tdsl
 from tdsl import Tensor
+from tdsl.lang.nn.activations import gelu
 from tdsl.lang.nn.normalization import standardize
 from tdsl.lang.nn.operands import widened
 from tdsl.onnx.operators import layers, windows
@@ -20,12 +21,12 @@ def _total(x: Tensor, *others: Tensor | None) -> Any:
 
 @operator("com.microsoft.BiasGelu")
 def bias_gelu(x: Tensor, bias: Tensor) -> Any:
-    return tdsl.gelu(_total(x, bias)).astype(x.dtype)
+    return gelu(_total(x, bias)).astype(x.dtype)
 
 
 @operator("com.microsoft.FastGelu")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Any:
-    return tdsl.gelu(_total(x, bias), approximate="tanh").astype(x.dtype)
+    return gelu(_total(x, bias), approximate="tanh").astype(x.dtype)
 
 
 @operator("com.microsoft.QuickGelu")
@@ -36,7 +37,7 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Any:
 @operator("com.microsoft.BiasSplitGelu")
 def gated_gelu(x: Tensor, bias: Tensor) -> Any:
     value, gate = tdsl.split(_total(x, bias), 2, -1)
-    return (value * tdsl.gelu(gate)).astype(x.dtype)
+    return (value * gelu(gate)).astype(x.dtype)
 
 
 @operator("com.microsoft.BiasAdd")

@@ -6,13 +6,14 @@ from typing import Any
 
 import tdsl
 from tdsl import Tensor
+from tdsl.lang.nn.activations import gelu
 from tdsl.lang.nn.operands import widened
 from tdsl.pytorch.lowerings.table import lowers
 
 _SAME_NAME = """
     abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_or
     bitwise_right_shift bitwise_xor ceil copysign cos cosh erf exp exp2 expm1 floor floor_divide
-    fmax fmin fmod gelu hypot isfinite isinf isnan log log10 log1p log2 logaddexp logical_and
+    fmax fmin fmod hypot isfinite isinf isnan log log10 log1p log2 logaddexp logical_and
     logical_not logical_or logical_xor maximum minimum nextafter reciprocal relu remainder rsqrt
     sigmoid signbit silu sin sinh sqrt tan tanh trunc where
 """
@@ -35,6 +36,7 @@ for _operator, _name in ({name: name for name in _SAME_NAME.split()} | _OTHER_NA
     lowers(_operator)(getattr(tdsl, _name))
 
 
+lowers("gelu")(gelu)
 lowers("add")(lambda x, y, alpha=1: tdsl.add(x, y, alpha=alpha))
 lowers("sub")(lambda x, y, alpha=1: tdsl.subtract(x, y, alpha=alpha))
 

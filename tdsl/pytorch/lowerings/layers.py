@@ -8,7 +8,7 @@ from typing import Any
 
 import tdsl
 from tdsl import Tensor
-from tdsl.lang.nn import normalization
+from tdsl.lang.nn import activations, normalization
 from tdsl.lang.nn.operands import widened
 from tdsl.lang.tracer.context import add_check
 from tdsl.pytorch.lowerings.reductions import safe_exponentials
@@ -159,7 +159,7 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     projections, (use_gelu, norm_first, eps), norms = rest[:4], rest[4:7], rest[7:11]
     weight1, bias1, weight2, bias2 = rest[11:15]
     mask, mask_type = (*rest[15:], None, None)[:2]
-    activation = tdsl.gelu if use_gelu else tdsl.relu
+    activation = activations.gelu if use_gelu else tdsl.relu
 
     def attend(x: Tensor) -> Tensor:
         arguments: tuple[Any, ...] = (*projections, mask, False, False, mask_type)
