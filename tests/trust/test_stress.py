@@ -16,8 +16,11 @@ from tests.fuzz.programs import Program, Step
 from tests.trust.fences import Fenced
 from tests.trust.stress import Trial
 
+ROWS_OF_SHARDS = 300069, 301692, 400020, 402377  # a kernel's tiles are parts of storage tiles
+MASKED_OFF_PREFETCHES = 500350, 503831
 
-@pytest.mark.parametrize("seed", range(70))
+
+@pytest.mark.parametrize("seed", [*range(70), *ROWS_OF_SHARDS, *MASKED_OFF_PREFETCHES])
 def test_a_random_program_on_a_random_target(seed):
     trial = Trial(seed)
     trial.check(trial.program())

@@ -8,7 +8,7 @@ from tdsl.ir.expr.expression import Expr, lane, make
 from tdsl.ir.loops.statements import Store
 from tdsl.ir.stages.stage import accesses, extent
 from tdsl.schedule.cpu.prefetch import prefetch
-from tdsl.schedule.vectors import Lanes, Statements, at, loop
+from tdsl.schedule.vectors import Lanes, Statements, loop
 
 TRANSPOSE_BLOCK = 8
 
@@ -27,8 +27,12 @@ def transposing_copy(
     vectors = [lanes.of([value], {columns: minimum(first + k, last)})[0] for k in range(size)]
     # The next block's rows are far apart, which no hardware prefetcher foresees.
     streamed = [each for each in accesses([value]) if rows in each.free and columns in each.free]
-    ahead = [each for k in range(size) for each in at(streamed, {columns: first + size + k})]
-    body = [request for each in ahead for request in prefetch(each.buffer, each.offset)]
+    body = [
+        request
+        for k in range(size)
+        for each in streamed
+        for request in prefetch(each.buffer, substitute(each.offset, {columns: first + size + k}))
+    ]
     span = size // 2
     while span:
         # Exchange the blocks on either side of the diagonal, halving their size each round.
