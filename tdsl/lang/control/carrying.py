@@ -373,11 +373,13 @@ class Carrier:
             if self.trips is not None and self.going not in self.outlines:
                 leaves[place, 0] = starts[place, 0] + step * algebra.maximum(self.trips, 0)
         for place, outline in self.outlines.items():
-            for key in [key for key in leaves if key[0] == place and type(outline) is Mixed]:  # type: ignore[index]
-                if this.ends[key] is TRUE or this.ends[key] is FALSE:
-                    leaves[key] = self._unless_empty(this.ends[key], starts[key])
+            keys = [key for key in leaves if key[0] == place]  # type: ignore[index]
             if type(outline) is Optional:
-                leaves[[key for key in leaves if key[0] == place][-1]] = TRUE  # type: ignore[index]
+                leaves[keys[-1]] = TRUE
+            elif type(outline) is Mixed:
+                for key in keys:
+                    if this.ends[key] is TRUE or this.ends[key] is FALSE:
+                        leaves[key] = self._unless_empty(this.ends[key], starts[key])
         self._install(leaves, list(map(unknown, self.written.values())))
 
 

@@ -34,12 +34,15 @@ def split_by_shards(transfer: Transfer, tile: Lengths) -> Rectangles | None:
     ):
         step = padded(1 if last is None else tile.get(last, whole))
         count = math.prod(tiles_in(length_of(each), tile[each]) for each in axes)
+        if shard >= whole:
+            share.append(count)
+            continue
         is_folded = any(each is not last for each in axes)
-        if shard < whole and (shard % step or (is_folded and count * step != whole)):
+        if shard % step or (is_folded and count * step != whole):
             return None
-        if shard < whole and last in tile and tile[last] < min(step, length_of(last)):
+        if last in tile and tile[last] < min(step, length_of(last)):
             return None  # a shard's length counts storage tiles, and these are only parts of one
-        share.append(min(shard // step, count) if shard < whole else count)
+        share.append(min(shard // step, count))
     memory = spec.memory
     assert memory.grid is not None
     row_wise, is_2d = memory.orientation == "row_major", memory.sharding == "block"
